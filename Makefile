@@ -1,0 +1,48 @@
+VENV ?= .venv
+BIN := $(VENV)/bin
+SUPPORTED := import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 14))
+PYTHON ?= $(shell for p in python3 python3.14 python3.13 python3.12 python3.11; do \
+	$$p -c '$(SUPPORTED)' 2>/dev/null && echo $$p && break; done)
+
+.PHONY: run test lint check-decoder lock
+
+run: $(VENV)/runtime.installed
+	@exec $(BIN)/tallygate serve $(ARGS)
+
+test: $(VENV)/dev.installed
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/dev.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Compares the decoder with transformers. PyTorch is large, so it gets an environment of its own.
+check-decoder: $(VENV)/dev.installed
+	$(PYTHON) -m venv .venv-reference
+	.venv-reference/bin/pip install --quiet -r requirements/reference.txt
+	REFERENCE_PYTHON=.venv-reference/bin/python $(BIN)/pytest -s tests/reference/test_logits.py
+
+# Needs uv.
+COMPILE := uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
+lock:
+	$(COMPILE) pyproject.toml -o requirements/runtime.lock
+	$(COMPILE) --group dev -c requirements/runtime.lock -o requirements/dev.lock
+
+$(BIN)/pip:
+	@test -n "$(PYTHON)" && $(PYTHON) -c '$(SUPPORTED)' || { \
+		echo "Tallygate needs Python 3.11 to 3.14. Install one, or name it: make PYTHON=/path/to/python" >&2; \
+		exit 1; }
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/runtime.installed: pyproject.toml requirements/runtime.lock | $(BIN)/pip
+	@echo "Installing Tallygate into $(VENV) ..." >&2
+	@$(BIN)/pip install --quiet -r requirements/runtime.lock
+	@$(BIN)/pip install --quiet --no-deps --editable .
+	@touch $@
+
+$(VENV)/dev.installed: $(VENV)/runtime.installed requirements/dev.lock requirements/vocabularies.txt
+	$(BIN)/pip install --quiet -r requirements/dev.lock
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/vocabularies -r requirements/vocabularies.txt
+	@touch $@

@@ -1,0 +1,1 @@
+"""Tallygate: an LLM gateway that governs cost."""

@@ -1,0 +1,14 @@
+"""What a key is for."""
+
+from enum import StrEnum
+
+
+class Role(StrEnum):
+    MEMBER = "member"
+    VIEWER = "viewer"
+    FINANCE = "finance"
+    ADMIN = "admin"
+
+    @property
+    def needs_team(self) -> bool:
+        return self in (Role.MEMBER, Role.VIEWER)

@@ -1,0 +1,52 @@
+"""Teams. A name is a team's identity in the ledger, and is matched in any letter case."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+import sqlalchemy as sa
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from gateway.database.tables import teams
+from gateway.errors import OperatorError
+from gateway.text import MAX_LABEL_CHARS, as_label, is_label, suggest
+
+
+@dataclass(frozen=True)
+class Team:
+    name: str
+    created_at: datetime
+
+
+def checked_name(name: str, what: str) -> str:
+    name = name.strip()
+    if not name or not is_label(name):
+        raise OperatorError(f"{what} must be 1 to {MAX_LABEL_CHARS} characters, on one line.")
+    return name
+
+
+async def create_team(connection: AsyncConnection, name: str) -> Team:
+    team = Team(checked_name(name, "A team's name"), datetime.now(UTC))
+    if existing := await _spelling(connection, team.name):
+        raise OperatorError(f"The team {existing!r} already exists. Choose another name.")
+    await connection.execute(teams.insert().values(folded_name=team.name.casefold(), **vars(team)))
+    return team
+
+
+async def list_teams(connection: AsyncConnection) -> list[Team]:
+    rows = await connection.execute(sa.select(teams).order_by(teams.c.folded_name))
+    return [Team(row.name, row.created_at) for row in rows]
+
+
+async def find_team(connection: AsyncConnection, name: str) -> str:
+    """The team's name as it was created."""
+    if spelling := await _spelling(connection, as_label(name.strip())):
+        return spelling
+    hint = suggest(name, [team.name for team in await list_teams(connection)])
+    fix = hint or " Create it with `tallygate team create`."
+    raise OperatorError(f"There is no team {name!r}.{fix}")
+
+
+async def _spelling(connection: AsyncConnection, name: str) -> str | None:
+    query = sa.select(teams.c.name).where(teams.c.folded_name == name.casefold())
+    spelling: str | None = await connection.scalar(query)
+    return spelling

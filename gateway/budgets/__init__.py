@@ -1,0 +1,1 @@
+"""Budgets, and the holds that make a hard one a ceiling."""

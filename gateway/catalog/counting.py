@@ -1,0 +1,167 @@
+"""Sizes a prompt before it is sent: by its bytes where that is enough, else by counting."""
+
+import asyncio
+import math
+import re
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from gateway.catalog.models import ModelFacts
+from gateway.catalog.prompt import Prompt, Survey
+from gateway.catalog.vocabularies import Vocabularies
+from gateway.config.loader import Target
+from gateway.config.schema import Allowances
+
+if TYPE_CHECKING:
+    from tiktoken import Encoding
+
+BYTES_PER_TOKEN = 4
+ESTIMATE_MARGIN = 1.25
+
+_FRAME_TOKENS = 5  # Around each message, and once more for the answer's own start.
+_FILE_BYTES_PER_TOKEN = 8
+_LIKELY_MEDIA_TOKENS = 1_000
+_SLICE_CHARS = 16_384  # Tokenizers take quadratic time on a long run without spaces.
+_CALIBRATE_FROM_TOKENS = 500
+_MAX_LEARNT_PREAMBLE = 2_048
+_MAX_REMEMBERED = 50_000
+
+# Roughly where byte-pair tokenizers cut: short words, digit groups, and any non-ASCII character.
+_PIECE = re.compile(
+    r"[A-Z]?[a-z]{1,8}|[A-Z]{1,2}|\d{1,3}|[!-/:-@\[-`{-~]{1,2}|\s{2,16}|[^ ]", re.ASCII
+)
+_NOT_ALPHANUMERIC = bytes(byte for byte in range(256) if not bytes([byte]).isalnum())
+
+
+@dataclass(frozen=True)
+class PromptSize:
+    most: int
+    """The input tokens to hold for."""
+    likely: int
+    """The best guess, for when the provider never reports."""
+    least: int = 0
+    """What is sure to take up the context window."""
+    counted: int | None = None
+    """The count before any margin, if one was made."""
+
+    @classmethod
+    def exact(cls, tokens: int) -> "PromptSize":
+        return cls(tokens, tokens, tokens, tokens)
+
+
+@dataclass
+class _Calibration:
+    """What a model's replies have taught about how it counts."""
+
+    ratio: float
+    preamble: int = 0
+    """What its chat template adds to every prompt."""
+
+
+class TokenCounter:
+    def __init__(self, allowances: Allowances) -> None:
+        self._allowances = allowances
+        self._vocabularies = Vocabularies()
+        self._calibrations: dict[Target, _Calibration] = {}
+        self._remembered: dict[tuple[str, int, int], tuple[int, int]] = {}  # By hash, not text.
+        self._thread = ThreadPoolExecutor(1, "count")
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+    def bound(self, survey: Survey, model: ModelFacts) -> PromptSize:
+        """Text never has more tokens than bytes."""
+        most = survey.body_bytes + self._unseen(survey, model)
+        return PromptSize(most, math.ceil(survey.body_bytes / BYTES_PER_TOKEN))
+
+    def guess(self, prompt: Prompt, survey: Survey) -> int:
+        """The likely input, quickly enough to be worked out on the event loop."""
+        size = sum(len(text.encode()) for text in (*prompt.certain, *prompt.possible))
+        return math.ceil(size / BYTES_PER_TOKEN) + _besides_text(prompt, survey)
+
+    async def count(
+        self, read_prompt: Callable[[], Prompt], survey: Survey, model: ModelFacts
+    ) -> PromptSize:
+        vocabulary = model.family.vocabulary
+        encoding = self._vocabularies.get(vocabulary) if vocabulary else None
+        return await asyncio.get_running_loop().run_in_executor(
+            self._thread, lambda: self._count(read_prompt(), survey, model, encoding)
+        )
+
+    def learn(self, survey: Survey, model: ModelFacts, size: PromptSize, reported: int) -> None:
+        """Raise an estimate at once when it fell short, and lower it slowly."""
+        if survey.hides_input:
+            return
+        if size.counted and size.counted >= _CALIBRATE_FROM_TOKENS:
+            known, seen = self._calibration(model), min(max(reported / size.counted, 0.5), 4.0)
+            known.ratio = max(seen, 0.9 * known.ratio + 0.1 * seen)
+        elif reported > size.most:
+            known = self._calibration(model)
+            known.preamble = min(known.preamble + reported - size.most, _MAX_LEARNT_PREAMBLE)
+
+    def _calibration(self, model: ModelFacts) -> _Calibration:
+        if len(self._calibrations) >= _MAX_REMEMBERED:
+            self._calibrations.clear()
+        return self._calibrations.setdefault(model.target, _Calibration(model.family.token_ratio))
+
+    def _unseen(self, survey: Survey, model: ModelFacts) -> int:
+        allowed, known = self._allowances, self._calibrations.get(model.target)
+        return (
+            survey.media * allowed.media
+            + survey.preambles * allowed.preamble
+            + survey.provider_tools * allowed.provider_tool
+            + survey.stored_context * allowed.stored_context
+            + (known.preamble if known else 0)
+        )
+
+    def _count(
+        self, prompt: Prompt, survey: Survey, model: ModelFacts, encoding: "Encoding | None"
+    ) -> PromptSize:
+        certain = [self._measure(text, encoding) for text in prompt.certain]
+        possible = [self._measure(text, encoding) for text in prompt.possible]
+        text = sum(tokens for _, tokens in (*certain, *possible))
+        ratio = 1.0 if encoding else self._calibration(model).ratio
+        margin = 1.0 if encoding else ESTIMATE_MARGIN
+        visible = math.ceil(text * ratio * margin) + _framing(prompt)
+        visible += prompt.file_bytes // _FILE_BYTES_PER_TOKEN
+        floors = [*(least for least, _ in certain), *prompt.token_arrays]
+        return PromptSize(
+            most=min(visible, survey.body_bytes) + self._unseen(survey, model),
+            likely=math.ceil(text * ratio) + _besides_text(prompt, survey),
+            least=max(floors, default=0) if prompt.separate else sum(floors),
+            counted=text + _framing(prompt),
+        )
+
+    def _measure(self, text: str, encoding: "Encoding | None") -> tuple[int, int]:
+        """The fewest tokens that a text can have, and its count or estimate."""
+        key = (encoding.name if encoding else "", hash(text), len(text))
+        if key not in self._remembered:
+            if len(self._remembered) >= _MAX_REMEMBERED:
+                self._remembered.clear()
+            slices = [text[at : at + _SLICE_CHARS] for at in range(0, len(text), _SLICE_CHARS)]
+            if encoding:
+                least = tokens = sum(len(encoding.encode_ordinary(each)) for each in slices)
+            else:
+                least = sum(map(_fewest_tokens, slices))
+                tokens = max(least, sum(len(_PIECE.findall(each)) for each in slices))
+            # A cut through a word can add a token or two.
+            self._remembered[key] = max(0, least - 2 * len(slices[1:])), tokens
+        return self._remembered[key]
+
+
+def _fewest_tokens(text: str) -> int:
+    """No token spans two words, and long runs of letters average well under 16 to a token."""
+    data = text.encode()
+    words = sum(1 for word in data.split(b" ") if word.strip())
+    return max(words, len(data.translate(None, _NOT_ALPHANUMERIC)) // 16)
+
+
+def _framing(prompt: Prompt) -> int:
+    frames = prompt.messages + 1 if prompt.messages else 0
+    return frames * _FRAME_TOKENS + sum(prompt.token_arrays)
+
+
+def _besides_text(prompt: Prompt, survey: Survey) -> int:
+    return _framing(prompt) + survey.media * _LIKELY_MEDIA_TOKENS

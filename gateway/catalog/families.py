@@ -1,0 +1,54 @@
+"""Facts by model family that the price list lacks. The first row that matches a name applies."""
+
+import re
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Family:
+    pattern: str
+    vendor: str | None = None
+    """Who makes it, and so where a bare name goes."""
+    max_output_tokens: int | None = None
+    reasoning: bool = False
+    """Whether it may think unasked, and so needs a larger default cap."""
+    vocabulary: str | None = None
+    """The tiktoken encoding that counts its tokens exactly."""
+    token_ratio: float = 1.0
+    """Its tokens for each one of the estimate, until its replies say better."""
+
+
+_CL100K, _O200K = "cl100k_base", "o200k_base"
+
+FAMILIES = [
+    Family(r"claude-3-(haiku|sonnet|opus)", "anthropic", 4_096, token_ratio=1.15),
+    Family(r"claude-3[-.]5", "anthropic", 8_192, token_ratio=1.15),
+    Family(r"claude-opus-4([-.][01]\b|-\d{8}|$)", "anthropic", 32_000, token_ratio=1.15),
+    Family(r"claude-(3[-.]7|\w+-4([-.][05]\b|-\d{8}|$))", "anthropic", 64_000, token_ratio=1.15),
+    Family(r"claude-\w+-4[-.]6", "anthropic", 128_000, token_ratio=1.15),
+    Family(r"claude-\w+-4[-.][78]", "anthropic", 128_000, token_ratio=1.5),
+    Family(r"claude-", "anthropic", reasoning=True, token_ratio=1.5),
+    Family(r"text-embedding-(3|ada)", "openai", vocabulary=_CL100K),
+    Family(r"gpt-3\.5|gpt-4-(turbo|\d+-preview|vision)", "openai", 4_096, vocabulary=_CL100K),
+    Family(r"gpt-4(-|$)", "openai", 8_192, vocabulary=_CL100K),
+    Family(r"gpt-4o-2024-05-13", "openai", 4_096, vocabulary=_O200K),
+    Family(r"(chat)?gpt-4o|gpt-audio|gpt-5[.\d]*-chat", "openai", 16_384, vocabulary=_O200K),
+    Family(r"gpt-4\.1", "openai", 32_768, vocabulary=_O200K),
+    Family(r"o[134](-|$)", "openai", 100_000, reasoning=True, vocabulary=_O200K),
+    Family(r"gpt-oss", reasoning=True),
+    Family(r"gpt-5", "openai", reasoning=True, vocabulary=_O200K),
+    Family(r"(chat)?gpt-|codex-|o\d+(-|$)", "openai", reasoning=True),
+    Family(r"text-embedding-", "openai"),
+    Family(r"deepseek-chat", "deepseek"),
+    Family(r"deepseek-", "deepseek", reasoning=True),
+    Family(r"magistral", "mistral", reasoning=True),
+    Family(r"(open-)?(mistral|mixtral|ministral|codestral|devstral|pixtral|voxtral)", "mistral"),
+    Family(r"gemini-(2\.5|[3-9])|grok-[4-9]|qwq|qwen3|.*(thinking|reasoning)", reasoning=True),
+    Family(r""),
+]
+
+
+def family_of(model: str) -> Family:
+    """A reseller's `owner/` and a fine-tune's `ft:` do not hide the family."""
+    name = model.lower().removeprefix("ft:").rpartition("/")[2]
+    return next(family for family in FAMILIES if re.match(family.pattern, name))

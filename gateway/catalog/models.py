@@ -1,0 +1,115 @@
+"""Brings together what the config, the price list and the family table say about a model."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from functools import lru_cache
+
+from gateway.catalog.families import Family, family_of
+from gateway.catalog.price_list import PriceList
+from gateway.catalog.pricing import Bill, Item, price, restate
+from gateway.catalog.tariff import Tariff
+from gateway.catalog.usage import Tokens, Usage
+from gateway.config.endpoints import HostedEndpoint
+from gateway.config.loader import Config, Target
+from gateway.config.schema import CatalogEntry, Price
+from gateway.text import as_label
+
+_LISTED_WINDOW_SLACK = 1.05  # The list rounds some windows down: 1,047,576 to a million.
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    target: Target
+    family: Family
+    tariff: Tariff
+    price_id: str | None
+    """The same for a model's dated and undated names. None if nothing prices it."""
+    context_window: int | None
+    max_output_tokens: int | None
+    reasoning: bool
+    overflows_past: int | None
+    """A prompt longer than this is sure not to fit."""
+
+
+@dataclass(frozen=True)
+class Priced:
+    model: str
+    """The model that answered."""
+    bill: Bill
+    guessed: bool
+    """Some of the usage had no rate of its own."""
+
+
+class Catalog:
+    def __init__(self, config: Config, price_list: PriceList) -> None:
+        self._price_list = price_list
+        self._entries = {str(target).lower(): entry for target, entry in config.catalog.items()}
+        self._hosted = {n: e for n, e in config.providers.items() if isinstance(e, HostedEndpoint)}
+        self._vendor_ids = {
+            name: endpoint.vendor.price_list or price_list.vendor_at(endpoint.base_url)
+            for name, endpoint in self._hosted.items()
+        }
+        self.facts = lru_cache(maxsize=4096)(self._gather)
+        # Naming the models loads the price list now, rather than under the first call.
+        self.listed = {
+            name: price_list.model_names(vendor_id)
+            for name, vendor_id in self._vendor_ids.items()
+            if vendor_id
+        }
+
+    def price(self, asked: ModelFacts, usage: Usage, at: datetime) -> Priced:
+        """The bill for an attempt that started at `at`."""
+
+        def item(facts: ModelFacts, tokens: Tokens) -> Item:
+            rates = facts.tariff.rates(at, usage.terms, tokens.input)
+            return Item(as_label(facts.target.model), tokens, rates)
+
+        answered = self._answering(asked, usage, at)
+        items, guessed = [item(answered, usage.tokens)], False
+        if usage.waived:
+            items[0] = items[0]._replace(rates=dict.fromkeys(items[0].rates, 0))
+        for call in usage.sub_calls:
+            model = call.model or answered.target.model
+            own = item(self.facts(Target(asked.target.provider, model)), call.tokens)
+            guessed |= not own.rates
+            stand_in = item(answered, call.tokens)._replace(model=own.model)
+            items.append(own if own.rates else stand_in)
+
+        bill = price(items)
+        endpoint = self._hosted.get(asked.target.provider)
+        stated = usage.stated_nanos if endpoint and endpoint.vendor.states_cost else None
+        if stated is not None and not asked.tariff.is_configured(at):
+            return Priced(answered.target.model, restate(bill, items[0].model, stated), False)
+        guessed |= any(charge.rate is None for charge in bill.charges)
+        return Priced(answered.target.model, bill, guessed and bill.cost_nanos is not None)
+
+    def _answering(self, asked: ModelFacts, usage: Usage, at: datetime) -> ModelFacts:
+        """A reply may name another model than was asked for, and is then priced as that one."""
+        if not usage.model or usage.model == asked.target.model:
+            return asked
+        other = self.facts(Target(asked.target.provider, usage.model))
+        if other.price_id in (None, asked.price_id):
+            return asked
+        # The operator's price for a name stands, whatever the provider has that name point to.
+        return asked if asked.tariff.is_configured(at) and not usage.rerouted else other
+
+    def _gather(self, target: Target) -> ModelFacts:
+        entry = self._entries.get(str(target).lower()) or CatalogEntry()
+        family = family_of(target.model)
+        vendor_id = self._vendor_ids.get(target.provider)
+        listing = self._price_list.find(vendor_id, target.model) if vendor_id else None
+        listed_window = listing.context_window if listing else None
+        prices = entry.prices
+        if target.provider not in self._hosted and all(price.since for price in prices):
+            prices = [Price.model_validate({"input": 0}), *prices]
+        return ModelFacts(
+            target=target,
+            family=family,
+            tariff=Tariff(listing, prices),
+            price_id=listing.id if listing else str(target) if prices else None,
+            context_window=entry.context_window or listed_window,
+            max_output_tokens=entry.max_output_tokens or family.max_output_tokens,
+            reasoning=family.reasoning if entry.reasoning is None else entry.reasoning,
+            overflows_past=entry.context_window
+            or (listed_window and int(listed_window * _LISTED_WINDOW_SLACK)),
+        )

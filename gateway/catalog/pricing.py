@@ -1,0 +1,97 @@
+"""The one pricing function. It serves holds and charges alike, in integers."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import msgspec
+
+from gateway.catalog.usage import Tokens
+from gateway.money import usd
+
+Rates = Mapping[str, int]
+"""Nano-dollars per million units, by class."""
+
+MILLION = 10**6
+FEES = frozenset({"web_search"})
+
+
+class Item(NamedTuple):
+    """Tokens of one model, and the rates that apply to them."""
+
+    model: str
+    tokens: Tokens
+    rates: Rates
+
+
+class Charge(msgspec.Struct, frozen=True):
+    """A line of a bill: `quantity` at `rate` dollars for every `per`."""
+
+    model: str
+    class_: str = msgspec.field(name="class")
+    quantity: int
+    rate: str | None
+    per: int
+    cost_usd: str | None
+
+
+class Bill(NamedTuple):
+    cost_nanos: int | None
+    """None when the model has no price."""
+    charges: list[Charge]
+
+
+def price(items: Iterable[Item]) -> Bill:
+    """Round once, on the sum. Each line gets its share of that, so the lines add up exactly."""
+    charges, exact, total = [], 0, 0
+    for model, tokens, rates in items:
+        for name, quantity in _classes(tokens, rates):
+            per = 1000 if name in FEES else MILLION
+            if (rate := rates.get(name)) is None:
+                charges.append(Charge(model, name, quantity, None, per, None))
+                continue
+            exact += quantity * rate
+            before, total = total, (exact + MILLION // 2) // MILLION
+            quoted = usd(rate * per // MILLION)
+            charges.append(Charge(model, name, quantity, quoted, per, usd(total - before)))
+    unpriced = charges and all(charge.rate is None for charge in charges)
+    return Bill(None if unpriced else total, charges)
+
+
+def restate(bill: Bill, model: str, stated_nanos: int) -> Bill:
+    """Make a bill come to what the provider says it charged, with a line for the difference."""
+    difference = stated_nanos - (bill.cost_nanos or 0)
+    if not difference and bill.cost_nanos is not None:
+        return bill
+    line = Charge(model, "provider_stated", 1, usd(difference), 1, usd(difference))
+    return Bill(stated_nanos, [*bill.charges, line])
+
+
+def _classes(tokens: Tokens, rates: Rates) -> list[tuple[str, int]]:
+    """Split the counts into classes that do not overlap.
+
+    Reasoning and audio are classes of their own only where they have a rate of their own.
+    """
+    reading = _split(
+        "input",
+        tokens.input,
+        cache_read=tokens.cache_read,
+        cache_write_1h=tokens.cache_write_1h,
+        cache_write=max(0, tokens.cache_write - tokens.cache_write_1h),
+        input_audio=tokens.input_audio if "input_audio" in rates else 0,
+    )
+    writing = _split(
+        "output",
+        tokens.output,
+        output_audio=tokens.output_audio if "output_audio" in rates else 0,
+        reasoning=tokens.reasoning if "reasoning" in rates else 0,
+    )
+    return [line for line in (*reading, *writing, ("web_search", tokens.web_searches)) if line[1]]
+
+
+def _split(rest_name: str, whole: int, **parts: int) -> list[tuple[str, int]]:
+    """Some providers report parts that add up to more than their whole. The whole wins."""
+    lines = []
+    for name, count in parts.items():
+        lines.append((name, taken := min(count, whole)))
+        whole -= taken
+    return [(rest_name, whole), *lines]

@@ -1,0 +1,38 @@
+"""tiktoken's vocabularies. They may have to be downloaded, and no call ever waits for that."""
+
+import logging
+import threading
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tiktoken import Encoding
+
+log = logging.getLogger(__name__)
+
+
+class Vocabularies:
+    def __init__(self) -> None:
+        self._encodings: dict[str, Encoding | None] = {}
+        self._warned = False
+
+    def get(self, name: str) -> "Encoding | None":
+        """The encoding, once it has loaded. The first request for it starts that."""
+        if name not in self._encodings:
+            self._encodings[name] = None
+            # A daemon, so that a download which hangs cannot hold up a shutdown.
+            threading.Thread(target=self._load, args=[name], daemon=True).start()
+        return self._encodings[name]
+
+    def _load(self, name: str) -> None:
+        import tiktoken
+
+        try:
+            self._encodings[name] = tiktoken.get_encoding(name)
+        except (OSError, ValueError) as error:
+            if not self._warned:
+                self._warned = True
+                log.warning(
+                    "Cannot load tiktoken's vocabulary (%s), so prompts to OpenAI's models are "
+                    "estimated. To count them, put it in a folder named by TIKTOKEN_CACHE_DIR.",
+                    type(error).__name__,
+                )

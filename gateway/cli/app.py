@@ -1,0 +1,54 @@
+"""Puts the commands together, and turns a failure into one clear line."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from gateway.cli import budgets, keys, reports, serve, setup, teams
+from gateway.cli.options import ConfigOption
+from gateway.errors import OperatorError
+
+app = typer.Typer(
+    name="tallygate",
+    help="An LLM gateway with budgets that hold and a ledger that loses nothing.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for commands in (serve, setup, teams, keys, budgets, reports):
+    app.add_typer(commands.app)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        typer.echo(f"tallygate {version('tallygate')}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    config: ConfigOption = None,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    if config:
+        os.environ["TALLYGATE_CONFIG"] = str(config)
+
+
+def main() -> None:
+    try:
+        app(prog_name="tallygate")
+    except OperatorError as error:
+        typer.echo(f"Error: {error}", err=True)
+        sys.exit(1)
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        typer.echo(f"Error: {where}{error.strerror or error}. Check the path and disk.", err=True)
+        sys.exit(1)

@@ -1,0 +1,89 @@
+"""`tallygate key`."""
+
+from datetime import UTC, datetime, timedelta
+from typing import Annotated
+
+import typer
+
+from gateway.access.roles import Role
+from gateway.cli.options import ConfigOption, change, load_settings, parsed, query
+from gateway.cli.output import ListFormat, ListFormatOption, note, print_list, timestamp
+
+app = typer.Typer()
+group = typer.Typer(no_args_is_help=True)
+app.add_typer(group, name="key", help="Create, list and revoke keys.")
+
+TeamFilter = Annotated[str | None, typer.Option(metavar="NAME", help="Only this team's keys.")]
+
+
+@group.command()
+def create(
+    team: Annotated[str | None, typer.Option(metavar="NAME", help="The team that pays.")] = None,
+    name: Annotated[str | None, typer.Option(metavar="LABEL", help="Its name in reports.")] = None,
+    role: Annotated[
+        Role, typer.Option(case_sensitive=False, help="Only a member's key calls models.")
+    ] = Role.MEMBER,
+    expires: Annotated[
+        str | None, typer.Option(metavar="WHEN", help="A lifetime such as 90d, or its last day.")
+    ] = None,
+    config: ConfigOption = None,
+) -> None:
+    """Create a key and print it. It cannot be shown again."""
+    from gateway.access.keys import create_key
+
+    if team is None and role.needs_team:
+        raise typer.BadParameter(f"A {role}'s key needs a team.", param_hint="--team")
+    ends = parsed(lambda text: _expiry(text, config), expires, "--expires") if expires else None
+    key, secret = change(lambda connection: create_key(connection, team, name, role, ends))
+    typer.echo(secret)
+    note(f"Created {key.id}. Copy the key now: only its hash is kept.")
+
+
+@group.command("list")
+def list_all(team: TeamFilter = None, form: ListFormatOption = ListFormat.TABLE) -> None:
+    """List the keys."""
+    from gateway.access.keys import list_keys
+
+    records = [
+        {
+            "id": key.id,
+            "name": key.label,
+            "team": key.team,
+            "role": key.role,
+            "state": key.state(datetime.now(UTC)),
+            "created_at": timestamp(key.created_at),
+            "expires_at": timestamp(key.expires_at),
+        }
+        for key in query(lambda connection: list_keys(connection, team))
+    ]
+    print_list(records, form, "There are no keys. Create one with `tallygate key create`.")
+
+
+@group.command()
+def revoke(
+    key: Annotated[str, typer.Argument(help="Its id, its name, or the key itself.")],
+    team: TeamFilter = None,
+) -> None:
+    """Revoke a key. Running gateways refuse it within two seconds."""
+    from gateway.access.keys import revoke_key
+
+    note(f"Revoked {change(lambda connection: revoke_key(connection, key, team)).id}.")
+
+
+def _expiry(text: str, config: ConfigOption) -> datetime:
+    from gateway.config.loader import load_timezone
+    from gateway.config.values import parse_day, parse_seconds
+    from gateway.periods import days
+
+    now = datetime.now(UTC)
+    try:
+        if text.strip()[-1:].isalpha():
+            end = now + timedelta(seconds=parse_seconds(text))
+        else:
+            last = parse_day(text)
+            end = days(last, last, load_timezone(load_settings(config).config_file)).end
+    except (ValueError, OverflowError):
+        raise ValueError("Give a lifetime such as 12h or 90d, or a date as YYYY-MM-DD.") from None
+    if end <= now:
+        raise ValueError(f"{text} is already past. Give a time in the future.")
+    return end

@@ -1,0 +1,58 @@
+"""What several commands take, and how they get at the settings and the database."""
+
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, TypeVar
+
+import typer
+
+if TYPE_CHECKING:
+    from sqlalchemy.ext.asyncio import AsyncConnection
+
+    from gateway.config.settings import Settings
+
+_T = TypeVar("_T")
+
+ConfigOption = Annotated[
+    Path | None,
+    typer.Option("--config", metavar="FILE", help="The config file, in place of ./tallygate.yaml."),
+]
+
+
+def load_settings(config: Path | None = None) -> "Settings":
+    from gateway.config.settings import Settings
+
+    return Settings(config=config) if config else Settings()
+
+
+def parsed(parse: Callable[[str], _T], text: str, option: str) -> _T:
+    """A ValueError from `parse` is wrong usage."""
+    try:
+        return parse(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint=option) from None
+
+
+def query(work: "Callable[[AsyncConnection], Awaitable[_T]]") -> _T:
+    return _in_database(work, changes=False)
+
+
+def change(work: "Callable[[AsyncConnection], Awaitable[_T]]") -> _T:
+    """Change teams, keys or budgets, in one transaction that running gateways then notice."""
+    return _in_database(work, changes=True)
+
+
+def _in_database(work: "Callable[[AsyncConnection], Awaitable[_T]]", changes: bool) -> _T:
+    import asyncio
+
+    from gateway.database.directory_changes import changing_directory
+    from gateway.database.schema import open_database
+
+    async def run() -> _T:
+        async with (
+            open_database(load_settings()) as database,
+            changing_directory(database) if changes else database.read() as connection,
+        ):
+            return await work(connection)
+
+    return asyncio.run(run())

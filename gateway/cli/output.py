@@ -1,0 +1,63 @@
+"""Printing. Results go to standard output, and everything else to standard error."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+
+class ListFormat(StrEnum):
+    TABLE = "table"
+    JSON = "json"
+
+
+ListFormatOption = Annotated[
+    ListFormat, typer.Option("--format", case_sensitive=False, help="How to print it.")
+]
+
+
+def note(message: str) -> None:
+    typer.echo(message, err=True)
+
+
+def print_json(value: object) -> None:
+    typer.echo(json.dumps(value, indent=2))
+
+
+def timestamp(moment: datetime | None) -> str | None:
+    return f"{moment:%Y-%m-%dT%H:%M:%SZ}" if moment else None
+
+
+def print_list(records: Sequence[Mapping[str, object]], form: ListFormat, if_empty: str) -> None:
+    if form is ListFormat.JSON:
+        print_json(records)
+    elif records:
+        rows = [["" if value is None else str(value) for value in r.values()] for r in records]
+        print_table([name.replace("_", " ") for name in records[0]], rows)
+    else:
+        note(if_empty)
+
+
+def print_table(
+    header: Sequence[str],
+    rows: Sequence[Sequence[str]],
+    numbers_from: int | None = None,
+    footer: Sequence[str] | None = None,
+) -> None:
+    """A narrow terminal wraps lines, but never cuts a figure short. Cells are never markup."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=box.SIMPLE, show_edge=False, pad_edge=False, show_footer=bool(footer))
+    for index, name in enumerate(header):
+        numeric = numbers_from is not None and index >= numbers_from
+        total = Text(footer[index] if footer else "")
+        table.add_column(Text(name), total, justify="right" if numeric else "left", no_wrap=True)
+    for row in rows:
+        table.add_row(*map(Text, row))
+    Console(width=100_000).print(table)

@@ -1,0 +1,165 @@
+"""`tallygate report` and `tallygate export`."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, BinaryIO
+from zoneinfo import ZoneInfo
+
+import typer
+
+from gateway.cli.options import ConfigOption, load_settings, parsed, query
+from gateway.cli.output import note, print_json, print_table
+from gateway.errors import OperatorError
+from gateway.money import for_people
+from gateway.periods import Period, Window, days, window_at
+
+if TYPE_CHECKING:
+    from gateway.reports.spend import Report, Totals
+
+app = typer.Typer()
+
+
+class ReportFormat(StrEnum):
+    TABLE = "table"
+    JSON = "json"
+    CSV = "csv"
+
+
+class ExportFormat(StrEnum):
+    JSONL = "jsonl"
+
+
+FromOption = Annotated[
+    str | None,
+    typer.Option("--from", metavar="DATE", help="The first day. Default: the first of the month."),
+]
+ToOption = Annotated[
+    str | None,
+    typer.Option("--to", metavar="DATE", help="The last day. Default: the end of this month."),
+]
+
+
+@app.command()
+def report(
+    by: Annotated[
+        str, typer.Option(metavar="FIELDS", help="Such as team,model or day,feature or tag:env.")
+    ] = "team",
+    first: FromOption = None,
+    last: ToOption = None,
+    form: Annotated[
+        ReportFormat, typer.Option("--format", case_sensitive=False, help="How to print it.")
+    ] = ReportFormat.TABLE,
+    config: ConfigOption = None,
+) -> None:
+    """Show requests, tokens and dollars."""
+    from gateway.reports import formats, spend
+
+    fields = parsed(spend.parse_groupings, by, "--by")
+    window, zone = _period(first, last, config)
+    result = query(lambda connection: spend.report(connection, fields, window, zone))
+    match form:
+        case ReportFormat.JSON:
+            print_json(formats.as_json(result))
+        case ReportFormat.CSV:
+            formats.write_csv(result, sys.stdout)
+        case ReportFormat.TABLE:
+            start, end = (moment.astimezone(zone).date() for moment in window)
+            note(f"Usage from {start} to {end - timedelta(days=1)} ({zone})\n")
+            _print_report(result)
+
+
+@app.command()
+def export(
+    form: Annotated[
+        ExportFormat, typer.Option("--format", case_sensitive=False, help="How to write it.")
+    ] = ExportFormat.JSONL,
+    first: FromOption = None,
+    last: ToOption = None,
+    output: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="In place of standard output.")
+    ] = None,
+    config: ConfigOption = None,
+) -> None:
+    """Write every ledger row, oldest first."""
+    from gateway.reports.export import export_jsonl
+
+    window, _ = _period(first, last, config)
+    with _destination(output) as file:
+        query(lambda connection: export_jsonl(connection, window, file))
+
+
+def _period(first: str | None, last: str | None, config: Path | None) -> tuple[Window, ZoneInfo]:
+    from gateway.config.loader import load_timezone
+    from gateway.config.values import parse_day
+    from gateway.ledger.ownership import has_stranded_rows
+
+    settings = load_settings(config)
+    zone = load_timezone(settings.config_file)
+    start, end = window_at(datetime.now(UTC), Period.MONTH, zone)
+    if last:
+        day = parsed(parse_day, last, "--to")
+        start, end = days(day.replace(day=1), day, zone)
+    if first:
+        day = parsed(parse_day, first, "--from")
+        start = days(day, day, zone).start
+    if start >= end:
+        raise typer.BadParameter("It is after the last day. Check --to.", param_hint="--from")
+    if has_stranded_rows(settings):
+        note("The gateway did not stop cleanly. Its last rows may be missing until it is started.")
+    return Window(start, end), zone
+
+
+@contextmanager
+def _destination(path: Path | None) -> Iterator[BinaryIO]:
+    """A file appears whole or not at all, so that half an export never passes for one."""
+    if path is None or str(path) == "-":
+        yield sys.stdout.buffer
+        return
+    if path.exists() and not path.is_file():  # A pipe or a device cannot be replaced.
+        with path.open("wb") as file:
+            yield file
+        return
+    if not path.parent.is_dir():
+        raise OperatorError(f"There is no folder {path.parent}. Create it, or change --output.")
+    draft = path.with_name(f".{path.name}.part")
+    try:
+        with draft.open("wb") as file:
+            yield file
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _print_report(result: "Report") -> None:
+    if not result.rows:
+        note("No calls were made in this time.")
+        return
+    names = result.by or [""]
+    header = ["requests", "input", "cache read", "cache write", "output", "reasoning", "cost"]
+    rows = [[*(n or "-" for n in group), *_cells(totals)] for group, totals in result.rows if group]
+    footer = ["total", *[""] * (len(names) - 1), *_cells(result.total)]
+    print_table([*names, *header], rows, numbers_from=len(names), footer=footer)
+    total = result.total
+    for count, remark in [
+        (total.unpriced_requests, "Unpriced requests, whose cost is not included"),
+        (total.estimated_requests, "Requests whose usage is estimated"),
+        (total.cut_short_requests, "Answers cut short by a cap that the gateway set"),
+    ]:
+        if count:
+            note(f"{remark}: {count:,}")
+    if total.overrun_nanos:
+        note(f"Billed past what was held: {for_people(total.overrun_nanos)}")
+
+
+def _cells(totals: "Totals") -> list[str]:
+    from gateway.database.tables import TOKEN_COUNTS
+
+    cost = totals.known_cost_nanos
+    shown = "unpriced" if cost is None else for_people(cost)
+    if cost is not None and totals.unpriced_requests:
+        shown += " + unpriced"
+    return [*(f"{getattr(totals, name):,}" for name in ("requests", *TOKEN_COUNTS)), shown]

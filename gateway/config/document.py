@@ -1,0 +1,144 @@
+"""Reads a YAML file into plain data, and remembers the line of everything in it.
+
+Scalars stay strings for the schema to convert, so that a price is never a float and a name such
+as `no` or `4.10` is never mistaken for something else.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import yaml
+
+from gateway.errors import OperatorError
+
+MAX_BYTES = 2**20
+MAX_DEPTH = 32
+MAX_VALUES = 100_000  # Aliases can make a small file huge.
+
+Location = Sequence[str | int]
+
+_VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
+
+
+def plain_key(key: str | int) -> str:
+    """`Base-URL` and `base_url` are the same setting."""
+    return str(key).strip().lower().replace("-", "_")
+
+
+@dataclass
+class Document:
+    path: Path
+    data: dict[str, object] = field(default_factory=dict)
+    unset: list[tuple[Location, str]] = field(default_factory=list)
+    """Each `${NAME}` that has no value, and where it stands."""
+    lines: dict[tuple[str, ...], int] = field(default_factory=dict)
+
+    def complaint(self, location: Location, message: str) -> str:
+        """`file:line: a.b[0]: message`, at the nearest line that the file has."""
+        keys = tuple(map(plain_key, location))
+        while keys and keys not in self.lines:
+            keys = keys[:-1]
+        dotted = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in location)
+        parts = [f"{self.path}:{self.lines.get(keys, 1)}", dotted.removeprefix("."), message]
+        return ": ".join(filter(None, parts))
+
+
+def read_document(path: Path, environment: Mapping[str, str]) -> Document:
+    document = Document(path)
+    root = _compose(path)
+    data = None if root is None else _Builder(document, environment).build(root, ())
+    if not isinstance(data, dict | None):
+        raise OperatorError(f"{path}:1: The file must hold settings, such as `providers:`.")
+    document.data = data or {}
+    return document
+
+
+def _compose(path: Path) -> yaml.Node | None:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise OperatorError(
+            f"Cannot read {path}: {error.strerror}. Check the path, or run `tallygate init`."
+        ) from error
+    if len(content) > MAX_BYTES:
+        raise OperatorError(f"{path} is larger than 1 MB. Check that it is the right file.")
+    try:
+        root: yaml.Node | None = yaml.compose(content, yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        raise OperatorError(_syntax_complaint(path, content, error)) from None
+    except yaml.YAMLError:
+        raise OperatorError(f"{path} is not plain UTF-8 text. Save it again as UTF-8.") from None
+    except RecursionError:
+        raise OperatorError(f"{path} is nested deeper than {MAX_DEPTH} levels.") from None
+    return root
+
+
+def _syntax_complaint(path: Path, content: bytes, error: yaml.MarkedYAMLError) -> str:
+    """The line is never quoted, since it may hold a key."""
+    number = error.problem_mark.line if error.problem_mark else 0
+    line = b"".join(content.splitlines()[number : number + 1])
+    if b"\t" in line:
+        fix = "Use spaces, not tabs."
+    elif re.search(rb"[{,].*:\s*\$\{", line):
+        fix = 'Inside braces, put quotes around "${NAME}".'
+    else:
+        fix = "Check the indentation, quotes and brackets here and just above."
+    return f"{path}:{number + 1}: This is not valid YAML ({error.problem}). {fix}"
+
+
+class _Builder:
+    def __init__(self, document: Document, environment: Mapping[str, str]) -> None:
+        self._document = document
+        self._environment = environment
+        self._values = 0
+
+    def build(self, node: yaml.Node, location: Location) -> object:
+        self._values += 1
+        if len(location) > MAX_DEPTH or self._values > MAX_VALUES:
+            limits = f"{MAX_DEPTH} levels and {MAX_VALUES:,} values"
+            raise self._error(node, f"A file may hold {limits}. Look for an alias that loops.")
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node, location)
+        if isinstance(node, yaml.SequenceNode):
+            return [self._child(item, item, (*location, i)) for i, item in enumerate(node.value)]
+        if node.tag.endswith(":null"):
+            return None
+        return _VARIABLE.sub(lambda found: self._variable(found, location), node.value).strip()
+
+    def _mapping(self, node: yaml.MappingNode, location: Location) -> dict[str, object]:
+        merged: dict[str, object] = {}
+        own: dict[str, object] = {}
+        seen: set[str] = set()
+        for key_node, value_node in node.value:
+            if not isinstance(key_node, yaml.ScalarNode):
+                raise self._error(key_node, "A key must be a plain name.")
+            key = key_node.value
+            if key.lower() in seen:
+                raise self._error(key_node, f"{key!r} is set twice. Remove one.")
+            seen.add(key.lower())
+            value = self._child(key_node, value_node, (*location, key))
+            if key != "<<":
+                own[key] = value
+                continue
+            for source in value if isinstance(value, list) else [value]:
+                if not isinstance(source, dict):
+                    raise self._error(key_node, "`<<` takes a mapping, or a list of them.")
+                merged = source | merged
+        return merged | own
+
+    def _child(self, start: yaml.Node, node: yaml.Node, location: Location) -> object:
+        self._document.lines[tuple(map(plain_key, location))] = start.start_mark.line + 1
+        return self.build(node, location)
+
+    def _variable(self, found: re.Match[str], location: Location) -> str:
+        name, default = found.groups()
+        value = self._environment.get(name) or default
+        if value is None:
+            self._document.unset.append((location, name))
+        return value or ""
+
+    def _error(self, node: yaml.Node, message: str) -> OperatorError:
+        return OperatorError(f"{self._document.path}:{node.start_mark.line + 1}: {message}")

@@ -1,0 +1,146 @@
+"""The shape of tallygate.yaml."""
+
+from collections import Counter
+from typing import Annotated, Any, Literal, Self
+from zoneinfo import ZoneInfo
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from gateway.config.values import (
+    AnyCase,
+    BaseUrl,
+    ByteSize,
+    Count,
+    Day,
+    Dollars,
+    HeaderValue,
+    OneOrMany,
+    PositiveCount,
+    PositiveSeconds,
+    Seconds,
+    Section,
+    Zone,
+    mistake,
+)
+from gateway.config.vendors import CapField
+
+HeaderName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")]
+
+
+class ProviderEntry(Section):
+    kind: Annotated[str, AnyCase] | None = None
+
+    api_key: HeaderValue | None = Field(None, repr=False)
+    base_url: BaseUrl | None = None
+    headers: dict[HeaderName, HeaderValue] = Field({}, repr=False)
+    max_tokens_field: Annotated[CapField, AnyCase] | None = None
+    stream_usage: bool | None = None
+    on_hangup: Annotated[Literal["cancel", "finish"], AnyCase] = "cancel"
+
+    model: str | None = Field(None, min_length=1)
+    preload: bool | None = None
+
+
+class Deployment(Section):
+    model: str
+    weight: PositiveCount = 1
+
+    @classmethod
+    def expand(cls, shorthand: Any) -> Any:
+        return {"model": shorthand} if isinstance(shorthand, str) else shorthand
+
+
+class Alias(Section):
+    deployments: Annotated[list[Deployment], OneOrMany, Field(min_length=1)]
+    fallback: Annotated[list[str], OneOrMany] = []
+
+    @classmethod
+    def expand(cls, shorthand: Any) -> Any:
+        return {"deployments": shorthand} if isinstance(shorthand, str | list) else shorthand
+
+
+class RateCard(Section):
+    """Dollars per million tokens; `web_search` is per thousand searches."""
+
+    input: Dollars
+    output: Dollars | None = None
+    cache_read: Dollars | None = None
+    cache_write: Dollars | None = None
+    cache_write_1h: Dollars | None = None
+    reasoning: Dollars | None = None
+    input_audio: Dollars | None = None
+    output_audio: Dollars | None = None
+    web_search: Dollars | None = None
+
+
+class LongContext(RateCard):
+    above: PositiveCount
+
+
+class Price(RateCard):
+    since: Day | None = Field(None, alias="from")
+    long_context: LongContext | None = None
+    service_tiers: dict[Annotated[str, AnyCase], RateCard] = {}
+
+
+class CatalogEntry(Section):
+    context_window: PositiveCount | None = None
+    max_output_tokens: PositiveCount | None = None
+    reasoning: bool | None = None
+    prices: Annotated[list[Price], OneOrMany] = []
+
+    @model_validator(mode="after")
+    def _one_price_a_day(self) -> Self:
+        if any(count > 1 for count in Counter(price.since for price in self.prices).values()):
+            raise mistake("Two prices start on the same day. Give each its own `from`.", "prices")
+        return self
+
+
+class MaxTokens(Section):
+    default: PositiveCount | None = None
+    limit: PositiveCount | None = None
+    floor: PositiveCount | None = None
+
+    @model_validator(mode="after")
+    def _default_within_limit(self) -> Self:
+        if self.default and self.limit and self.default > self.limit:
+            raise mistake(f"This is above the limit of {self.limit}. Lower it.", "default")
+        return self
+
+
+class Allowances(Section):
+    """What to hold for input that a request's body does not show."""
+
+    preamble: Count = 1_000
+    media: Count = 20_000
+    provider_tool: Count = 20_000
+    stored_context: Count = 200_000
+    web_searches: Count = 5
+
+
+class Timeouts(Section):
+    connect: PositiveSeconds = 10
+    idle: PositiveSeconds = 600
+    commit: PositiveSeconds = 20
+    keep_alive: PositiveSeconds = 15
+    budget_wait: Seconds = 5
+    shutdown: Seconds = 8
+
+
+class Limits(Section):
+    body: Annotated[ByteSize, Field(gt=0)] = 32 * 2**20
+
+
+def _unless_off(value: Any) -> Any:
+    return None if str(value).lower() in ("off", "false", "no") else value
+
+
+class ConfigFile(Section):
+    providers: dict[str, ProviderEntry] = {}
+    models: dict[str, Annotated[Alias | None, BeforeValidator(_unless_off)]] = {}
+    catalog: dict[str, CatalogEntry] = {}
+    max_tokens: MaxTokens = Field(default_factory=MaxTokens)
+    allowances: Allowances = Field(default_factory=Allowances)
+    timeouts: Timeouts = Field(default_factory=Timeouts)
+    limits: Limits = Field(default_factory=Limits)
+    timezone: Zone = ZoneInfo("UTC")

@@ -1,0 +1,47 @@
+"""The TALLYGATE_* environment variables."""
+
+from pathlib import Path
+
+import platformdirs
+from pydantic import Field, SecretStr, field_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from gateway.errors import OperatorError
+
+DEFAULT_CONFIG = Path("tallygate.yaml")
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="TALLYGATE_", env_ignore_empty=True)
+
+    config: Path | None = None
+    data_dir: Path = Field(default_factory=lambda: platformdirs.user_data_path("tallygate"))
+    database_url: SecretStr | None = None
+    redis_url: SecretStr | None = None
+
+    @field_validator("config", "data_dir")
+    @classmethod
+    def _expand_home(cls, path: Path | None) -> Path | None:
+        return path and path.expanduser()
+
+    @property
+    def config_file(self) -> Path | None:
+        return self.config or (DEFAULT_CONFIG if DEFAULT_CONFIG.exists() else None)
+
+    @property
+    def journal_dir(self) -> Path:
+        return self.data_dir / "journal"
+
+    @property
+    def prices_file(self) -> Path:
+        return self.data_dir / "prices.json"
+
+    def make_data_dir(self) -> Path:
+        try:
+            self.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise OperatorError(
+                f"Cannot create the data folder {self.data_dir}: {error.strerror}. "
+                "Set TALLYGATE_DATA_DIR to a folder that you can write to."
+            ) from error
+        return self.data_dir

@@ -1,0 +1,127 @@
+"""The kinds of value that a settings file holds, read the way people write them."""
+
+import re
+from collections.abc import Mapping
+from datetime import date
+from decimal import Decimal
+from typing import Annotated, Any
+from urllib.parse import urlsplit
+from zoneinfo import ZoneInfo, available_timezones
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic_core import PydanticCustomError
+
+from gateway.config.document import plain_key
+from gateway.text import suggest
+
+_MILLISECONDS = {"ms": 1, "": 1000, "s": 1000, "m": 60_000, "h": 3_600_000, "d": 86_400_000}
+_BYTES = {"": 1, "b": 1, "kb": 2**10, "kib": 2**10, "mb": 2**20, "mib": 2**20, "gb": 2**30}
+
+
+def mistake(message: str, *inside: str | int) -> PydanticCustomError:
+    """A validator's complaint. `inside` leads from the value being checked to the wrong part."""
+    return PydanticCustomError("mistake", "{message}", {"message": message, "inside": inside})
+
+
+class Section(BaseModel):
+    """A mapping with fixed keys. Letter case is free, and an empty value is no value."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    @classmethod
+    def expand(cls, shorthand: Any) -> Any:
+        """Override to accept something shorter than a mapping."""
+        return shorthand
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, data: Any) -> Any:
+        data = {} if data is None else cls.expand(data)
+        if not isinstance(data, dict):
+            return data
+        known = [field.alias or name for name, field in cls.model_fields.items()]
+        for key in data:
+            if plain_key(key) not in known:
+                hint = suggest(key, known) or f" The keys here are: {', '.join(known)}."
+                raise mistake(f"Unknown key {key!r}.{hint}", key)
+        return {plain_key(key): value for key, value in data.items() if value is not None}
+
+
+def _measured(text: object, units: Mapping[str, int], wanted: str) -> Decimal:
+    found = re.fullmatch(r"(\d{1,12}(?:\.\d+)?)\s*([a-z]*)", str(text).strip().lower())
+    if not found or found[2] not in units:
+        raise ValueError(f"{text!r} is not {wanted}.")
+    return Decimal(found[1]) * units[found[2]]
+
+
+def parse_seconds(text: object) -> float:
+    return float(_measured(text, _MILLISECONDS, "a duration such as 500ms, 20s, 5m or 1h") / 1000)
+
+
+def parse_day(text: object) -> date:
+    """Year first, since 01/02/2026 is two different days."""
+    found = re.fullmatch(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)", str(text).strip())
+    try:
+        if found and 1970 < int(found[1]) < 9000:
+            return date(*map(int, found.groups()))
+    except ValueError:
+        pass
+    raise ValueError(f"{text!r} is not a date. Write it as YYYY-MM-DD.")
+
+
+def plain_number(text: object) -> object:
+    """Drop a dollar sign and commas that group thousands. `0,25` and `0,250` are left to fail."""
+    if not isinstance(text, str):
+        return text
+    bare = text.strip().removeprefix("$")
+    return bare.replace(",", "") if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+(\.\d+)?", bare) else bare
+
+
+def _price(text: object) -> object:
+    # `1,250` could be a price of 1.25 as easily as one of 1250.
+    if isinstance(text, str) and "," in text:
+        raise ValueError(f"Write the price {text!r} with a decimal point and no comma.")
+    return plain_number(text)
+
+
+def _zone(name: object) -> ZoneInfo:
+    known = {zone.lower(): zone for zone in available_timezones()}
+    if found := known.get(str(name).lower()):
+        return ZoneInfo(found)
+    hint = suggest(str(name), known.values()) or " Use a name such as UTC or Europe/Berlin."
+    raise ValueError(f"Unknown time zone {name!r}.{hint}")
+
+
+def _base_url(url: str) -> str:
+    try:
+        parts = urlsplit(url)
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable or re.search(r"\s", url):
+        raise ValueError("This is not an address. Write it like https://host/v1.")
+    if parts.username or parts.query or parts.fragment:
+        raise ValueError("Leave out the user name and query. Keys go in api_key or headers.")
+    return url.rstrip("/")
+
+
+def _header_value(text: str) -> str:
+    if not (text.isascii() and text.isprintable()):
+        raise ValueError("This goes in a header, so it must be one line of plain ASCII.")
+    return text
+
+
+Seconds = Annotated[float, BeforeValidator(parse_seconds)]
+PositiveSeconds = Annotated[Seconds, Field(gt=0)]
+ByteSize = Annotated[
+    int, BeforeValidator(lambda text: int(_measured(text, _BYTES, "a size such as 32MB")))
+]
+Count = Annotated[int, BeforeValidator(plain_number), Field(ge=0, le=10**9)]
+PositiveCount = Annotated[int, BeforeValidator(plain_number), Field(ge=1, le=10**9)]
+Dollars = Annotated[Decimal, BeforeValidator(_price), Field(ge=0, le=10**6, decimal_places=9)]
+Day = Annotated[date, BeforeValidator(parse_day)]
+Zone = Annotated[ZoneInfo, BeforeValidator(_zone)]
+BaseUrl = Annotated[str, AfterValidator(_base_url)]
+HeaderValue = Annotated[str, AfterValidator(_header_value)]
+AnyCase = BeforeValidator(lambda word: word.lower() if isinstance(word, str) else word)
+OneOrMany = BeforeValidator(lambda value: value if isinstance(value, list) else [value])

@@ -1,0 +1,1 @@
+"""The SQL database: its tables, its connections and its migrations."""

@@ -1,0 +1,134 @@
+"""Connects to SQLite or PostgreSQL, and hides what little differs between them."""
+
+import sqlite3
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any
+from urllib.parse import parse_qsl, urlencode, urlsplit
+
+import asyncpg
+import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, create_async_engine
+
+from gateway.config.settings import Settings
+from gateway.errors import OperatorError
+
+CONNECT_TIMEOUT_S = 5
+BUSY_TIMEOUT_S = 30
+
+_FAULTS = (
+    sa.exc.DBAPIError,
+    sa.exc.TimeoutError,
+    asyncpg.PostgresError,
+    asyncpg.InterfaceError,
+    asyncpg.InternalClientError,
+    sqlite3.Error,
+)
+
+
+class DatabaseUnavailable(OperatorError):
+    """The database did not do what was asked. It may later."""
+
+
+class Database:
+    def __init__(self, settings: Settings) -> None:
+        url = settings.database_url.get_secret_value().strip() if settings.database_url else ""
+        scheme, _, rest = url.partition("://")
+        kind = scheme.lower().partition("+")[0]
+        self.file: Path | None = None
+        """Set when the database is embedded."""
+        if kind in ("postgres", "postgresql"):
+            self.name, self._engine = _postgres(rest)
+        elif not url or (kind == "sqlite" and rest.startswith("/") and ":memory:" not in rest):
+            self.file = Path(rest[1:]) if url else settings.make_data_dir() / "tallygate.db"
+            self.name, self._engine = str(self.file), _sqlite(self.file)
+        else:
+            raise _bad_url()
+
+    async def close(self) -> None:
+        await self._engine.dispose()
+
+    @asynccontextmanager
+    async def read(self) -> AsyncIterator[AsyncConnection]:
+        """A connection on which every query sees the same moment."""
+        options = {} if self.file else {"isolation_level": "REPEATABLE READ"}
+        async with self._transaction(options) as connection:
+            yield connection
+
+    @asynccontextmanager
+    async def write(self) -> AsyncIterator[AsyncConnection]:
+        async with self._transaction({"writes": True}) as connection:
+            yield connection
+
+    @asynccontextmanager
+    async def _transaction(self, options: dict[str, Any]) -> AsyncIterator[AsyncConnection]:
+        try:
+            async with self._engine.connect() as connection:
+                await connection.execution_options(**options)
+                async with connection.begin():
+                    yield connection
+        except BrokenPipeError:
+            raise  # The caller's own output, as under `export | head`.
+        except (*_FAULTS, OSError) as error:
+            cause = str(getattr(error, "orig", error)).partition("\n")[0] or type(error).__name__
+            fix = "the file and its disk" if self.file else "the server and TALLYGATE_DATABASE_URL"
+            raise DatabaseUnavailable(
+                f"Cannot use the database {self.name}: {cause}. Check {fix}."
+            ) from error
+
+
+def upsert(connection: AsyncConnection, table: sa.Table) -> postgresql.Insert | sqlite.Insert:
+    """An INSERT that takes an ON CONFLICT clause."""
+    return sqlite.insert(table) if connection.dialect.name == "sqlite" else postgresql.insert(table)
+
+
+def _sqlite(file: Path) -> AsyncEngine:
+    engine = create_async_engine(
+        sa.URL.create("sqlite+aiosqlite", database=str(file)),
+        connect_args={"timeout": BUSY_TIMEOUT_S, "isolation_level": None},
+        hide_parameters=True,
+    )
+
+    @sa.event.listens_for(engine.sync_engine, "connect")
+    def configure(connection: sa.engine.interfaces.DBAPIConnection, _: object) -> None:
+        # FULL, because the journal lets go of a row once its transaction has committed.
+        for pragma in ("journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON"):
+            cursor = connection.cursor()
+            cursor.execute(f"PRAGMA {pragma}")
+            cursor.close()
+
+    @sa.event.listens_for(engine.sync_engine, "begin")
+    def begin(connection: sa.Connection) -> None:
+        # A writer that starts as a reader cannot wait for the lock, and would fail at once.
+        writes = connection.get_execution_options().get("writes")
+        connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
+
+    return engine
+
+
+def _postgres(address: str) -> tuple[str, AsyncEngine]:
+    """A name with no password in it, and the engine. asyncpg reads libpq's options itself."""
+    try:
+        url = urlsplit(f"postgresql://{address}")
+        options = dict(parse_qsl(url.query))
+        timeout_s = float(options.pop("connect_timeout", CONNECT_TIMEOUT_S))
+        place = f"{url.hostname or options.get('host', 'localhost')}:{url.port or 5432}"
+    except ValueError:
+        raise _bad_url() from None
+    options.pop("channel_binding", None)  # asyncpg would pass it to the server as a setting.
+    dsn = f"postgresql://{url.netloc}{url.path}?{urlencode(options)}"
+    engine = create_async_engine(
+        "postgresql+asyncpg://",
+        async_creator=lambda: asyncpg.connect(dsn, timeout=timeout_s or CONNECT_TIMEOUT_S),
+        hide_parameters=True,
+    )
+    return f"{place}{url.path}", engine
+
+
+def _bad_url() -> OperatorError:
+    return OperatorError(
+        "TALLYGATE_DATABASE_URL must look like postgresql://user:password@host:5432/name or "
+        "sqlite:///path/to/file.db. Percent-encode special characters in the password."
+    )

@@ -1,0 +1,135 @@
+"""Reads a Messages request, passes it on with its model and cap set, and words errors."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+from msgspec.json import Decoder
+
+from gateway.catalog.prompt import Prompt, Survey
+from gateway.catalog.usage import Terms
+from gateway.config.vendors import Vendor
+from gateway.dialects import fields
+from gateway.dialects.anthropic.meter import MessagesMeter
+from gateway.dialects.anthropic.translation import MessagesWriter, read_conversation
+from gateway.dialects.base import ConversationDialect, Meter, Outgoing, Request
+from gateway.dialects.body import Body
+from gateway.dialects.neutral import Conversation, Writer
+from gateway.dialects.prompts import add_content, count_media, read_prompt
+from gateway.dialects.sse import write_event
+from gateway.errors import CallError
+
+_ERROR_TYPES = {
+    401: "authentication_error",
+    402: "billing_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    504: "timeout_error",
+    529: "overloaded_error",
+}
+# The client runs these. Anthropic only adds their definitions to the prompt.
+_CLIENT_TOOLS = ("bash_", "text_editor_", "computer_", "memory_")
+
+
+class _Thinking(msgspec.Struct):
+    type: str
+    budget_tokens: Annotated[int, Meta(ge=0)] = 0
+
+
+class _Metadata(msgspec.Struct):
+    user_id: str | None = None
+
+
+_CAP: Decoder[int] = Decoder(Annotated[int, Meta(ge=0)])  # 0 only warms the cache.
+_THINKING, _METADATA = Decoder(_Thinking), Decoder(_Metadata)
+_SYSTEM: Decoder[str | list[dict[str, Any]]] = Decoder(str | list[dict[str, Any]])
+
+
+class Messages(ConversationDialect):
+    api = "anthropic-messages"
+    path = "/v1/messages"
+    keep_alive = write_event({"type": "ping"}, "ping")
+
+    def read(self, body: Body, headers: Mapping[str, str]) -> Request:
+        model = body.require("model", fields.MODEL)
+        body.require("messages", fields.MESSAGES)
+        body.get("system", _SYSTEM)
+        thinking = body.get("thinking", _THINKING) or _Thinking("disabled")
+        return Request(
+            self,
+            body,
+            model,
+            _survey(body),
+            stream=bool(body.get("stream", fields.FLAG)),
+            cap=body.get("max_tokens", _CAP),
+            cap_field="max_tokens",
+            thinking_budget=thinking.budget_tokens,
+            reasoning=thinking.type != "disabled",
+            user=(body.get("metadata", _METADATA) or _Metadata()).user_id or "",
+            may_outgrow_window="context_management" in body
+            or b"compaction" in body.marks
+            or "context-1m" in headers.get("anthropic-beta", ""),
+        )
+
+    def prompt(self, body: Body) -> Prompt:
+        prompt = read_prompt(body, ["tools", "output_config", "output_format"])
+        add_content(prompt, body.get("system", _SYSTEM))
+        return prompt
+
+    def pass_through(
+        self, request: Request, model: str, cap: int | None, vendor: Vendor
+    ) -> Outgoing:
+        return Outgoing(request.body.rewrite({"model": model, "max_tokens": cap}))
+
+    def meter(self, request: Request) -> Meter:
+        return MessagesMeter()
+
+    def error_body(self, error: CallError, request_id: str) -> object:
+        usual = "api_error" if error.status >= 500 else "invalid_request_error"
+        detail = {
+            "type": _ERROR_TYPES.get(error.status, usual),
+            "message": error.message,
+            "details": {"error_code": error.code},
+        }
+        return {"type": "error", "error": detail, "request_id": request_id}
+
+    def error_event(self, error: CallError, request_id: str) -> bytes:
+        return write_event(self.error_body(error, request_id), "error")
+
+    def overflow(self, tokens: int, window: int) -> CallError:
+        message = f"prompt is too long: {tokens} tokens > {window} maximum"
+        return CallError(400, "context_length_exceeded", message)
+
+    def conversation(self, request: Request) -> Conversation:
+        return read_conversation(request.body)
+
+    def writer(self, request_id: str, model: str, created_s: int) -> Writer:
+        return MessagesWriter(request_id, model, created_s)
+
+
+def _survey(body: Body) -> Survey:
+    tools = body.get("tools", fields.TOOLS) or []
+    built_in = [tool.type for tool in tools if tool.type not in (None, "custom")]
+    hosted = sum(not kind.startswith(_CLIENT_TOOLS) for kind in built_in if kind)
+    hosted += len(body.get("mcp_servers", fields.OBJECTS) or [])
+    search = next((tool for tool in tools if (tool.type or "").startswith("web_search")), None)
+    return Survey(
+        body_bytes=len(body),
+        media=count_media(body),
+        preambles=bool(tools or body.marks[b"json_schema"]) + len(built_in),
+        provider_tools=hosted,
+        stored_context="thread" in body,
+        web_search=search is not None,
+        max_web_searches=search.max_uses if search else None,
+        writes_cache=body.marks[b"ephemeral"] > 0,
+        writes_cache_1h=body.marks[b"1h"] > 0,
+        terms=Terms(
+            speed=body.get("speed", fields.TEXT), region=body.get("inference_geo", fields.TEXT)
+        ),
+    )
+
+
+MESSAGES = Messages()

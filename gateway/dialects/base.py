@@ -1,0 +1,137 @@
+"""What every dialect provides: reading a request, metering a reply, and wording an error."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import msgspec
+
+from gateway.catalog.prompt import Prompt, Survey
+from gateway.catalog.usage import Usage
+from gateway.config.vendors import Vendor
+from gateway.dialects.body import Body
+from gateway.dialects.neutral import Conversation, Writer
+from gateway.dialects.sse import write_event
+from gateway.errors import CallError
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Request:
+    """The parts of a request that the gateway decides on. `body` still has all of it."""
+
+    dialect: "Dialect"
+    body: Body
+    model: str
+    survey: Survey
+    stream: bool = False
+    stream_usage: bool = True
+    """Whether the client expects to see usage in a stream."""
+    cap: int | None = None
+    cap_field: str | None = None
+    answers: int = 1
+    """Each answer may use the whole cap. An embedding has none."""
+    thinking_budget: int = 0
+    reasoning: bool = False
+    user: str = ""
+    may_outgrow_window: bool = False
+    """It asks the provider to shorten its history, or for a longer window than the usual one."""
+
+
+@dataclass(frozen=True)
+class Outgoing:
+    """A request as it goes to a provider of the same dialect."""
+
+    content: bytes
+    changed: list[str] = field(default_factory=list)
+
+
+class Meter(ABC):
+    """Watches one reply go by. A reply that it cannot read leaves `usage` at None."""
+
+    def __init__(self) -> None:
+        self.usage: Usage | None = None
+        self.final = False
+        """Whether `usage` is the provider's last word."""
+        self.ended = False
+        """The stream's closing event, or an error, has come."""
+        self.failed = False
+        self.hit_cap = False
+        self.reply_id = ""
+        self._pieces = 0
+        self._characters = 0
+
+    @abstractmethod
+    def read_reply(self, content: bytes) -> bool:
+        """Read an unstreamed reply. False if it is no reply of this dialect."""
+
+    def read_event(self, data: bytes) -> bool:
+        """Read one event's data. False if the client should not see the event."""
+        return True
+
+    @property
+    def whole(self) -> bool:
+        """Whether a stream that stops here has said all that it had to."""
+        return self.ended
+
+    @property
+    def output_seen(self) -> int:
+        """An estimate of the output so far. Each piece of a stream is at least one token."""
+        return max(self._pieces, -(-self._characters // 4))
+
+    def _saw_output(self, characters: int) -> None:
+        self._pieces += characters > 0
+        self._characters += characters
+
+
+def tolerant(decoder: "msgspec.json.Decoder[_T]", data: bytes | msgspec.Raw) -> _T | None:
+    """A provider's odd reply is still relayed, so failing to read it is no error."""
+    try:
+        return decoder.decode(data)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return None
+
+
+class Dialect(ABC):
+    api: str
+    """Its name in the ledger."""
+    path: str
+    """What its SDK adds to the base URL."""
+    keep_alive = b": keep-alive\n\n"
+
+    @abstractmethod
+    def read(self, body: Body, headers: Mapping[str, str]) -> Request: ...
+
+    @abstractmethod
+    def prompt(self, body: Body) -> Prompt: ...
+
+    def pass_through(
+        self, request: Request, model: str, cap: int | None, vendor: Vendor
+    ) -> Outgoing:
+        return Outgoing(request.body.rewrite({"model": model}))
+
+    @abstractmethod
+    def meter(self, request: Request) -> Meter: ...
+
+    @abstractmethod
+    def error_body(self, error: CallError, request_id: str) -> object: ...
+
+    def error_event(self, error: CallError, request_id: str) -> bytes:
+        return write_event(self.error_body(error, request_id))
+
+    @abstractmethod
+    def overflow(self, tokens: int, window: int) -> CallError:
+        """Worded as the vendor words it, because clients match on that to shorten a history."""
+
+
+class ConversationDialect(Dialect):
+    """A dialect that can be carried through the neutral form."""
+
+    @abstractmethod
+    def conversation(self, request: Request) -> Conversation:
+        """Raises a CallError that names any part whose loss would change the meaning."""
+
+    @abstractmethod
+    def writer(self, request_id: str, model: str, created_s: int) -> Writer: ...

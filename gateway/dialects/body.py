@@ -1,0 +1,95 @@
+"""A request's JSON body, parsed at the top level only, so that the rest keeps its bytes."""
+
+import re
+from array import array
+from collections import Counter
+from collections.abc import Mapping
+from functools import cached_property
+from itertools import accumulate
+from typing import Any, TypeVar
+
+import msgspec
+
+from gateway.errors import invalid_request
+
+MAX_DEPTH = 128
+MAX_FIELDS = 1_000
+
+_T = TypeVar("_T")
+
+_decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_NULL = msgspec.Raw(b"null")
+_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'"[]{}')
+_ESCAPED_LETTER = re.compile(rb"\\u00(3[0-9]|5[fF]|6[1-9a-fA-F]|7[0-9aA])")
+_MARK = re.compile(rb'"(?:type|ttl)"\s*:\s*"(\w{1,40})"')
+
+
+class Body:
+    """A key that appears twice counts as its last value, and only that value is sent on."""
+
+    def __init__(self, content: bytes) -> None:
+        self._content = content = content.removeprefix(b"\xef\xbb\xbf")
+        if _too_deep(content):
+            raise invalid_request(f"The body is nested deeper than {MAX_DEPTH} levels. Flatten it.")
+        try:
+            if not content.isascii():
+                content.decode()
+            self._fields = _decode_fields(content)
+        except UnicodeDecodeError as error:
+            raise invalid_request(f"The body is not UTF-8 (byte {error.start}).") from None
+        except msgspec.DecodeError as error:
+            raise invalid_request(f"The body must be one JSON object. {error}.") from None
+        if len(self._fields) > MAX_FIELDS:
+            raise invalid_request(f"The body has more than {MAX_FIELDS} top-level fields.")
+
+    def __len__(self) -> int:
+        return len(self._content)
+
+    def __contains__(self, name: str) -> bool:
+        """A field that is null counts as absent."""
+        return name in self._fields and self._fields[name] != _NULL
+
+    def names(self) -> list[str]:
+        return [name for name in self._fields if name in self]
+
+    def text(self, name: str) -> str:
+        """A field as the JSON that was sent."""
+        return bytes(self._fields[name]).decode()
+
+    def get(self, name: str, decoder: "msgspec.json.Decoder[_T]") -> _T | None:
+        if name not in self:
+            return None
+        try:
+            return decoder.decode(self._fields[name])
+        except msgspec.DecodeError as error:
+            problem = str(error).replace("`$", f"`{name}")
+            raise invalid_request(f"Invalid `{name}`: {problem}.", name) from None
+
+    def require(self, name: str, decoder: "msgspec.json.Decoder[_T]") -> _T:
+        if (value := self.get(name, decoder)) is None:
+            raise invalid_request(f"The request needs `{name}`.", name)
+        return value
+
+    @cached_property
+    def marks(self) -> Counter[bytes]:
+        """How often each value of a `type` or `ttl` key occurs, at any depth.
+
+        A quote inside a string is escaped, so text cannot pass for one of these.
+        """
+        plain = _ESCAPED_LETTER.sub(lambda code: bytes([int(code[1], 16)]), self._content)
+        return Counter(_MARK.findall(plain))
+
+    def rewrite(self, changes: Mapping[str, Any]) -> bytes:
+        """The body with these fields set, or removed where the value is None."""
+        fields = {**self._fields, **changes}
+        return msgspec.json.encode({k: v for k, v in fields.items() if v is not None})
+
+
+def _too_deep(content: bytes) -> bool:
+    if content.count(b"[") + content.count(b"{") <= MAX_DEPTH:
+        return False
+    unescaped = content.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = unescaped.translate(_STEPS, _NOT_STRUCTURE).replace(b'""', b"")
+    outside_strings = b"".join(marks.split(b'"')[::2])
+    return max(accumulate(array("b", outside_strings)), default=0) > MAX_DEPTH

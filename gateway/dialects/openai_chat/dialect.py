@@ -1,0 +1,102 @@
+"""Reads a Chat request, and passes it on with its model and cap set."""
+
+from collections.abc import Mapping
+from typing import Annotated
+
+from msgspec import Meta
+from msgspec.json import Decoder
+
+from gateway.catalog.prompt import Prompt, Survey
+from gateway.catalog.usage import Terms
+from gateway.config.vendors import Vendor
+from gateway.dialects import fields
+from gateway.dialects.base import ConversationDialect, Meter, Outgoing, Request
+from gateway.dialects.body import Body
+from gateway.dialects.neutral import Conversation, Writer
+from gateway.dialects.openai_chat.meter import ChatMeter
+from gateway.dialects.openai_chat.translation import ChatWriter, read_conversation
+from gateway.dialects.openai_errors import OpenAIDialect
+from gateway.dialects.prompts import count_media, read_prompt
+
+_CAP_FIELDS = ("max_completion_tokens", "max_tokens")  # The first wins when both are sent.
+_CAP: Decoder[int] = Decoder(Annotated[int, Meta(ge=1)])
+_ANSWERS: Decoder[int] = Decoder(Annotated[int, Meta(ge=1, le=128)])
+_NAMES = Decoder(list[str])
+
+
+class Chat(OpenAIDialect, ConversationDialect):
+    api = "openai-chat"
+    path = "/chat/completions"
+    prompt_field = "messages"
+
+    def read(self, body: Body, headers: Mapping[str, str]) -> Request:
+        model = body.require("model", fields.MODEL)
+        body.require("messages", fields.MESSAGES)
+        caps = {name: body.get(name, _CAP) for name in _CAP_FIELDS if name in body}
+        cap_field = next(iter(caps), None)
+        options = body.get("stream_options", fields.OBJECT) or {}
+        effort = body.get("reasoning_effort", fields.TEXT)
+        return Request(
+            self,
+            body,
+            model,
+            _survey(body, model),
+            stream=bool(body.get("stream", fields.FLAG)),
+            stream_usage=options.get("include_usage") is True,
+            cap=caps[cap_field] if cap_field else None,
+            cap_field=cap_field,
+            answers=body.get("n", _ANSWERS) or 1,
+            reasoning=effort not in (None, "none") or "reasoning" in body,
+            user=body.get("safety_identifier", fields.TEXT) or body.get("user", fields.TEXT) or "",
+            may_outgrow_window="transforms" in body or "truncate_prompt_tokens" in body,
+        )
+
+    def prompt(self, body: Body) -> Prompt:
+        return read_prompt(body, ["tools", "functions", "response_format", "prediction"])
+
+    def pass_through(
+        self, request: Request, model: str, cap: int | None, vendor: Vendor
+    ) -> Outgoing:
+        # A server that ignores the client's name for the cap would run with no cap at all.
+        obeyed = request.cap_field if request.cap_field in vendor.cap_fields else None
+        cap_field = obeyed or vendor.cap_fields[0]
+        changes: dict[str, object] = {"model": model, **dict.fromkeys(_CAP_FIELDS), cap_field: cap}
+        if request.stream and vendor.ask_stream_usage and not request.stream_usage:
+            options = request.body.get("stream_options", fields.OBJECT) or {}
+            changes["stream_options"] = options | {"include_usage": True}
+        moved = [name for name in _CAP_FIELDS if name in request.body and name != cap_field]
+        return Outgoing(request.body.rewrite(changes), moved)
+
+    def meter(self, request: Request) -> Meter:
+        return ChatMeter(request.answers, show_usage=request.stream_usage)
+
+    def conversation(self, request: Request) -> Conversation:
+        return read_conversation(request.body)
+
+    def writer(self, request_id: str, model: str, created_s: int) -> Writer:
+        return ChatWriter(request_id, model, created_s)
+
+
+def _survey(body: Body, model: str) -> Survey:
+    tools = body.get("tools", fields.TOOLS) or []
+    hosted = [tool for tool in tools if tool.type not in (None, "function", "custom")]
+    searches = (
+        "web_search_options" in body
+        or model.endswith(":online")
+        or any("search" in (tool.type or "") for tool in hosted)
+    )
+    return Survey(
+        body_bytes=len(body),
+        media=count_media(body),
+        preambles=bool(tools or "functions" in body or body.marks[b"json_schema"]),
+        provider_tools=len(hosted) or int(searches or "plugins" in body),
+        web_search=searches,
+        writes_cache=True,  # OpenAI writes to its cache unasked.
+        writes_cache_1h=body.marks[b"1h"] > 0,
+        audio_in=body.marks[b"input_audio"] > 0,
+        audio_out="audio" in (body.get("modalities", _NAMES) or []),
+        terms=Terms(body.get("service_tier", fields.TEXT)),
+    )
+
+
+CHAT = Chat()

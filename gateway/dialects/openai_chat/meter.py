@@ -1,0 +1,167 @@
+"""Reads usage from a Chat reply, in each of the ways that compatible vendors report it."""
+
+from decimal import Decimal
+
+import msgspec
+from msgspec.json import Decoder
+
+from gateway.catalog.usage import Terms, Tokens, Usage
+from gateway.dialects.base import Meter, tolerant
+from gateway.dialects.fields import Reported
+from gateway.money import to_nanos
+
+_NULL = msgspec.Raw(b"null")
+_MAX_STATED_USD = 10**6
+
+
+class _Details(msgspec.Struct):
+    cached_tokens: Reported = None
+    cache_write_tokens: Reported = None
+    reasoning_tokens: Reported = None
+    audio_tokens: Reported = None
+    web_search_requests: Reported = None
+
+
+class _Usage(msgspec.Struct):
+    prompt_tokens: Reported = None
+    completion_tokens: Reported = None
+    total_tokens: Reported = None
+    prompt_tokens_details: _Details | None = None
+    completion_tokens_details: _Details | None = None
+    num_cached_tokens: Reported = None  # Mistral
+    prompt_cache_hit_tokens: Reported = None  # DeepSeek
+    server_tool_use_details: _Details | None = None  # OpenRouter, as are the next two
+    cost: msgspec.Raw = _NULL
+    is_byok: bool | None = None
+
+
+class _Function(msgspec.Struct):
+    arguments: object = None
+
+
+class _ToolCall(msgspec.Struct):
+    function: _Function | None = None
+
+
+class _Output(msgspec.Struct):
+    content: object = None
+    refusal: object = None
+    reasoning: object = None
+    reasoning_content: object = None
+    tool_calls: list[_ToolCall] | None = None
+
+    def characters(self) -> int:
+        texts = [self.content, self.refusal, self.reasoning or self.reasoning_content]
+        texts += [call.function.arguments for call in self.tool_calls or [] if call.function]
+        return sum(len(str(text)) for text in texts if text)
+
+
+class _Choice(msgspec.Struct):
+    delta: _Output | None = None
+    message: _Output | None = None
+    finish_reason: str | None = None
+
+
+class _Groq(msgspec.Struct):
+    usage: msgspec.Raw = _NULL
+
+
+class _Reply(msgspec.Struct):
+    """A whole reply or a chunk. The parts are read apart, so that an odd one spoils no other."""
+
+    id: object = None
+    model: str | None = None
+    service_tier: str | None = None
+    choices: msgspec.Raw = _NULL
+    usage: msgspec.Raw = _NULL
+    x_groq: _Groq | None = None
+    error: object = None
+
+
+_REPLY = Decoder(_Reply)
+_CHOICES: Decoder[list[_Choice] | None] = Decoder(list[_Choice] | None)
+_USAGE: Decoder[_Usage | None] = Decoder(_Usage | None, strict=False)
+_DOLLARS: Decoder[Decimal | None] = Decoder(Decimal | None)
+
+
+class ChatMeter(Meter):
+    def __init__(self, answers: int, show_usage: bool) -> None:
+        super().__init__()
+        self._unfinished = answers
+        self._show_usage = show_usage
+        self._model = ""
+        self._tier: str | None = None
+
+    def read_reply(self, content: bytes) -> bool:
+        if (reply := tolerant(_REPLY, content)) is None:
+            return False
+        self._read(reply)
+        self.final = self.usage is not None
+        return True
+
+    def read_event(self, data: bytes) -> bool:
+        if data == b"[DONE]":
+            self.ended, self.final = True, self.usage is not None
+            return True
+        if (chunk := tolerant(_REPLY, data)) is None:
+            return True
+        only_usage = self._read(chunk)
+        return self._show_usage or not only_usage
+
+    @property
+    def whole(self) -> bool:
+        """Some servers leave out `[DONE]`. A finished answer with its usage lacks nothing."""
+        return self.ended or (self.final and self._unfinished <= 0)
+
+    def _read(self, reply: _Reply) -> bool:
+        """Returns whether it holds usage and nothing else."""
+        self.reply_id = self.reply_id or str(reply.id or "")
+        self._model = reply.model or self._model
+        self._tier = reply.service_tier or self._tier
+        self.failed |= bool(reply.error)
+        choices = tolerant(_CHOICES, reply.choices) or []
+        for choice in choices:
+            if output := choice.delta or choice.message:
+                self._saw_output(output.characters())
+            self._unfinished -= bool(choice.finish_reason)
+            self.hit_cap |= choice.finish_reason == "length"
+        usage = tolerant(_USAGE, reply.usage)
+        if usage is None and reply.x_groq:
+            usage = tolerant(_USAGE, reply.x_groq.usage)
+        if usage is None or not (usage.prompt_tokens or usage.completion_tokens):
+            return False
+        self.usage = Usage(
+            _tokens(usage), self._model, terms=Terms(self._tier), stated_nanos=_stated(usage)
+        )
+        # Some servers report a running count with every chunk.
+        self.final = self._unfinished <= 0 or self.failed or not choices
+        return not choices and not reply.error
+
+
+def _tokens(usage: _Usage) -> Tokens:
+    prompt, completion = usage.prompt_tokens or 0, usage.completion_tokens or 0
+    read, written = usage.prompt_tokens_details, usage.completion_tokens_details
+    read, written = read or _Details(), written or _Details()
+    # Gemini and xAI leave thinking out of the completion, but not out of the total.
+    unlisted = max(0, (usage.total_tokens or 0) - prompt - completion)
+    return Tokens(
+        input=prompt,
+        cache_read=read.cached_tokens
+        or usage.num_cached_tokens
+        or usage.prompt_cache_hit_tokens
+        or 0,
+        cache_write=read.cache_write_tokens or 0,
+        input_audio=read.audio_tokens or 0,
+        output=completion + unlisted,
+        reasoning=written.reasoning_tokens or unlisted,
+        output_audio=written.audio_tokens or 0,
+        web_searches=(usage.server_tool_use_details or _Details()).web_search_requests or 0,
+    )
+
+
+def _stated(usage: _Usage) -> int | None:
+    """With the operator's own upstream key, `cost` is only the reseller's fee."""
+    cost = tolerant(_DOLLARS, usage.cost)
+    if cost is None or usage.is_byok or not cost.is_finite() or not 0 <= cost < _MAX_STATED_USD:
+        return None
+    return to_nanos(cost)

@@ -1,0 +1,29 @@
+"""Errors in the shape that all of OpenAI's APIs share."""
+
+from gateway.dialects.base import Dialect
+from gateway.errors import CallError
+
+_TYPES = {
+    401: "authentication_error",
+    402: "insufficient_quota",
+    403: "permission_error",
+    429: "rate_limit_error",
+}
+
+
+class OpenAIDialect(Dialect):
+    prompt_field: str
+
+    def error_body(self, error: CallError, request_id: str) -> object:
+        usual = "server_error" if error.status >= 500 else "invalid_request_error"
+        kind = _TYPES.get(error.status, usual)
+        detail = {"message": error.message, "type": kind, "param": error.param, "code": error.code}
+        return {"error": detail}
+
+    def overflow(self, tokens: int, window: int) -> CallError:
+        name = self.prompt_field
+        message = (
+            f"This model's maximum context length is {window} tokens. However, your {name} "
+            f"resulted in {tokens} tokens. Please reduce the length of the {name}."
+        )
+        return CallError(400, "context_length_exceeded", message, param=name)

@@ -1,0 +1,46 @@
+"""Server-sent events: cutting a byte stream into whole events, with every byte kept."""
+
+import re
+
+import msgspec
+
+_BLANK_LINE = re.compile(rb"\n\n|\n\r\n?|\r\r\n?")
+
+
+class EventSplitter:
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+
+    @property
+    def pending_bytes(self) -> int:
+        return len(self._buffer)
+
+    def feed(self, data: bytes) -> list[bytes]:
+        """The events that `data` completes, each with its closing blank line."""
+        buffer = self._buffer
+        resume = max(0, len(buffer) - 2)
+        buffer += data
+        events, start = [], 0
+        for blank in _BLANK_LINE.finditer(buffer, resume):
+            end = blank.end()
+            if end == len(buffer) and buffer.endswith(b"\r"):
+                break  # Its LF may be on the way.
+            events.append(bytes(buffer[start:end]))
+            start = end
+        del buffer[:start]
+        return events
+
+    def rest(self) -> bytes:
+        """What followed the last whole event."""
+        return bytes(self._buffer)
+
+
+def data_of(event: bytes) -> bytes:
+    """An event's data. Empty for a comment."""
+    lines = event.removeprefix(b"\xef\xbb\xbf").splitlines()
+    return b"\n".join([line[5:].strip() for line in lines if line.startswith(b"data:")])
+
+
+def write_event(data: object, name: str | None = None) -> bytes:
+    head = b"event: %b\n" % name.encode() if name else b""
+    return b"%bdata: %b\n\n" % (head, msgspec.json.encode(data))

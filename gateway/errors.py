@@ -1,0 +1,61 @@
+"""The two ways in which the gateway says no: to an operator, and to a caller."""
+
+from collections.abc import Mapping
+
+
+class OperatorError(Exception):
+    """A command cannot go on. The message names the cause and the fix, and is all that is shown."""
+
+
+class CallError(Exception):
+    """A call cannot be answered. It reaches the client in the client's own dialect.
+
+    `code` is stable, and is all of the error that the ledger and the log keep: a message may
+    quote the request.
+    """
+
+    def __init__(
+        self,
+        status: int,
+        code: str,
+        message: str,
+        *,
+        param: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.message = message
+        self.param = param
+        self.headers = dict(headers or {})
+
+
+class ProviderError(CallError):
+    """A provider gave no answer.
+
+    `may_bill` says that it had taken the call. `content` is its own error, to be relayed as it is.
+    """
+
+    def __init__(
+        self,
+        status: int,
+        code: str,
+        message: str,
+        *,
+        may_bill: bool = False,
+        content: bytes | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(status, code, message, headers=headers)
+        self.may_bill = may_bill
+        self.content = content
+
+    @property
+    def falls_back(self) -> bool:
+        """A mistake in the request would be a mistake anywhere."""
+        return self.status in (408, 429) or self.status >= 500
+
+
+def invalid_request(message: str, param: str | None = None) -> CallError:
+    return CallError(400, "invalid_request", message, param=param)

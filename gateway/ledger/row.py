@@ -1,0 +1,55 @@
+"""A ledger row: one attempt, who made it, and what it cost. It never holds a prompt's text."""
+
+from datetime import datetime
+from typing import Literal
+
+import msgspec
+
+from gateway.catalog.pricing import Charge
+
+Status = Literal["ok", "error", "cancelled", "interrupted", "refused", "cached"]
+
+
+class Row(msgspec.Struct, frozen=True, kw_only=True):
+    """Journals store this by field name. A new field needs a default, and none may be renamed."""
+
+    id: str
+    kind: Literal["usage", "adjustment"] = "usage"
+    corrects: str | None = None
+    request_id: str
+    attempt: int
+    started_at: datetime
+
+    team: str
+    key: str
+    key_id: str
+    user: str = ""
+    feature: str = ""
+    run: str = ""
+    tags: dict[str, str] = {}
+
+    api: str
+    requested_model: str
+    provider: str = ""
+    model: str = ""
+    status: Status
+    error: str | None = None
+    estimated: bool = False
+
+    input_tokens: int = 0
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+    output_tokens: int = 0
+    reasoning_tokens: int = 0
+    cost_nanos: int | None = 0
+    overrun_nanos: int = 0
+    """What the provider billed past the hold on a hard budget."""
+    charges: list[Charge] = []
+    service_tier: str | None = None
+    provider_request_id: str | None = None
+
+    max_tokens: int | None = None
+    cut_short: bool = False
+    """The answer ran into a cap that the gateway set or lowered."""
+    latency_ms: int | None = None
+    ttft_ms: int | None = None

@@ -1,0 +1,146 @@
+"""The local engine's child process: starting it, talking to it, and outliving it."""
+
+import asyncio
+import logging
+import sys
+import time
+from asyncio.subprocess import PIPE, Process
+from contextlib import suppress
+from itertools import count
+
+from gateway.errors import CallError, ProviderError, invalid_request
+from local_engine import protocol
+
+log = logging.getLogger(__name__)
+
+RETRY_LOAD_AFTER_S = 5
+_MAX_LINE_BYTES = 64 * 2**20
+
+
+class Job:
+    """One command to the engine, and the reports that answer it."""
+
+    def __init__(self, engine: "EngineProcess", job_id: int) -> None:
+        self.id = job_id
+        self._engine = engine
+        self.reports: asyncio.Queue[protocol.Progress] = asyncio.Queue()  # Bounded by its cap.
+
+    async def next(self) -> protocol.Progress:
+        report = await self.reports.get()
+        if isinstance(report, protocol.Failed):
+            raise _as_error(report)
+        return report
+
+    def close(self) -> None:
+        self._engine.forget(self)
+
+
+class EngineProcess:
+    """It starts on first use, and again on the first use after a crash."""
+
+    def __init__(self, source: str, name: str) -> None:
+        self._source = source
+        self._name = name
+        self._ids = count(1)
+        self._jobs: dict[int, Job] = {}
+        self._process: Process | None = None
+        self._supervisor: asyncio.Task[None] | None = None
+        self._decided = asyncio.Event()
+        self._context_window: int | None = None
+        self._retry_at = 0.0
+
+    def start(self) -> None:
+        stopped = self._supervisor is None or self._supervisor.done()
+        if stopped and time.monotonic() >= self._retry_at:
+            self._decided.clear()
+            self._supervisor = asyncio.create_task(self._supervise())
+
+    async def ready(self) -> int:
+        """Wait for the model to load. Returns its context window."""
+        self.start()
+        await self._decided.wait()
+        if self._context_window is None:
+            message = f"The local model {self._name} could not be loaded. See the gateway's log."
+            raise ProviderError(503, "model_unavailable", message)
+        return self._context_window
+
+    def new_job(self) -> Job:
+        job = Job(self, next(self._ids))
+        self._jobs[job.id] = job
+        return job
+
+    def tell(self, command: protocol.Command) -> None:
+        stdin = self._process and self._process.stdin
+        if stdin and not stdin.is_closing():
+            stdin.write(protocol.to_line(command))
+        elif job := self._jobs.get(command.id):
+            job.reports.put_nowait(protocol.Failed(job.id, "fault", "its process ended"))
+
+    def forget(self, job: Job) -> None:
+        if self._jobs.pop(job.id, None):
+            self.tell(protocol.Cancel(job.id))
+
+    async def close(self) -> None:
+        if self._supervisor:
+            self._supervisor.cancel()
+            await asyncio.wait([self._supervisor])
+
+    async def _supervise(self) -> None:
+        log.info("Loading the local model %s.", self._name)
+        try:
+            # -P keeps a folder named like one of our packages, in the working directory, unseen.
+            # Its own session keeps Ctrl-C from ending it before the gateway has drained.
+            self._process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", "local_engine", self._source),
+                stdin=PIPE,
+                stdout=PIPE,
+                limit=_MAX_LINE_BYTES,
+                start_new_session=True,
+            )
+            await self._listen(self._process)
+        except OSError as error:
+            log.error("Cannot start the local engine: %s", error)
+        finally:
+            await self._clean_up()
+
+    async def _listen(self, process: Process) -> None:
+        assert process.stdout is not None
+        while (line := await process.stdout.readline()).endswith(b"\n"):
+            match report := protocol.decode_report(line):
+                case protocol.Ready():
+                    log.info("The local model %s is ready.", self._name)
+                    self._context_window = report.context_window
+                    self._decided.set()
+                case protocol.LoadFailed():
+                    log.error("Cannot load the local model. %s", report.reason)
+                    return
+                case _ if job := self._jobs.get(report.id):
+                    job.reports.put_nowait(report)
+        log.error("The local engine ended with status %d.", await process.wait())
+
+    async def _clean_up(self) -> None:
+        process, self._process = self._process, None
+        try:
+            if process:
+                with suppress(ProcessLookupError):
+                    process.kill()
+                await process.wait()
+        finally:
+            if self._context_window is None:
+                self._retry_at = time.monotonic() + RETRY_LOAD_AFTER_S
+            self._context_window = None
+            self._decided.set()
+            for job in self._jobs.values():
+                job.reports.put_nowait(protocol.Failed(job.id, "fault", "its process ended"))
+
+
+def _as_error(report: protocol.Failed) -> CallError:
+    match report.kind:
+        case "invalid":
+            return invalid_request(report.reason, "messages")
+        case "busy":
+            message = f"The local model has {protocol.MAX_WAITING} calls waiting. Try again."
+            return ProviderError(429, "model_busy", message, headers={"retry-after": "5"})
+        case "fault":
+            message = f"The local engine failed: {report.reason}."
+            return ProviderError(502, "engine_failed", message, may_bill=True)

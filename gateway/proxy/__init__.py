@@ -1,0 +1,1 @@
+"""The request pipeline and its HTTP routes."""

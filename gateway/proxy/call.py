@@ -1,0 +1,134 @@
+"""One call as it came in: who makes it, what for, and what it asks."""
+
+import asyncio
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from gateway.access.keys import Key
+from gateway.catalog.prompt import Prompt
+from gateway.config.loader import Config, Target
+from gateway.dialects.base import Dialect, Request
+from gateway.dialects.body import Body
+from gateway.errors import CallError, invalid_request
+from gateway.ledger.row import Row, Status
+from gateway.providers.base import Envelope
+from gateway.text import MAX_LABEL_CHARS, TAG_NAME, as_label, is_label
+
+MAX_TAGS = 16
+_PARSE_OFF_LOOP_BYTES = 2**20
+
+
+@dataclass
+class Call:
+    envelope: Envelope
+    key: Key
+    request: Request
+    user: str
+    feature: str
+    run: str
+    tags: dict[str, str]
+    attempts: int = 0
+
+    @property
+    def team(self) -> str:
+        return self.key.team or ""
+
+    @cached_property
+    def prompt(self) -> Prompt:
+        return self.request.dialect.prompt(self.request.body)
+
+    def next_row(self, status: Status, target: Target | None, started_at: datetime) -> Row:
+        """The ledger row of the next attempt, with no usage yet."""
+        self.attempts += 1
+        return Row(
+            id=f"{self.envelope.request_id}-{self.attempts}",
+            request_id=self.envelope.request_id,
+            attempt=self.attempts,
+            started_at=started_at,
+            team=self.team,
+            key=self.key.label,
+            key_id=self.key.id,
+            user=self.user,
+            feature=self.feature,
+            run=self.run,
+            tags=self.tags,
+            api=self.request.dialect.api,
+            requested_model=as_label(self.request.model),
+            provider=target.provider if target else "",
+            model=target.model if target else "",
+            status=status,
+        )
+
+
+async def read_call(
+    http: web.Request, request_id: str, key: Key, dialect: Dialect, config: Config
+) -> Call:
+    headers = http.headers
+    content = await _read_content(http, config.limits.body, config.timeouts.idle)
+    if len(content) > _PARSE_OFF_LOOP_BYTES:
+        request = await asyncio.to_thread(lambda: dialect.read(Body(content), headers))
+    else:
+        request = dialect.read(Body(content), headers)
+    return Call(
+        Envelope(request_id, headers, http.query),
+        key,
+        request,
+        user=_label(headers, "x-tallygate-user") or as_label(request.user),
+        feature=_label(headers, "x-tallygate-feature"),
+        run=_label(headers, "x-tallygate-run"),
+        tags=_tags(",".join(headers.getall("x-tallygate-tags", []))),
+    )
+
+
+async def _read_content(http: web.Request, max_bytes: int, timeout_s: float) -> bytes:
+    """The limit applies after any decompression."""
+    try:
+        if (http.content_length or 0) <= max_bytes:
+            async with asyncio.timeout(timeout_s):
+                return await http.read()
+    except web.HTTPRequestEntityTooLarge:
+        pass
+    except TimeoutError:
+        message = f"The body did not arrive within {timeout_s:g} seconds."
+        raise CallError(408, "request_timeout", message) from None
+    except (web.RequestPayloadError, HttpProcessingError):
+        raise invalid_request("The body does not match its Content-Encoding or length.") from None
+    message = f"The body is larger than this gateway's limit of {max_bytes:,} bytes. Send less."
+    raise CallError(413, "request_too_large", message)
+
+
+def _label(headers: Mapping[str, str], name: str) -> str:
+    return _checked(headers.get(name, ""), name)
+
+
+def _checked(value: str, header: str) -> str:
+    if not value.isascii():
+        sent = value.encode(errors="surrogateescape")
+        try:
+            value = sent.decode()
+        except UnicodeDecodeError:
+            value = sent.decode("latin-1")  # As JavaScript's fetch sends it.
+    if not is_label(value := value.strip()):
+        limit = f"at most {MAX_LABEL_CHARS} characters, and no control character"
+        raise invalid_request(f"A value in the {header} header may have {limit}.")
+    return value
+
+
+def _tags(header: str) -> dict[str, str]:
+    tags = {}
+    for pair in filter(str.strip, header.split(",")):
+        name, equals, value = pair.partition("=")
+        if not equals or not TAG_NAME.fullmatch(name := name.strip()):
+            raise invalid_request(
+                "Write the x-tallygate-tags header as name=value,name=value. "
+                "A name has up to 64 letters, digits and _.:/- characters."
+            )
+        tags[name] = _checked(value, "x-tallygate-tags")
+    if len(tags) > MAX_TAGS:
+        raise invalid_request(f"The x-tallygate-tags header may have at most {MAX_TAGS} tags.")
+    return tags

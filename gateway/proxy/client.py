@@ -1,0 +1,121 @@
+"""The client's side of a call: a reply that commits late, and stays alive once it has."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import msgspec
+from aiohttp import web
+
+from gateway.config.schema import Timeouts
+from gateway.dialects.base import Dialect
+from gateway.errors import CallError, ProviderError
+
+_STREAM_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",  # Or nginx would hold the events back.
+}
+
+
+def new_request_id() -> str:
+    """Time first, so that ids sort by age and an index grows at its end."""
+    return f"req_{time.time_ns() // 1_000_000:011x}{secrets.token_hex(9)}"
+
+
+class Client:
+    def __init__(self, http: web.Request, dialect: Dialect) -> None:
+        self.request_id = new_request_id()
+        self.headers: dict[str, str] = {}
+        """What the reply will say besides its id. They can change until it is committed."""
+        self.response: web.StreamResponse | None = None
+        self.gone = False
+        self.cancels_on_hangup = True
+        self._http = http
+        self._dialect = dialect
+        self._writing = False
+        self._active_at = time.monotonic()
+
+    @property
+    def committed(self) -> bool:
+        """Once it is, nothing can be retried, and a failure has to travel as an event."""
+        return self.response is not None
+
+    def reply(self, content: bytes, status: int = 200) -> web.StreamResponse:
+        self.response = web.Response(
+            body=content, status=status, headers=self._headers(), content_type="application/json"
+        )
+        return self.response
+
+    async def send(self, events: bytes) -> None:
+        """Write whole events. This waits while the client is behind, which slows the provider."""
+        if self.gone:
+            return
+        self._writing, self._active_at = True, time.monotonic()
+        try:
+            if self.response is None:
+                self.response = web.StreamResponse(headers=self._headers() | _STREAM_HEADERS)
+                await self.response.prepare(self._http)
+            await self.response.write(events)
+        except ConnectionError:
+            self.gone = True
+        finally:
+            self._writing, self._active_at = False, time.monotonic()
+
+    async def end_stream(self) -> None:
+        if self.response and not self.gone:
+            with suppress(ConnectionError):
+                await self.response.write_eof()
+
+    async def fail(self, error: CallError) -> None:
+        if self.committed:
+            await self.send(self._dialect.error_event(error, self.request_id))
+            return
+        self.headers |= error.headers
+        if isinstance(error, ProviderError) and error.content:
+            self.reply(error.content, error.status)
+        else:
+            self.headers["x-tallygate-error"] = error.code
+            body = self._dialect.error_body(error, self.request_id)
+            self.reply(msgspec.json.encode(body), error.status)
+
+    @contextmanager
+    def kept_alive(self, timeouts: Timeouts) -> Iterator[None]:
+        heartbeat = asyncio.create_task(self._beat(timeouts))
+        try:
+            yield
+        finally:
+            heartbeat.cancel()
+
+    @contextmanager
+    def outlived(self) -> Iterator[None]:
+        """Inside this block the work goes on even if the client hangs up."""
+        self.cancels_on_hangup = False
+        try:
+            yield
+        finally:
+            self.cancels_on_hangup = True
+
+    async def _beat(self, timeouts: Timeouts) -> None:
+        commit_at = time.monotonic() + timeouts.commit
+        while not self.gone:
+            now = time.monotonic()
+            if self._writing and now >= self._active_at + timeouts.idle:
+                self._drop()
+                return
+            due = self._active_at + timeouts.keep_alive if self.committed else commit_at
+            if self._writing or now < due:
+                wait = timeouts.keep_alive if self._writing else due - now
+                await asyncio.sleep(min(wait, timeouts.keep_alive))
+            else:
+                await self.send(self._dialect.keep_alive)
+
+    def _drop(self) -> None:
+        """A client that has stopped reading would keep its hold for ever."""
+        if self._http.transport:
+            self._http.transport.abort()
+
+    def _headers(self) -> dict[str, str]:
+        return {"x-tallygate-request-id": self.request_id, **self.headers}

@@ -1,0 +1,47 @@
+"""The calls under way. Each has a task of its own, which a hang-up or a shutdown can end."""
+
+import asyncio
+from collections.abc import Coroutine
+from typing import Any
+
+from gateway.proxy.client import Client
+
+
+class InFlight:
+    def __init__(self) -> None:
+        self.draining = False
+        self.cut_off = False
+        """The shutdown's deadline has passed, and what is left is being cancelled."""
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def __len__(self) -> int:
+        return len(self._tasks)
+
+    async def run(self, work: Coroutine[Any, Any, None], client: Client) -> bool:
+        """Returns False if a shutdown cut the work off. aiohttp cancels this on a hang-up."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError:
+            client.gone = True
+            if client.cancels_on_hangup:
+                task.cancel()
+            raise
+        if task.cancelled():
+            return False
+        task.result()
+        return True
+
+    async def drain(self, grace_s: float, hurry: asyncio.Event) -> None:
+        """Let calls finish until the deadline or until `hurry` is set, then cancel the rest."""
+        self.draining = True
+        deadline = asyncio.get_running_loop().time() + grace_s
+        while self._tasks and not hurry.is_set() and asyncio.get_running_loop().time() < deadline:
+            await asyncio.wait(self._tasks, timeout=0.05)
+        self.cut_off = True
+        for task in self._tasks:
+            task.cancel()
+        if self._tasks:
+            await asyncio.wait(self._tasks)

@@ -1,0 +1,119 @@
+"""The HTTP routes. Whatever goes wrong in one reaches the client as an error in its dialect."""
+
+import logging
+import traceback
+from collections.abc import Awaitable, Callable
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from gateway.dialects.anthropic.dialect import MESSAGES
+from gateway.dialects.base import Dialect
+from gateway.dialects.openai_chat.dialect import CHAT
+from gateway.dialects.openai_embeddings import EMBEDDINGS
+from gateway.errors import CallError
+from gateway.proxy.call import read_call
+from gateway.proxy.client import Client, new_request_id
+from gateway.proxy.model_list import list_models, show_model
+from gateway.proxy.pipeline import answer
+from gateway.proxy.services import Services
+from gateway.text import as_label, suggest
+
+log = logging.getLogger(__name__)
+
+Route = Callable[[Services, web.Request, Client], Awaitable[None]]
+
+
+def make_app(services: Services) -> web.Application:
+    async def healthz(_: web.Request) -> web.Response:
+        return _status({"status": "ok"}, 200)
+
+    async def readyz(_: web.Request) -> web.Response:
+        return _readiness(services)
+
+    app = web.Application(client_max_size=services.config.limits.body)
+    app.add_routes([web.get("/healthz", healthz), web.get("/readyz", readyz)])
+    for path, (method, route, dialect) in _ROUTES.items():
+        app.router.add_route(method, path, _handler(services, route, dialect))
+    app.router.add_get("/v1/models/{name:.+}", _handler(services, show_model, None))
+    app.router.add_route("*", "/{path:(?s:.*)}", _handler(services, _no_route, None))
+    return app
+
+
+def _handler(services: Services, route: Route, dialect: Dialect | None) -> Handler:
+    async def handle(http: web.Request) -> web.StreamResponse:
+        client = Client(
+            http, dialect or (MESSAGES if "anthropic-version" in http.headers else CHAT)
+        )
+        calls = services.calls
+        if calls.draining or not await calls.run(_guarded(services, route, http, client), client):
+            message = "The gateway is shutting down. Try again."
+            await client.fail(CallError(503, "shutting_down", message, headers=_RETRY_ELSEWHERE))
+        return client.response or web.Response()  # No response: the client has gone.
+
+    return handle
+
+
+async def _guarded(services: Services, route: Route, http: web.Request, client: Client) -> None:
+    try:
+        await route(services, http, client)
+    except CallError as error:
+        await client.fail(error)
+    except ConnectionError:
+        client.gone = True  # It hung up while it was sending.
+    except Exception as error:
+        # The exception's own words are left out, since they may quote a prompt.
+        frames = "".join(traceback.format_tb(error.__traceback__))
+        log.error("%s failed with %s in:\n%s", client.request_id, type(error).__name__, frames)
+        message = f"The gateway failed. Its log has more under {client.request_id}."
+        await client.fail(CallError(500, "internal_error", message))
+
+
+def _model_call(dialect: Dialect) -> tuple[str, Route, Dialect]:
+    return "POST", lambda services, http, client: answer(services, dialect, http, client), dialect
+
+
+async def _count_tokens(services: Services, http: web.Request, client: Client) -> None:
+    """Counting is free, so it takes no hold and leaves no row."""
+    key = await services.directory.authenticate(http.headers)
+    call = await read_call(http, client.request_id, key, MESSAGES, services.config)
+    target = services.router.targets(call.request.model, MESSAGES)[0]
+    provider = services.providers[target.provider]
+    outbound = await provider.prepare(call.request, target.model, call.envelope)
+    client.reply(await outbound.count_tokens())
+
+
+async def _no_route(_: Services, http: web.Request, client: Client) -> None:
+    if known := _ROUTES.get(http.path):
+        message = f"{http.path} takes {known[0]}, not {http.method}."
+        raise CallError(405, "method_not_allowed", message, headers={"allow": known[0]})
+    path = as_label(http.path)
+    bases = " The base URL ends in /v1 for OpenAI's SDKs, and does not for Anthropic's."
+    raise CallError(404, "route_not_found", f"There is no {path}.{suggest(path, _ROUTES)}{bases}")
+
+
+def _readiness(services: Services) -> web.Response:
+    """Without its database a gateway still serves: keys are in memory, and rows can wait."""
+    database_failing = any(chore.failing for chore in services.database_chores)
+    ready = not (services.journal.failing or services.calls.draining)
+    state = {
+        "status": "ready" if ready else "draining" if services.calls.draining else "not ready",
+        "journal": "failing" if services.journal.failing else "ok",
+        "database": "failing" if database_failing else "ok",
+    }
+    return _status(state, 200 if ready else 503)
+
+
+def _status(state: dict[str, str], status: int) -> web.Response:
+    headers = {"x-tallygate-request-id": new_request_id()}
+    return web.json_response(state, status=status, headers=headers)
+
+
+_RETRY_ELSEWHERE = {"retry-after": "1", "connection": "close"}
+_ROUTES: dict[str, tuple[str, Route, Dialect | None]] = {
+    "/v1/chat/completions": _model_call(CHAT),
+    "/v1/embeddings": _model_call(EMBEDDINGS),
+    "/v1/messages": _model_call(MESSAGES),
+    "/v1/messages/count_tokens": ("POST", _count_tokens, MESSAGES),
+    "/v1/models": ("GET", list_models, None),
+}

@@ -1,0 +1,108 @@
+"""A model's shape, as its config.json gives it."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+
+from local_engine.checkpoint import Checkpoint, CheckpointError, Tensor
+
+MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
+
+_Size = Annotated[int, msgspec.Meta(gt=0)]
+
+
+class _Kind(msgspec.Struct):
+    model_type: str = "unknown"
+
+
+class _Rope(msgspec.Struct):
+    rope_type: str | None = None
+    type: str = "default"
+    rope_theta: float | None = None
+    factor: float = 1.0
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 4.0
+    original_max_position_embeddings: int = 8192
+
+
+class _Config(msgspec.Struct):
+    model_type: str
+    hidden_size: _Size
+    num_hidden_layers: _Size
+    num_attention_heads: _Size
+    max_position_embeddings: _Size
+    num_key_value_heads: _Size | None = None
+    head_dim: _Size | None = None
+    rms_norm_eps: float = 1e-6
+    hidden_act: str = "silu"
+    tie_word_embeddings: bool = False
+    sliding_window: int | None = None
+    use_sliding_window: bool = False
+    quantization_config: Any = None
+    rope_theta: float = 10_000.0
+    # transformers 5 renamed rope_scaling, and moved rope_theta into it.
+    rope_scaling: _Rope | None = None
+    rope_parameters: _Rope | None = None
+
+
+@dataclass(frozen=True)
+class Architecture:
+    layers: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    context_window: int
+    sliding_window: int | None
+    norm_epsilon: float
+    tied_embeddings: bool
+    rope_frequencies: Tensor
+
+
+def read_architecture(checkpoint: Checkpoint) -> Architecture:
+    kind = checkpoint.read_json("config.json", _Kind).model_type
+    if kind not in MODEL_TYPES:
+        raise _unsupported(f"the architecture {kind!r}", f"one of {', '.join(MODEL_TYPES)}")
+    config = checkpoint.read_json("config.json", _Config)
+    if config.quantization_config is not None:
+        raise _unsupported("quantised weights", "BF16, F16 or F32 weights")
+    if config.hidden_act != "silu":
+        raise _unsupported(f"the activation {config.hidden_act!r}", "silu")
+    if config.use_sliding_window:
+        raise _unsupported("use_sliding_window", "full attention")
+    head_size = config.head_dim or config.hidden_size // config.num_attention_heads
+    return Architecture(
+        layers=config.num_hidden_layers,
+        heads=config.num_attention_heads,
+        kv_heads=config.num_key_value_heads or config.num_attention_heads,
+        head_size=head_size,
+        context_window=config.max_position_embeddings,
+        sliding_window=config.sliding_window if kind == "mistral" else None,
+        norm_epsilon=config.rms_norm_eps,
+        tied_embeddings=config.tie_word_embeddings,
+        rope_frequencies=_rope_frequencies(config, head_size).astype(np.float32),
+    )
+
+
+def _rope_frequencies(config: _Config, head_size: int) -> np.ndarray:
+    """Radians per position for each pair of a head's dimensions."""
+    rope = config.rope_parameters or config.rope_scaling or _Rope()
+    theta = rope.rope_theta or config.rope_theta
+    plain: np.ndarray = theta ** (-np.arange(0, head_size, 2) / head_size)
+    match rope.rope_type or rope.type:
+        case "default":
+            return plain
+        case "linear":
+            return np.asarray(plain / rope.factor)
+        case "llama3":
+            # Pairs that turn often within the original window stay; slow ones are stretched.
+            turns = rope.original_max_position_embeddings * plain / (2 * np.pi)
+            kept = np.interp(turns, [rope.low_freq_factor, rope.high_freq_factor], [0.0, 1.0])
+            return np.asarray(plain * (kept + (1 - kept) / rope.factor))
+        case other:
+            raise _unsupported(f"{other!r} RoPE scaling", "default, linear or llama3 scaling")
+
+
+def _unsupported(what: str, instead: str) -> CheckpointError:
+    return CheckpointError(f"The decoder does not run {what}. Choose a checkpoint with {instead}.")

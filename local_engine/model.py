@@ -1,0 +1,115 @@
+"""The forward pass, in plain float32 NumPy."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from local_engine.architecture import Architecture
+from local_engine.checkpoint import CheckpointError, Tensor
+from local_engine.kv_cache import KVCache
+
+
+@dataclass(frozen=True)
+class _Linear:
+    weight: Tensor
+    bias: Tensor | None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        y = x @ self.weight.T
+        return y if self.bias is None else y + self.bias
+
+
+class _Layer:
+    def __init__(self, weights: dict[str, Tensor], prefix: str) -> None:
+        def linear(name: str) -> _Linear:
+            return _Linear(weights[f"{prefix}.{name}.weight"], weights.get(f"{prefix}.{name}.bias"))
+
+        self.attention_norm = weights[f"{prefix}.input_layernorm.weight"]
+        self.query, self.key = linear("self_attn.q_proj"), linear("self_attn.k_proj")
+        self.value, self.output = linear("self_attn.v_proj"), linear("self_attn.o_proj")
+        self.query_norm = weights.get(f"{prefix}.self_attn.q_norm.weight")
+        self.key_norm = weights.get(f"{prefix}.self_attn.k_norm.weight")
+        self.mlp_norm = weights[f"{prefix}.post_attention_layernorm.weight"]
+        self.gate, self.up = linear("mlp.gate_proj"), linear("mlp.up_proj")
+        self.down = linear("mlp.down_proj")
+
+
+class Model:
+    def __init__(self, architecture: Architecture, weights: dict[str, Tensor]) -> None:
+        self.architecture = architecture
+        try:
+            self._embedding = weights["model.embed_tokens.weight"]
+            self._layers = [
+                _Layer(weights, f"model.layers.{index}") for index in range(architecture.layers)
+            ]
+            self._final_norm = weights["model.norm.weight"]
+            tied = architecture.tied_embeddings
+            self._unembedding = self._embedding if tied else weights["lm_head.weight"]
+        except KeyError as error:
+            raise CheckpointError(
+                f"The checkpoint lacks the tensor {error}. Use a whole causal language model."
+            ) from error
+
+    def forward(self, tokens: Sequence[int], cache: KVCache) -> Tensor:
+        """Run `tokens` after those in `cache`, and return a hidden state for each."""
+        positions = np.arange(cache.length, cache.length + len(tokens))
+        cache.extend(len(tokens))
+        angles = np.outer(positions.astype(np.float32), self.architecture.rope_frequencies)
+        cos, sin = np.cos(angles), np.sin(angles)
+        mask = _mask(positions, self.architecture.sliding_window)
+
+        x: Tensor = self._embedding[np.asarray(tokens)]
+        for index, layer in enumerate(self._layers):
+            normed = self._rms_norm(x, layer.attention_norm)
+            queries = _rope(self._heads(layer.query(normed), layer.query_norm), cos, sin)
+            keys = _rope(self._heads(layer.key(normed), layer.key_norm), cos, sin)
+            keys, values = cache.write(index, keys, self._heads(layer.value(normed), None))
+            x = x + layer.output(_attend(queries, keys, values, mask))
+
+            normed = self._rms_norm(x, layer.mlp_norm)
+            x = x + layer.down(_silu(layer.gate(normed)) * layer.up(normed))
+        return x
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return np.asarray(self._rms_norm(hidden, self._final_norm) @ self._unembedding.T)
+
+    def _rms_norm(self, x: Tensor, weight: Tensor) -> Tensor:
+        mean_square = np.mean(x * x, axis=-1, keepdims=True)
+        normed: Tensor = x / np.sqrt(mean_square + self.architecture.norm_epsilon) * weight
+        return normed
+
+    def _heads(self, x: Tensor, norm: Tensor | None) -> Tensor:
+        """(token, head * dimension) to (head, token, dimension)."""
+        heads = x.reshape(len(x), -1, self.architecture.head_size).transpose(1, 0, 2)
+        return heads if norm is None else self._rms_norm(heads, norm)
+
+
+def _rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotate each dimension with its twin in the other half, by an angle set by position."""
+    half = x.shape[-1] // 2
+    first, second = x[..., :half], x[..., half:]
+    return np.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+
+
+def _mask(positions: np.ndarray, sliding_window: int | None) -> Tensor:
+    """0 where a token may look at a position, and minus infinity elsewhere."""
+    distance = positions[:, None] - np.arange(positions[-1] + 1)
+    visible = (distance >= 0) & (distance < (sliding_window or np.inf))
+    return np.where(visible, np.float32(0), np.float32(-np.inf))
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+    """Grouped-query attention: consecutive query heads share one head of keys and values."""
+    heads, count, head_size = queries.shape
+    groups = queries.reshape(len(keys), -1, count, head_size) * np.float32(head_size**-0.5)
+    scores = groups @ keys[:, None].swapaxes(-1, -2) + mask
+    weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    mixed: Tensor = weights @ values[:, None] / weights.sum(axis=-1, keepdims=True)
+    return mixed.reshape(heads, count, head_size).transpose(1, 0, 2).reshape(count, -1)
+
+
+def _silu(x: Tensor) -> Tensor:
+    # x * sigmoid(x), by way of tanh, which cannot overflow.
+    half = x * np.float32(0.5)
+    return np.asarray(half + half * np.tanh(half))

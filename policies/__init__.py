@@ -1,0 +1,1 @@
+"""Decisions about a call. Nothing here does I/O."""

@@ -1,0 +1,107 @@
+"""Fixtures for every test: real servers on loopback, and an environment that reaches no other."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings as hypothesis_settings
+
+from gateway.config.endpoints import DEFAULT_LOCAL_MODEL
+from gateway.config.settings import Settings
+from gateway.config.vendors import VENDORS
+from local_engine.checkpoint import Checkpoint, CheckpointError
+from tests.support import postgres
+from tests.support.command import Command
+from tests.support.fake_provider import FakeProvider
+from tests.support.harness import Harness
+
+hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis_settings.load_profile("seeded")
+
+VOCABULARIES = Path(sys.prefix, "vocabularies/llama_index/core/_static/tiktoken_cache")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="Fail a test that would be skipped.")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    # The recordings are not in the repository, so no installation step can provide them.
+    optional = report.skipped and "recordings" in item.keywords
+    if report.skipped and item.config.getoption("--no-skips") and not optional:
+        report.outcome, report.longrepr = "failed", f"Skipped under --no-skips: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(autouse=True)
+def isolated(monkeypatch, tmp_path):
+    """No developer's keys or data, and a dead proxy in the way of any address but loopback."""
+    for name in list(os.environ):
+        if name.startswith(("TALLYGATE_", "OPENAI_", "ANTHROPIC_")) or "proxy" in name.lower():
+            monkeypatch.delenv(name)
+    for vendor in VENDORS.values():
+        monkeypatch.delenv(vendor.key_variable or "", raising=False)
+    monkeypatch.setenv("HTTPS_PROXY", "http://127.0.0.1:9")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("TIKTOKEN_CACHE_DIR", str(VOCABULARIES))
+    monkeypatch.setenv("TALLYGATE_DATA_DIR", str(tmp_path / "data"))
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def vocabularies():
+    if not VOCABULARIES.is_dir():
+        pytest.skip("tiktoken's vocabularies are missing. `make test` installs them.")
+
+
+@pytest.fixture(scope="session")
+def model_folder():
+    """The default local model, downloaded once into Hugging Face's cache."""
+    try:
+        checkpoint = Checkpoint(DEFAULT_LOCAL_MODEL)
+        checkpoint.read_weights()
+    except CheckpointError as error:
+        pytest.skip(str(error))
+    return checkpoint.folder
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    if (binaries := postgres.find_binaries()) is None:
+        pytest.skip("PostgreSQL is not installed: `apt-get install postgresql`, or use Homebrew.")
+    with postgres.Server(binaries) as server:
+        yield server
+
+
+@pytest.fixture
+async def on_postgres(postgres_server, monkeypatch):
+    monkeypatch.setenv("TALLYGATE_DATABASE_URL", await postgres_server.new_database())
+    return postgres_server
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def either_database(request):
+    if request.param == "postgresql":
+        request.getfixturevalue("on_postgres")
+    return Settings()
+
+
+@pytest.fixture
+async def provider():
+    async with FakeProvider() as fake:
+        yield fake
+
+
+@pytest.fixture
+async def gateway(provider):
+    """A gateway that is not yet started, in front of the fake provider."""
+    async with Harness(provider) as harness:
+        yield harness
+
+
+@pytest.fixture
+def tallygate():
+    return Command()

@@ -1,0 +1,203 @@
+"""The official SDKs, through the gateway, to the real local model."""
+
+import asyncio
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import openai
+import pytest
+
+from gateway.config.endpoints import DEFAULT_LOCAL_MODEL
+from tests.support.harness import CHAT, EMBEDDINGS, priced, until
+from tests.support.tiny_model import write_tiny_model
+
+FRANCE = [{"role": "user", "content": "What is the capital of France?"}]
+
+
+@pytest.fixture
+async def tiny(gateway, tmp_path):
+    """A gateway whose `local` is a small random model that never ends an answer by itself."""
+    write_tiny_model(tmp_path / "tiny", max_position_embeddings=100_000)
+    gateway.config["providers"]["local"] = {"model": "tiny"}
+    return gateway
+
+
+def engine_pid(gateway):
+    found = subprocess.run(["pgrep", "-P", str(gateway.process.pid)], capture_output=True)
+    return int(found.stdout)
+
+
+def has_ended(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True).stdout
+    return state.strip()[:1] in (b"", b"Z")
+
+
+async def test_both_sdks_get_a_real_answer_and_the_report_has_its_tokens(
+    gateway, model_folder, tallygate
+):
+    await gateway.spawn()
+    chat, messages = gateway.openai().chat.completions, gateway.anthropic().messages
+    ask = {"model": "local", "messages": FRANCE, "max_tokens": 30}
+
+    whole = await chat.create(**ask, temperature=0)
+    chunks = [each async for each in await chat.create(**ask, temperature=0, stream=True)]
+    message = await messages.create(**ask, extra_body={"temperature": 0})
+    async with messages.stream(**ask, extra_body={"temperature": 0}) as stream:
+        streamed = await stream.get_final_message()
+
+    text = whole.choices[0].message.content
+    assert "Paris" in text
+    assert "".join(each.choices[0].delta.content or "" for each in chunks) == text
+    assert message.content[0].text == streamed.content[0].text == text
+    assert (whole.choices[0].finish_reason, streamed.stop_reason) == ("stop", "end_turn")
+    counted = await messages.count_tokens(model="local", messages=FRANCE)
+    assert counted.input_tokens == whole.usage.prompt_tokens == streamed.usage.input_tokens
+
+    rows = await gateway.rows(4)
+    assert {(r["provider"], r["model"], r["estimated"]) for r in rows} == {
+        ("local", DEFAULT_LOCAL_MODEL, False)
+    }
+    [line] = tallygate.json("report")["rows"]
+    assert (line["team"], line["requests"], line["cost_usd"]) == ("support", 4, "0")
+    assert line["input_tokens"] == 4 * whole.usage.prompt_tokens
+    assert line["output_tokens"] == 4 * whole.usage.completion_tokens
+
+
+async def test_stop_sequences_and_prefill_work_with_the_real_model(gateway, model_folder):
+    await gateway.start()
+    ask = {"model": "local", "messages": FRANCE, "temperature": 0}
+    stopped = (await gateway.message(**ask, stop_sequences=["France is"])).json
+    assert stopped["content"][0]["text"] == "The capital of "
+    assert (stopped["stop_reason"], stopped["stop_sequence"]) == ("stop_sequence", "France is")
+
+    ask["messages"] = [*FRANCE, {"role": "assistant", "content": "It is the city of"}]
+    assert (await gateway.message(**ask)).json["content"][0]["text"].startswith(" Paris")
+
+
+async def test_a_seed_repeats_an_answer(tiny):
+    await tiny.start()
+    answers = [await tiny.chat(model="local", max_tokens=40, seed=seed) for seed in (1, 1, 2)]
+    first, again, other = (each.json["choices"][0]["message"]["content"] for each in answers)
+    assert first == again != other
+    assert answers[0].json["choices"][0]["finish_reason"] == "length"
+
+
+async def test_hosted_calls_flow_while_the_model_loads_and_a_local_call_waits(tiny):
+    weights = Path("tiny/model.safetensors")
+    content = weights.read_bytes()
+    await tiny.start()
+    weights.unlink()
+    os.mkfifo(weights)  # Loading now stalls until the test lets it go on.
+    local = asyncio.create_task(tiny.chat(model="local", max_tokens=3))
+    with await asyncio.to_thread(weights.open, "wb") as pipe:
+        assert (await tiny.chat()).status == 200
+        assert not local.done()
+        await asyncio.to_thread(pipe.write, content)
+    assert (await local).status == 200
+
+
+async def test_a_hang_up_frees_the_engine_and_is_charged(tiny):
+    await tiny.start(catalog={"local": priced(1, 10)})
+    endless = {"model": "local", "messages": FRANCE, "max_tokens": 90_000, "stream": True}
+    for _ in range(5):  # More than are generated at one time.
+        async with tiny.open(CHAT, endless) as response:
+            await response.content.readline()
+    assert (await tiny.chat(model="local", max_tokens=3)).status == 200
+    for row in (await tiny.rows(6))[:5]:
+        assert (row["status"], row["estimated"]) == ("cancelled", True)
+        assert 0 < row["output_tokens"] < 90_000
+        assert row["cost_usd"] != "0"
+
+
+async def test_a_full_queue_is_a_429(tiny):
+    await tiny.start()
+    calls = [asyncio.create_task(tiny.chat(model="local", max_tokens=90_000)) for _ in range(69)]
+    [done], waiting = await asyncio.wait(calls, return_when=asyncio.FIRST_COMPLETED)
+    for call in waiting:
+        call.cancel()
+    assert done.result().error == (429, "model_busy")
+
+
+async def test_a_crash_of_the_engine_fails_one_attempt_and_the_next_starts_it_again(tiny):
+    await tiny.spawn()
+    stream = await tiny.openai().chat.completions.create(
+        model="local", messages=FRANCE, max_tokens=90_000, stream=True
+    )
+    os.kill(engine_pid(tiny), signal.SIGKILL)
+    with pytest.raises(openai.APIError, match="The local engine failed"):
+        async for _ in stream:
+            pass
+    assert (await tiny.chat(model="local", max_tokens=3)).status == 200
+    assert [row["status"] for row in await tiny.rows(2)] == ["error", "ok"]
+
+
+async def test_the_engine_does_not_outlive_a_killed_gateway(tiny):
+    await tiny.spawn()
+    await tiny.chat(model="local", max_tokens=3)
+    engine = engine_pid(tiny)
+    assert not has_ended(engine)
+    await tiny.stop(signal.SIGKILL)
+    assert await until(lambda: has_ended(engine))
+
+
+async def test_a_prompt_past_the_window_is_refused_and_one_near_it_gets_the_room_left(tiny):
+    await tiny.start(catalog={"local": {"context_window": 200}})
+    long = [{"role": "user", "content": "x" * 500}]
+    refused = await tiny.message(model="local", messages=long)
+    assert refused.error == (400, "context_length_exceeded")
+    assert refused.message.startswith("prompt is too long: 5")
+
+    answer = await tiny.chat(model="local", max_tokens=1000)
+    assert answer.json["usage"]["total_tokens"] == 200
+    assert answer.headers["x-tallygate-max-tokens"] == str(
+        answer.json["usage"]["completion_tokens"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "named"),
+    [
+        ("tools", [{"type": "function", "function": {"name": "f"}}], "tools"),
+        ("response_format", {"type": "json_object"}, "response_format"),
+        ("n", 2, "n"),
+        ("logprobs", True, "logprobs"),
+        ("temperature", "hot", "temperature"),
+        ("top_p", 7, "top_p"),
+        ("stop", [1], "stop"),
+        ("messages", [{"role": "wizard", "content": "Hi"}], "messages[0].role"),
+        ("messages", [{"role": "user"}], "messages[0]"),
+        ("messages", [{"role": "tool", "content": "1"}], "messages[0]"),
+        ("messages", [{"role": "user", "content": [{"type": "image_url"}]}], "content[0]"),
+    ],
+)
+async def test_what_the_decoder_cannot_do_is_refused_by_name(tiny, field, value, named):
+    await tiny.start()
+    answer = await tiny.chat(model="local", **{field: value})
+    assert answer.status == 400
+    assert f"{named}`" in answer.message
+
+
+async def test_harmless_fields_are_dropped_and_named(tiny):
+    await tiny.start()
+    answer = await tiny.chat(model="local", max_tokens=1, store=True, n=1, **{"new\r\nfield": 1})
+    assert answer.headers["x-tallygate-changed"] == "store,new%0D%0Afield"
+    system = [{"type": "text", "text": "Be brief.", "cache_control": {"type": "ephemeral"}}]
+    answer = await tiny.message(model="local", max_tokens=1, system=system)
+    assert answer.headers["x-tallygate-changed"] == "cache_control"
+
+
+async def test_a_client_cannot_choose_what_is_loaded(tiny):
+    await tiny.start()
+    assert (await tiny.chat(model="local/someone/else")).error == (404, "model_not_found")
+    embedding = await tiny.post(EMBEDDINGS, {"model": "local", "input": "Hi"})
+    assert embedding.error == (400, "unsupported_api")
+
+
+async def test_a_model_that_cannot_load_is_a_503_with_the_reason_in_the_log(tiny, caplog):
+    Path("tiny/config.json").write_text('{"model_type": "gpt2"}')
+    await tiny.start()
+    assert (await tiny.chat(model="local")).error == (503, "model_unavailable")
+    assert "does not run the architecture 'gpt2'" in caplog.text
+    assert (await tiny.chat()).status == 200

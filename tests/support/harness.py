@@ -1,0 +1,209 @@
+"""A real gateway on a loopback port, and the ways in which a team and an operator use it."""
+
+import asyncio
+import io
+import json
+import re
+import signal
+import sys
+import time
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from decimal import Decimal
+from pathlib import Path
+
+import aiohttp
+import anthropic
+import openai
+import yaml
+
+from gateway.access.keys import create_key
+from gateway.access.teams import create_team
+from gateway.budgets.budget import Budget, Unit
+from gateway.budgets.definitions import set_budget
+from gateway.config.loader import load_config
+from gateway.config.settings import Settings
+from gateway.database.connection import Database
+from gateway.database.directory_changes import changing_directory
+from gateway.database.schema import upgrade
+from gateway.money import to_nanos
+from gateway.periods import ALL_TIME, Period
+from gateway.proxy.directory import REFRESH_EVERY_S
+from gateway.proxy.server import serving
+from gateway.reports.export import export_jsonl
+
+PROVIDER_KEY = "sk-provider-secret-0123456789"
+HELLO = [{"role": "user", "content": "Hello"}]
+CHAT, MESSAGES, EMBEDDINGS = "/v1/chat/completions", "/v1/messages", "/v1/embeddings"
+
+
+async def until(condition, within_s=20):
+    """Wait for a condition, and return its value. The limit only ends a test that has failed."""
+    deadline = time.monotonic() + within_s
+    while True:
+        value = condition()
+        if value := await value if asyncio.iscoroutine(value) else value:
+            return value
+        assert time.monotonic() < deadline, "The condition never came true."
+        await asyncio.sleep(0.02)
+
+
+def priced(input, output, **more):
+    return {"prices": [{"input": input, "output": output} | more]}
+
+
+def total_cost(rows):
+    return sum(Decimal(row["cost_usd"]) for row in rows)
+
+
+@dataclass
+class Answer:
+    status: int
+    headers: dict
+    content: bytes
+
+    @property
+    def json(self):
+        return json.loads(self.content)
+
+    @property
+    def error(self):
+        return self.status, self.headers.get("x-tallygate-error")
+
+    @property
+    def message(self):
+        return self.json["error"]["message"]
+
+
+class Harness:
+    """The providers `openai` and `anthropic` are both the fake.
+
+    `openai/m` and `anthropic/m` cost $1 for a million tokens in and $10 for a million out.
+    """
+
+    team = "support"
+
+    def __init__(self, provider):
+        self.config = {
+            "providers": {
+                "openai": {"base_url": f"{provider.url}/v1", "api_key": PROVIDER_KEY},
+                "anthropic": {"base_url": provider.url, "api_key": PROVIDER_KEY},
+            },
+            "catalog": {"openai/m": priced(1, 10), "anthropic/m": priced(1, 10)},
+        }
+        self.key = self.database = self.process = None
+        self.log = Path("gateway.log").absolute()
+        self._running = AsyncExitStack()
+
+    async def __aenter__(self):
+        self.http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
+        return self
+
+    async def __aexit__(self, *_):
+        await self.http.close()
+        await self.stop(signal.SIGKILL)
+        if self.database:
+            await self.database.close()
+
+    async def prepare(self, **sections):
+        """Write the config, with these sections merged in, and make the team and its key."""
+        for name, value in sections.items():
+            merge = isinstance(value, dict)
+            self.config[name] = self.config.get(name, {}) | value if merge else value
+        Path("tallygate.yaml").write_text(yaml.safe_dump(self.config))
+        if self.database is None:
+            self.database = Database(Settings())
+            await upgrade(self.database)
+            await self.change(create_team, self.team)
+            self.key = await self.new_key(label="app")
+
+    async def start(self, **sections):
+        """In this process."""
+        await self.prepare(**sections)
+        config = load_config(Settings().config_file)
+        server = await self._running.enter_async_context(
+            serving(Settings(), config, "127.0.0.1", 0)
+        )
+        server.hurry.set()
+        self.url = server.url
+
+    async def spawn(self, **sections):
+        """As `tallygate serve`, in a process of its own."""
+        await self.prepare(**sections)
+        with self.log.open("w") as log:
+            self.process = await asyncio.create_subprocess_exec(
+                sys.executable, "-m", "gateway", "serve", "--port", "0", stdout=log, stderr=log
+            )
+        self.url = (await until(lambda: re.search(r"Listening on (\S+)", self.log.read_text())))[1]
+
+    async def stop(self, how=signal.SIGTERM):
+        await self._running.aclose()
+        if self.process and self.process.returncode is None:
+            self.process.send_signal(how)
+            await self.process.wait()
+
+    async def change(self, work, *arguments, **options):
+        async with changing_directory(self.database) as connection:
+            return await work(connection, *arguments, **options)
+
+    async def new_key(self, team=None, **options):
+        return (await self.change(create_key, team or self.team, **options))[1]
+
+    async def budget(self, usd=None, tokens=None, period="month", hard=True):
+        unit, amount = (Unit.TOKENS, tokens) if usd is None else (Unit.USD, to_nanos(Decimal(usd)))
+        await self.change(set_budget, Budget(self.team, Period(period), unit, hard, amount))
+        await asyncio.sleep(3 * REFRESH_EVERY_S)
+
+    def open(self, path, body, headers=None, method="POST"):
+        """The response, for use in `async with`, before its body is read."""
+        headers = {"authorization": f"Bearer {self.key}"} | (headers or {})
+        content = json.dumps(body).encode() if isinstance(body, dict) else body
+        return self.http.request(
+            method,
+            self.url + path,
+            data=io.BytesIO(content) if isinstance(content, bytes) else content,
+            headers={name: value for name, value in headers.items() if value is not None},
+        )
+
+    async def post(self, path, body, headers=None, method="POST"):
+        async with self.open(path, body, headers, method) as response:
+            return Answer(response.status, response.headers, await response.read())
+
+    async def get(self, path, headers=None):
+        return await self.post(path, None, headers, "GET")
+
+    async def chat(self, headers=None, **body):
+        return await self.post(CHAT, {"model": "openai/m", "messages": HELLO} | body, headers)
+
+    async def message(self, headers=None, **body):
+        usual = {"model": "anthropic/m", "messages": HELLO, "max_tokens": 100}
+        return await self.post(MESSAGES, usual | body, headers)
+
+    def openai(self, **options):
+        client = openai.AsyncOpenAI(base_url=f"{self.url}/v1", **{"api_key": self.key} | options)
+        self._running.push_async_callback(client.close)
+        return client
+
+    def anthropic(self, **options):
+        client = anthropic.AsyncAnthropic(base_url=self.url, **{"api_key": self.key} | options)
+        self._running.push_async_callback(client.close)
+        return client
+
+    async def exported(self):
+        output = io.BytesIO()
+        async with self.database.read() as connection:
+            await export_jsonl(connection, ALL_TIME, output)
+        return [json.loads(line) for line in output.getvalue().splitlines()]
+
+    async def rows(self, count):
+        """The whole ledger, which must come to this many rows."""
+
+        async def enough():
+            return len(rows := await self.exported()) >= count and rows
+
+        rows = await until(enough)
+        assert len(rows) == count
+        return rows
+
+    async def row(self):
+        return (await self.rows(1))[0]
