@@ -10,6 +10,8 @@ from hypothesis import settings as hypothesis_settings
 from gateway.config.endpoints import DEFAULT_LOCAL_MODEL
 from gateway.config.settings import Settings
 from gateway.config.vendors import VENDORS
+from gateway.database.connection import Database
+from gateway.database.schema import upgrade
 from local_engine.checkpoint import Checkpoint, CheckpointError
 from tests.support import postgres
 from tests.support.command import Command
@@ -105,3 +107,12 @@ async def gateway(provider):
 @pytest.fixture
 def tallygate():
     return Command()
+
+
+@pytest.fixture
+async def database(either_database):
+    """An empty ledger, on each database in turn."""
+    database = Database(either_database)
+    await upgrade(database)
+    yield database
+    await database.close()

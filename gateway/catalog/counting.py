@@ -29,8 +29,11 @@ _MAX_LEARNT_PREAMBLE = 2_048
 _MAX_REMEMBERED = 50_000
 
 # Roughly where byte-pair tokenizers cut: short words, digit groups, and any non-ASCII character.
+# A word starts with a space or a mark. Letters glued to others are more likely a hash than a word.
 _PIECE = re.compile(
-    r"[A-Z]?[a-z]{1,8}|[A-Z]{1,2}|\d{1,3}|[!-/:-@\[-`{-~]{1,2}|\s{2,16}|[^ ]", re.ASCII
+    r"(?<![A-Za-z\d])[A-Z]?[a-z]{1,8}|[A-Z]?[a-z]{4,8}|[a-z]{1,2}|[A-Z]{1,2}"
+    r"|\d{1,3}|[!-/:-@\[-`{-~]{1,2}|\s{2,16}|[^ ]",
+    re.ASCII,
 )
 _NOT_ALPHANUMERIC = bytes(byte for byte in range(256) if not bytes([byte]).isalnum())
 

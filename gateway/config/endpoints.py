@@ -1,5 +1,6 @@
 """Completes each provider of the config from what is known of its vendor."""
 
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -100,7 +101,7 @@ def _hosted(
 
 def _local(name: str, entry: ProviderEntry, folder: Path) -> LocalEndpoint:
     model = entry.model or DEFAULT_LOCAL_MODEL
-    path = (folder / Path(model).expanduser()).absolute()
+    path = (folder / os.path.expanduser(model)).absolute()
     if (path / "config.json").is_file():
         return LocalEndpoint(name, path.resolve().name, str(path), entry.preload)
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model):

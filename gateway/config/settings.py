@@ -1,5 +1,6 @@
 """The TALLYGATE_* environment variables."""
 
+import os
 from pathlib import Path
 
 import platformdirs
@@ -22,7 +23,7 @@ class Settings(BaseSettings):
     @field_validator("config", "data_dir")
     @classmethod
     def _expand_home(cls, path: Path | None) -> Path | None:
-        return path and path.expanduser()
+        return path and Path(os.path.expanduser(path))
 
     @property
     def config_file(self) -> Path | None:

@@ -68,7 +68,7 @@ class Chat(OpenAIDialect, ConversationDialect):
         return Outgoing(request.body.rewrite(changes), moved)
 
     def meter(self, request: Request) -> Meter:
-        return ChatMeter(request.answers, show_usage=request.stream_usage)
+        return ChatMeter(request)
 
     def conversation(self, request: Request) -> Conversation:
         return read_conversation(request.body)

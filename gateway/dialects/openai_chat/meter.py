@@ -6,7 +6,7 @@ import msgspec
 from msgspec.json import Decoder
 
 from gateway.catalog.usage import Terms, Tokens, Usage
-from gateway.dialects.base import Meter, tolerant
+from gateway.dialects.base import Meter, Request, tolerant
 from gateway.dialects.fields import Reported
 from gateway.money import to_nanos
 
@@ -85,10 +85,12 @@ _DOLLARS: Decoder[Decimal | None] = Decoder(Decimal | None)
 
 
 class ChatMeter(Meter):
-    def __init__(self, answers: int, show_usage: bool) -> None:
+    def __init__(self, request: Request) -> None:
         super().__init__()
-        self._unfinished = answers
-        self._show_usage = show_usage
+        self._unfinished = request.answers
+        self._show_usage = request.stream_usage
+        # Chat's usage does not split cache writes by lifetime, so the request's markers decide.
+        self._writes_for_1h = request.survey.writes_cache_1h
         self._model = ""
         self._tier: str | None = None
 
@@ -130,15 +132,16 @@ class ChatMeter(Meter):
             usage = tolerant(_USAGE, reply.x_groq.usage)
         if usage is None or not (usage.prompt_tokens or usage.completion_tokens):
             return False
+        tokens = _tokens(usage, self._writes_for_1h)
         self.usage = Usage(
-            _tokens(usage), self._model, terms=Terms(self._tier), stated_nanos=_stated(usage)
+            tokens, self._model, terms=Terms(self._tier), stated_nanos=_stated(usage)
         )
         # Some servers report a running count with every chunk.
         self.final = self._unfinished <= 0 or self.failed or not choices
         return not choices and not reply.error
 
 
-def _tokens(usage: _Usage) -> Tokens:
+def _tokens(usage: _Usage, writes_for_1h: bool) -> Tokens:
     prompt, completion = usage.prompt_tokens or 0, usage.completion_tokens or 0
     read, written = usage.prompt_tokens_details, usage.completion_tokens_details
     read, written = read or _Details(), written or _Details()
@@ -151,6 +154,7 @@ def _tokens(usage: _Usage) -> Tokens:
         or usage.prompt_cache_hit_tokens
         or 0,
         cache_write=read.cache_write_tokens or 0,
+        cache_write_1h=(writes_for_1h and read.cache_write_tokens) or 0,
         input_audio=read.audio_tokens or 0,
         output=completion + unlisted,
         reasoning=written.reasoning_tokens or unlisted,

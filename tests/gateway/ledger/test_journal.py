@@ -1,0 +1,90 @@
+"""The journal's files, and their way into the database."""
+
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+import sqlalchemy as sa
+from msgspec.structs import replace
+
+from gateway.database.tables import ledger_rows
+from gateway.errors import OperatorError
+from gateway.ledger.flusher import Flusher
+from gateway.ledger.journal import Journal
+from gateway.ledger.storage import recover
+from gateway.periods import ALL_TIME
+from gateway.reports.spend import spend_by_team
+from tests.support.rows import make_row
+
+
+@pytest.fixture
+def folder():
+    (path := Path("journal")).mkdir()
+    return path
+
+
+async def stored(database):
+    """Each row's status by its id, having checked that the rollups agree with the rows."""
+    async with database.read() as connection:
+        rows = (await connection.execute(sa.select(ledger_rows))).all()
+        rolled_up = (await spend_by_team(connection, ALL_TIME))["support"].nanos
+    assert rolled_up == sum(row.cost_nanos for row in rows)
+    return {row.id: row.status for row in rows}
+
+
+@pytest.mark.parametrize("seed", range(4))
+async def test_a_crash_at_any_point_leaves_each_attempt_one_row(database, folder, seed):
+    chance, journal = random.Random(seed), Journal(folder, segment_bytes=3000)
+    flusher, in_flight, expected = Flusher(journal, database), [], {}
+    for _ in range(300):
+        step = chance.choices(["open", "settle", "sync", "flush"], [10, 9, 3, 1])[0]
+        if step == "open":
+            in_flight.append(row := make_row(status="interrupted", cost_nanos=1000))
+            journal.open(row)
+            expected[row.id] = "interrupted"
+        elif step == "settle" and in_flight:
+            row = in_flight.pop(chance.randrange(len(in_flight)))
+            journal.settle(replace(row, status="ok", cost_nanos=7))
+            expected[row.id] = "ok"
+        else:
+            await (journal.sync() if step == "sync" else flusher.flush())
+    journal.close()
+    assert not (folder / "000000000001.v1.journal").exists()
+
+    shutil.copytree(folder, "again")  # As if recovery itself were cut short and repeated.
+    await recover(database, folder)
+    assert await recover(database, Path("again")) == 0
+    assert await stored(database) == expected
+    assert list(folder.iterdir()) == []
+
+
+async def test_a_torn_or_damaged_record_costs_only_itself(database, folder):
+    journal, rows = Journal(folder), [make_row(status="interrupted") for _ in range(3)]
+    for row in rows:
+        journal.open(row)
+        journal.settle(replace(row, status="ok", cost_nanos=5))
+    journal.close()
+    [segment] = folder.iterdir()
+    damaged = segment.read_bytes().replace(b'"cost_nanos":5', b'"cost_nanos":9', 1)
+    segment.write_bytes(damaged[:-40])
+
+    await recover(database, folder)
+    statuses = await stored(database)
+    assert [statuses[row.id] for row in rows] == ["interrupted", "ok", "interrupted"]
+    assert b'"cost_nanos":9' in (folder / "damaged-records").read_bytes()
+
+
+async def test_a_version_1_journal_opens_whole(database, folder):
+    shutil.copy(Path(__file__).with_name("sample.v1.journal"), folder)
+    assert await recover(database, folder) == 2
+    assert sorted((await stored(database)).values()) == ["interrupted", "ok"]
+    async with database.read() as connection:
+        assert (await spend_by_team(connection, ALL_TIME))["support"] == (16_750_000 + 41_000, 4400)
+
+
+async def test_a_journal_from_a_newer_version_is_left_alone(database, folder):
+    (newer := folder / "000000000001.v9.journal").write_text("unknown")
+    with pytest.raises(OperatorError, match="newer Tallygate"):
+        await recover(database, folder)
+    assert newer.exists()

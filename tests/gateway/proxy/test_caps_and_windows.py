@@ -1,0 +1,177 @@
+"""The output cap that is sent, and prompts that do not fit."""
+
+import asyncio
+
+import anthropic
+import openai
+import pytest
+from aiohttp import web
+
+from tests.support.fake_provider import chat_reply, chat_usage
+from tests.support.harness import EMBEDDINGS, HELLO, MESSAGES, priced, until
+
+CAP = "x-tallygate-max-tokens"
+
+
+def says(text):
+    return [{"role": "user", "content": text}]
+
+
+@pytest.mark.parametrize(
+    ("config", "request_", "sent"),
+    [
+        ({}, {"model": "gpt-4o"}, 4096),
+        ({}, {"model": "gpt-5"}, 32_768),
+        ({}, {"reasoning_effort": "high"}, 32_768),
+        ({}, {"model": "gpt-4o", "max_tokens": None}, 4096),
+        ({}, {"model": "gpt-4o", "max_completion_tokens": 50_000}, 16_384),
+        ({"default": 512}, {}, 512),
+        ({"limit": 2048}, {}, 2048),
+        ({"limit": 2048}, {"max_tokens": 3000}, 2048),
+    ],
+)
+async def test_a_cap_is_always_sent_and_the_reply_says_so(
+    gateway, provider, config, request_, sent
+):
+    await gateway.start(max_tokens=config)
+    answer = await gateway.chat(**request_)
+    assert provider.seen[0].cap == int(answer.headers[CAP]) == sent
+    lowered = [name for name, value in request_.items() if name.startswith("max_") and value]
+    assert answer.headers.getall("x-tallygate-changed", []) == lowered
+
+
+async def test_a_cap_within_the_limits_is_left_alone(gateway, provider):
+    await gateway.start(max_tokens={"default": 10, "limit": 2048})
+    answer = await gateway.chat(max_tokens=300)
+    warm_up = await gateway.message(max_tokens=0)
+    assert [seen.body["max_tokens"] for seen in provider.seen] == [300, 0]
+    assert not {CAP, "x-tallygate-changed"} & {*answer.headers, *warm_up.headers}
+
+
+async def test_of_two_cap_fields_only_the_one_held_is_sent(gateway, provider):
+    await gateway.start()
+    answer = await gateway.chat(max_tokens=90_000, max_completion_tokens=10)
+    assert (provider.seen[0].cap, "max_tokens" in provider.seen[0].body) == (10, False)
+    assert answer.headers["x-tallygate-changed"] == "max_tokens"
+
+
+async def test_a_cap_is_fitted_to_the_budget_but_never_below_a_thinking_budget(gateway, provider):
+    await gateway.start()
+    await gateway.budget(usd="0.02")
+    fitted = await gateway.message(max_tokens=8000)
+    assert 1700 < provider.seen[0].cap == int(fitted.headers[CAP]) < 2000
+    thinking = {"type": "enabled", "budget_tokens": 4000}
+    assert (await gateway.message(max_tokens=8000, thinking=thinking)).status == 402
+
+
+async def test_a_limit_below_the_thinking_budget_is_explained(gateway):
+    await gateway.start(max_tokens={"limit": 2000})
+    thinking = {"type": "enabled", "budget_tokens": 4000}
+    answer = await gateway.message(max_tokens=8000, thinking=thinking)
+    assert answer.error == (400, "max_tokens_limit")
+
+
+async def test_messages_with_no_cap_gets_the_default(gateway, provider):
+    await gateway.start()
+    await gateway.post(MESSAGES, {"model": "anthropic/m", "messages": HELLO})
+    assert provider.seen[0].cap == 4096
+
+
+@pytest.mark.parametrize(
+    ("wording", "second_cap"),
+    [
+        ("max_tokens is too large: 4096. This model supports at most 2048 completion tokens", 2048),
+        ("'max_tokens' is too large. Maximum context length is 4000 (4096 > 4000 - 20)", 3980),
+        ("Invalid max_tokens value, the valid range of max_tokens is [1, 3000]", 3000),
+        ("max_tokens is too large", 1024),
+    ],
+)
+async def test_a_cap_of_the_gateways_that_is_rejected_is_lowered_once(
+    gateway, provider, wording, second_cap
+):
+    async def answer(request, seen):
+        if seen.cap > 4000:
+            return web.json_response({"error": {"message": wording}}, status=400)
+        return await provider.usual(request, seen)
+
+    provider.answer = answer
+    await gateway.start()
+    assert (await gateway.chat()).headers[CAP] == str(second_cap)
+    assert (await gateway.chat(max_tokens=4096)).message == wording  # The client's own cap.
+    provider.replies({"error": {"message": wording}}, 400)
+    assert (await gateway.chat()).status == 400
+    assert [seen.cap for seen in provider.seen] == [4096, second_cap, 4096, 4096, second_cap]
+    assert [row["attempt"] for row in await gateway.rows(5)] == [1, 2, 1, 1, 2]
+
+
+async def test_answers_that_the_gateways_cap_cut_short_are_counted(gateway, provider, tallygate):
+    provider.replies(chat_reply(chat_usage(10, 64), finish="length"))
+    await gateway.start(max_tokens={"default": 64})
+    await gateway.chat()
+    await gateway.chat(max_tokens=64)
+    assert [row["cut_short"] for row in await gateway.rows(2)] == [True, False]
+    assert "cut short by a cap that the gateway set: 1" in tallygate("report").stderr
+
+
+async def test_a_prompt_that_certainly_overflows_is_refused_in_the_vendors_words(gateway, provider):
+    small = priced(1, 10) | {"context_window": 1000}
+    await gateway.start(catalog={"openai/m": small, "anthropic/m": small})
+    with pytest.raises(openai.BadRequestError, match="maximum context length is 1000") as caught:
+        await gateway.openai().chat.completions.create(model="openai/m", messages=says("a " * 1001))
+    assert caught.value.code == "context_length_exceeded"
+    with pytest.raises(anthropic.BadRequestError, match=r"prompt is too long: \d+ tokens > 1000"):
+        await gateway.anthropic().messages.create(
+            model="anthropic/m", system="a" * 20_000, messages=HELLO, max_tokens=9
+        )
+    assert provider.seen == []
+    assert {(row["status"], row["cost_usd"]) for row in await gateway.rows(2)} == {("refused", "0")}
+
+
+async def test_a_prompt_that_may_fit_goes_whole(gateway, provider):
+    await gateway.start(catalog={"anthropic/m": {"context_window": 1000}})
+    picture = {"type": "image", "source": {"type": "base64", "data": "AAAA " * 50_000}}
+    doubtful = [
+        {"messages": says("international " * 990)},
+        {"messages": says([picture])},
+        {"messages": says("a " * 5000), "context_management": {"edits": []}},
+    ]
+    for body in doubtful:
+        assert (await gateway.message(**body)).status == 200
+        assert provider.seen[-1].body["messages"] == body["messages"]
+
+
+async def test_the_default_cap_stays_within_the_room_in_the_window(gateway, provider):
+    await gateway.start(catalog={"openai/m": {"context_window": 4000}})
+    await gateway.chat(messages=says("word " * 1000))
+    assert 2500 < provider.seen[0].cap <= 3000
+
+
+async def test_an_embeddings_window_is_for_each_input(gateway):
+    await gateway.start(catalog={"openai/m": {"context_window": 100}})
+
+    async def status(given):
+        return (await gateway.post(EMBEDDINGS, {"model": "openai/m", "input": given})).status
+
+    assert await status(["a " * 90] * 50) == await status([[7] * 100] * 50) == 200
+    assert await status(["a", "a " * 101]) == await status([7] * 101) == 400
+
+
+async def test_openais_prompts_are_counted_exactly_near_a_limit(gateway, vocabularies):
+    await gateway.start(catalog={"openai/gpt-4o": {"context_window": 1000}})
+
+    async def refused():  # One word to a count of words, and 1,001 tokens or more to tiktoken.
+        return (await gateway.chat(model="gpt-4o", messages=says("a1" * 501))).status == 400
+
+    assert await until(refused)
+    assert (await gateway.chat(model="gpt-4o", messages=says("a1" * 490))).status == 200
+
+
+async def test_with_no_vocabulary_calls_go_on_and_there_is_one_warning(gateway, monkeypatch):
+    monkeypatch.setenv("TIKTOKEN_CACHE_DIR", "empty")
+    await gateway.spawn()
+    await gateway.budget(usd="0.01")
+    for model in ("gpt-4o", "gpt-3.5-turbo", "gpt-4o"):
+        assert (await gateway.chat(model=model)).status == 200
+    await until(lambda: "TIKTOKEN_CACHE_DIR" in gateway.log.read_text())
+    await asyncio.sleep(0.3)
+    assert gateway.log.read_text().count("TIKTOKEN_CACHE_DIR") == 1

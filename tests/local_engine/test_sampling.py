@@ -1,0 +1,43 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from local_engine.protocol import Sampling
+from local_engine.sampling import Sampler
+
+LOGITS = np.log(np.array([0.15, 0.5, 0.05, 0.3], np.float32))
+
+
+@pytest.mark.parametrize(
+    ("settings", "odds"),
+    [
+        ({}, [0.15, 0.5, 0.05, 0.3]),
+        ({"temperature": 0}, [0, 1, 0, 0]),
+        ({"temperature": 0.5}, [0.0225, 0.25, 0.0025, 0.09]),
+        ({"top_k": 2}, [0, 0.5, 0, 0.3]),
+        ({"top_p": 0.85}, [0.15, 0.5, 0, 0.3]),
+        ({"top_p": 0}, [0, 1, 0, 0]),
+        ({"top_k": 2, "top_p": 0.6}, [0, 1, 0, 0]),
+        ({"min_p": 0.5}, [0, 0.5, 0, 0.3]),
+    ],
+)
+def test_tokens_are_drawn_with_the_right_odds(settings, odds):
+    sampler = Sampler(Sampling(seed=-1, **settings), [])
+    drawn = Counter(sampler.pick(LOGITS) for _ in range(3000))
+    assert set(drawn) == set(np.flatnonzero(odds))
+    shares = [drawn[token] / 3000 for token in range(4)]
+    assert shares == pytest.approx(np.divide(odds, sum(odds)), abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("settings", "picks"),
+    [
+        ({"presence_penalty": 1.5}, [0, 1, 0, 0, 0]),
+        ({"frequency_penalty": 0.7}, [0, 0, 1, 0, 1]),
+        ({"repetition_penalty": 2.0}, [1, 0, 0, 0, 0]),
+    ],
+)
+def test_penalties_steer_away_from_repeats(settings, picks):
+    sampler = Sampler(Sampling(temperature=0, **settings), prompt=[0])
+    assert [sampler.pick(np.array([3, 2, -1], np.float32)) for _ in picks] == picks

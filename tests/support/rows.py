@@ -1,0 +1,25 @@
+"""Ledger rows made to order."""
+
+import uuid
+from datetime import UTC, datetime
+
+from gateway.ledger.row import Row
+
+
+def make_row(**fields):
+    request_id = uuid.uuid4().hex
+    usual = {
+        "id": f"{request_id}-1",
+        "request_id": request_id,
+        "attempt": 1,
+        "started_at": datetime.now(UTC),
+        "team": "support",
+        "key": "app",
+        "key_id": "key_1",
+        "api": "openai-chat",
+        "requested_model": "m",
+        "provider": "openai",
+        "model": "m",
+        "status": "ok",
+    }
+    return Row(**usual | fields)
