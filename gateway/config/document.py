@@ -4,6 +4,7 @@ Scalars stay strings for the schema to convert, so that a price is never a float
 as `no` or `4.10` is never mistaken for something else.
 """
 
+import codecs
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -66,23 +67,28 @@ def _compose(path: Path) -> yaml.Node | None:
     if len(content) > MAX_BYTES:
         raise OperatorError(f"{path} is larger than 1 MB. Check that it is the right file.")
     try:
-        root: yaml.Node | None = yaml.compose(content, yaml.SafeLoader)
+        wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        # Text copied from a web page brings spaces that YAML does not take for spaces.
+        text = content.decode("utf-16" if wide else "utf-8-sig").replace("\xa0", " ")
+        root: yaml.Node | None = yaml.compose(text, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
-        raise OperatorError(_syntax_complaint(path, content, error)) from None
-    except yaml.YAMLError:
+        raise OperatorError(_syntax_complaint(path, text, error)) from None
+    except (yaml.YAMLError, UnicodeError):
         raise OperatorError(f"{path} is not plain UTF-8 text. Save it again as UTF-8.") from None
     except RecursionError:
         raise OperatorError(f"{path} is nested deeper than {MAX_DEPTH} levels.") from None
     return root
 
 
-def _syntax_complaint(path: Path, content: bytes, error: yaml.MarkedYAMLError) -> str:
+def _syntax_complaint(path: Path, text: str, error: yaml.MarkedYAMLError) -> str:
     """The line is never quoted, since it may hold a key."""
     number = error.problem_mark.line if error.problem_mark else 0
-    line = b"".join(content.splitlines()[number : number + 1])
-    if b"\t" in line:
+    line = "".join(text.splitlines()[number : number + 1])
+    if "\t" in line:
         fix = "Use spaces, not tabs."
-    elif re.search(rb"[{,].*:\s*\$\{", line):
+    elif line.startswith("```"):
+        fix = "Remove the Markdown fence around the settings."
+    elif re.search(r"[{,].*:\s*\$\{", line):
         fix = 'Inside braces, put quotes around "${NAME}".'
     else:
         fix = "Check the indentation, quotes and brackets here and just above."

@@ -50,6 +50,7 @@ def test_a_whole_file_is_read_and_its_prices_are_exact():
         FULL.encode("utf-8-sig"),
         FULL.encode("utf-16"),
         FULL.replace("\n", "\r\n"),
+        FULL.replace(" ", "\xa0"),
         FULL.replace("providers", "Providers").replace("base_url", "Base-URL"),
         FULL.replace("kind: openai,", "KIND: OpenAI,").replace("Europe/Berlin", "europe/berlin"),
         FULL.replace("  gpu: ", "  GPU: ").replace("smart", "Smart"),
@@ -59,7 +60,7 @@ def test_a_whole_file_is_read_and_its_prices_are_exact():
         FULL.replace("Europe/Berlin", "${ZONE:-Europe/Berlin}") + "timeouts:\n",
         FULL.replace("{limit: 64000}", "{<<: {limit: 1}, limit: 64000}"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_an_ordinary_variation_reads_the_same(variant):
     assert load(variant) == load(FULL)
@@ -145,6 +146,7 @@ def test_a_mistake_is_given_its_line_and_its_fix(old, new, line, words):
     ("content", "words"),
     [
         (b"- a list", "must hold settings"),
+        (b"```yaml\ntimezone: UTC\n```", "Markdown fence"),
         (b"timezone: caf\xe9", "as UTF-8"),
         (b"a: " + b"[" * 5000, "deeper than 32"),
         (b"#" * (2**20 + 1), "larger than 1 MB"),
@@ -152,7 +154,7 @@ def test_a_mistake_is_given_its_line_and_its_fix(old, new, line, words):
         (b"providers: {local: {model: ~nobody-at-all/x}}", "holds no config.json"),
         (b"providers: {mistral: }", "or set MISTRAL_API_KEY"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_file_that_cannot_be_used_says_why(content, words):
     with pytest.raises(OperatorError, match=words):
