@@ -4,19 +4,26 @@ SUPPORTED := import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 14)
 PYTHON ?= $(shell for p in python3 python3.14 python3.13 python3.12 python3.11; do \
 	$$p -c '$(SUPPORTED)' 2>/dev/null && echo $$p && break; done)
 
-.PHONY: run test lint check-decoder lock
+.PHONY: run test lint drill bench check-decoder lock
 
 run: $(VENV)/runtime.installed
 	@exec $(BIN)/tallygate serve $(ARGS)
 
 test: $(VENV)/dev.installed
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 3 $(ARGS)
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Two replicas, 20,000 calls, and every failure. Try ARGS="--drill-seed 2".
+drill: $(VENV)/dev.installed
+	$(BIN)/pytest -q -s --no-skips tests/test_drill.py --drill-calls 20000 $(ARGS)
+
+bench: $(VENV)/dev.installed
+	$(BIN)/pytest -q -s --no-skips tests/benchmarks/test_capacity.py $(ARGS)
 
 # Compares the decoder with transformers. PyTorch is large, so it gets an environment of its own.
 check-decoder: $(VENV)/dev.installed

@@ -1,26 +1,29 @@
 """Finds a checkpoint in Hugging Face format and reads its files."""
 
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
 import safetensors
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.utils.tqdm import disable_progress_bars
 from numpy.typing import NDArray
+from tqdm import tqdm
 
 Tensor = NDArray[np.float32]
 _T = TypeVar("_T")
 
+_ESSENTIAL = ["config.json", "tokenizer.json", "tokenizer_config.json"]
 _DESCRIPTIONS = [
-    "config.json",
+    *_ESSENTIAL,
     "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
     "chat_template.jinja",
     "model.safetensors.index.json",
 ]
-_WEIGHTS = ["model*.safetensors"]
 
 
 class CheckpointError(Exception):
@@ -37,7 +40,7 @@ class Checkpoint:
     def __init__(self, source: str) -> None:
         self.source = source
         self._is_folder = Path(source).is_absolute() or Path(source).is_dir()
-        self.folder = self._fetch(_DESCRIPTIONS, proof="config.json")
+        self.folder = Path(source) if self._is_folder else self._fetch_descriptions()
 
     def has(self, name: str) -> bool:
         return (self.folder / name).is_file()
@@ -63,21 +66,30 @@ class Checkpoint:
         if self.has("model.safetensors.index.json"):
             index = self.read_json("model.safetensors.index.json", _Index)
             files = sorted(set(index.weight_map.values()))
-        folder = self._fetch(_WEIGHTS, proof=files[-1])
-        if not all((folder / file).is_file() for file in files):
-            folder = self._fetch(_WEIGHTS, proof=None)
-        return {
-            name: tensor for file in files for name, tensor in _read_tensors(folder / file).items()
-        }
+        paths = [self._fetch_weights(file) for file in files]
+        return {name: tensor for path in paths for name, tensor in _read_tensors(path).items()}
 
-    def _fetch(self, patterns: list[str], proof: str | None) -> Path:
-        """The folder with these files. The hub is not asked when the cache holds `proof`."""
-        if self._is_folder:
-            return Path(self.source)
-        if proof and (cached := self._cached(patterns)) and (cached / proof).is_file():
-            return cached
+    def _fetch_descriptions(self) -> Path:
+        """The hub is not asked when the cache has them."""
+        with suppress(OSError, ValueError):
+            cached = snapshot_download(
+                self.source, allow_patterns=_DESCRIPTIONS, local_files_only=True
+            )
+            if all(Path(cached, name).is_file() for name in _ESSENTIAL):
+                return Path(cached)
+        with self._downloading(), disable_progress_bars():
+            return Path(snapshot_download(self.source, allow_patterns=_DESCRIPTIONS))
+
+    def _fetch_weights(self, file: str) -> Path:
+        if self._is_folder or self.has(file):
+            return self.folder / file
+        with self._downloading():
+            return Path(hf_hub_download(self.source, file, tqdm_class=_Progress))
+
+    @contextmanager
+    def _downloading(self) -> Iterator[None]:
         try:
-            return Path(snapshot_download(self.source, allow_patterns=patterns))
+            yield
         except Exception as error:  # The hub's client raises many unrelated types.
             cause = str(error).strip().partition("\n")[0]
             raise CheckpointError(
@@ -85,13 +97,12 @@ class Checkpoint:
                 "and the network, set HF_TOKEN for a gated model, or name a local folder."
             ) from error
 
-    def _cached(self, patterns: list[str]) -> Path | None:
-        try:
-            return Path(
-                snapshot_download(self.source, allow_patterns=patterns, local_files_only=True)
-            )
-        except (OSError, ValueError):
-            return None
+
+class _Progress(tqdm):  # type: ignore[misc]
+    """The hub's own bar shows nothing unless it is on a terminal. This one also suits a log."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options | ({} if sys.stderr.isatty() else {"mininterval": 5}))
 
 
 def _read_tensors(path: Path) -> dict[str, Tensor]:

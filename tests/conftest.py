@@ -1,6 +1,7 @@
 """Fixtures for every test: real servers on loopback, and an environment that reaches no other."""
 
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from gateway.config.vendors import VENDORS
 from gateway.database.connection import Database
 from gateway.database.schema import upgrade
 from local_engine.checkpoint import Checkpoint, CheckpointError
-from tests.support import postgres
+from tests.support import postgres, redis_server
 from tests.support.command import Command
 from tests.support.fake_provider import FakeProvider
 from tests.support.harness import Harness
@@ -26,6 +27,8 @@ VOCABULARIES = Path(sys.prefix, "vocabularies/llama_index/core/_static/tiktoken_
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="Fail a test that would be skipped.")
+    parser.addoption("--drill-calls", type=int, default=2_000, help="The fault drill's length.")
+    parser.addoption("--drill-seed", type=int, default=1, help="It picks the calls and faults.")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -89,6 +92,26 @@ def either_database(request):
     if request.param == "postgresql":
         request.getfixturevalue("on_postgres")
     return Settings()
+
+
+@pytest.fixture
+def on_redis(monkeypatch):
+    if not shutil.which("redis-server"):
+        pytest.skip("Redis is not installed: `apt-get install redis-server`, or use Homebrew.")
+    with redis_server.Server() as server:
+        monkeypatch.setenv("TALLYGATE_REDIS_URL", server.url)
+        yield server
+
+
+@pytest.fixture(params=["in process", "redis"])
+def either_store(request):
+    if request.param == "redis":
+        request.getfixturevalue("on_redis")
+
+
+@pytest.fixture
+def production(on_postgres, on_redis):
+    """PostgreSQL and Redis."""
 
 
 @pytest.fixture

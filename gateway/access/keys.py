@@ -68,7 +68,7 @@ async def list_keys(connection: AsyncConnection, team: str | None = None) -> lis
     return [Key(**{**row, "role": Role(row["role"])}) for row in rows]
 
 
-async def revoke_key(connection: AsyncConnection, which: str, team: str | None = None) -> Key:
+async def find_key(connection: AsyncConnection, which: str, team: str | None = None) -> Key:
     """`which` is a key's id, its label, or the key itself."""
     which, digest = which.strip(), digest_of(which.strip())
     known = await list_keys(connection, team)
@@ -79,7 +79,12 @@ async def revoke_key(connection: AsyncConnection, which: str, team: str | None =
         raise OperatorError("No key has that id or name. `tallygate key list` shows them.")
     if len(found) > 1:
         ids = ", ".join(f"{key.id} ({key.team or key.role})" for key in found)
-        raise OperatorError(f"Several keys have that name. Revoke one by its id: {ids}.")
-    unrevoked = sa.and_(keys.c.id == found[0].id, keys.c.revoked_at.is_(None))
-    await connection.execute(keys.update().where(unrevoked).values(revoked_at=datetime.now(UTC)))
+        raise OperatorError(f"Several keys have that name. Name one by its id: {ids}.")
     return found[0]
+
+
+async def revoke_key(connection: AsyncConnection, which: str, team: str | None = None) -> Key:
+    key = await find_key(connection, which, team)
+    unrevoked = sa.and_(keys.c.id == key.id, keys.c.revoked_at.is_(None))
+    await connection.execute(keys.update().where(unrevoked).values(revoked_at=datetime.now(UTC)))
+    return key

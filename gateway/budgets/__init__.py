@@ -1,1 +1,1 @@
-"""Budgets, and the holds that make a hard one a ceiling."""
+"""Budgets and rate limits, and the stores that count against them."""

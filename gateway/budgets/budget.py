@@ -1,51 +1,82 @@
 """A budget, and the amounts that count against it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
+from gateway.budgets.scope import Scope
 from gateway.money import usd
 from gateway.periods import Period, Window
+
+_STEP_STATUSES = ("ok", "cancelled", "interrupted", "cached")
 
 
 class Unit(StrEnum):
     USD = "usd"
     TOKENS = "tokens"
+    STEPS = "steps"
 
     def show(self, amount: int) -> str:
-        return f"${usd(amount)}" if self is Unit.USD else f"{amount:,} tokens"
+        return f"${usd(amount)}" if self is Unit.USD else f"{amount:,} {self}"
+
+    def for_json(self, amount: int) -> str | int:
+        return usd(amount) if self is Unit.USD else amount
 
 
 class Amount(NamedTuple):
     nanos: int = 0
     tokens: int = 0
+    steps: int = 0
+
+    @classmethod
+    def spent(cls, status: str, requests: int, nanos: int | None, tokens: int) -> "Amount":
+        """A call that failed or was refused is no step, so a fallback does not take two."""
+        return cls(nanos or 0, tokens, requests if status in _STEP_STATUSES else 0)
 
     def of(self, unit: Unit) -> int:
-        return self.nanos if unit is Unit.USD else self.tokens
-
-    def plus(self, other: "Amount", times: int = 1) -> "Amount":
-        return Amount(self.nanos + times * other.nanos, self.tokens + times * other.tokens)
+        return (
+            self.nanos if unit is Unit.USD else self.tokens if unit is Unit.TOKENS else self.steps
+        )
 
 
 @dataclass(frozen=True)
 class Budget:
-    team: str
+    scope: Scope
     period: Period
     unit: Unit
     hard: bool
     amount: int
-    """In nano-dollars or in tokens."""
+    """In nano-dollars, tokens or steps."""
+    thresholds: tuple[int, ...] | None = None
+    """The percentages that raise an alert. None means those of the config."""
 
     def __str__(self) -> str:
+        return self.describe(self.scope)
+
+    def describe(self, whose: Scope) -> str:
         span = "in total" if self.period is Period.TOTAL else f"a {self.period}"
         kind = "hard" if self.hard else "soft"
-        return f"{kind} budget of {self.unit.show(self.amount)} {span} for team {self.team!r}"
+        return f"{kind} budget of {self.unit.show(self.amount)} {span} for {whose}"
+
+
+def in_force(matching: Sequence[Budget]) -> list[Budget]:
+    """A budget for one user or run takes the place of the like default for each of them."""
+    own = {
+        (name, budget.period, budget.unit, budget.hard)
+        for budget in matching
+        for name in ("user", "run")
+        if budget.scope.fixed.keys() == {"team", name}
+    }
+    return [b for b in matching if (b.scope.each, b.period, b.unit, b.hard) not in own]
 
 
 class Standing(NamedTuple):
     """Where a budget stands in its current period, in its own unit."""
 
     budget: Budget
+    subject: Scope
+    """The budget's scope, narrowed to one user or run if it is for each."""
     window: Window
     spent: int
     held: int = 0
@@ -55,6 +86,19 @@ class Standing(NamedTuple):
         """What is not yet spent. Some of it may be held."""
         return max(0, self.budget.amount - self.spent)
 
-    @property
-    def free(self) -> int:
-        return max(0, self.left - self.held)
+    def __str__(self) -> str:
+        return self.budget.describe(self.subject)
+
+    def for_json(self) -> dict[str, object]:
+        budget, never = self.budget, self.budget.period is Period.TOTAL
+        return {
+            "scope": self.subject.fixed,
+            "each": budget.scope.each or None,
+            "period": budget.period,
+            "unit": budget.unit,
+            "kind": "hard" if budget.hard else "soft",
+            "limit": budget.unit.for_json(budget.amount),
+            "spent": budget.unit.for_json(self.spent),
+            "left": budget.unit.for_json(self.left),
+            "reopens_at": None if never else f"{self.window.end:%Y-%m-%dT%H:%M:%SZ}",
+        }

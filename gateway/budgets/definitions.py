@@ -1,25 +1,65 @@
-"""The budgets that are set, as the database keeps them."""
+"""The budgets and rate limits that are set, as the database keeps them."""
 
+import hashlib
+from dataclasses import asdict
+
+import msgspec
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from gateway.budgets.budget import Budget, Unit
-from gateway.database.tables import budgets
+from gateway.budgets.rate_limit import Rate, RateLimit
+from gateway.budgets.scope import SCOPE_FIELDS, Scope
+from gateway.database.tables import budgets, rate_limits
 from gateway.periods import Period
 
 
-async def set_budget(connection: AsyncConnection, budget: Budget) -> None:
+def budget_id(budget: Budget) -> str:
     """A soft budget stands beside a hard one, so that adding a warning never lifts a ceiling."""
+    what = [budget.scope.fixed, budget.scope.each, budget.period, budget.unit, budget.hard]
+    return f"bud_{hashlib.sha256(msgspec.json.encode(what)).hexdigest()[:16]}"
+
+
+async def set_budget(connection: AsyncConnection, budget: Budget) -> None:
     await remove_budget(connection, budget)
-    await connection.execute(budgets.insert().values(vars(budget)))
+    values = asdict(budget)
+    await connection.execute(
+        budgets.insert().values(id=budget_id(budget), **values.pop("scope"), **values)
+    )
 
 
 async def remove_budget(connection: AsyncConnection, budget: Budget) -> None:
-    same = [column == getattr(budget, column.name) for column in budgets.primary_key]
-    await connection.execute(budgets.delete().where(*same))
+    await connection.execute(budgets.delete().where(budgets.c.id == budget_id(budget)))
 
 
-async def list_budgets(connection: AsyncConnection, team: str | None = None) -> list[Budget]:
-    query = sa.select(budgets).order_by(*budgets.primary_key)
-    rows = await connection.execute(query if team is None else query.where(budgets.c.team == team))
-    return [Budget(r.team, Period(r.period), Unit(r.unit), r.hard, r.amount) for r in rows]
+async def list_budgets(connection: AsyncConnection) -> list[Budget]:
+    order = [budgets.c[name] for name in (*SCOPE_FIELDS, "period", "unit", "hard")]
+    return [
+        Budget(
+            Scope(**{name: row[name] for name in SCOPE_FIELDS}),
+            Period(row["period"]),
+            Unit(row["unit"]),
+            row["hard"],
+            row["amount"],
+            None if row["thresholds"] is None else tuple(row["thresholds"]),
+        )
+        for row in (await connection.execute(sa.select(budgets).order_by(*order))).mappings()
+    ]
+
+
+async def set_rate_limit(connection: AsyncConnection, limit: RateLimit) -> None:
+    await remove_rate_limit(connection, limit)
+    await connection.execute(rate_limits.insert().values(**_identity(limit), amount=limit.amount))
+
+
+async def remove_rate_limit(connection: AsyncConnection, limit: RateLimit) -> None:
+    await connection.execute(rate_limits.delete().filter_by(**_identity(limit)))
+
+
+async def list_rate_limits(connection: AsyncConnection) -> list[RateLimit]:
+    rows = await connection.execute(sa.select(rate_limits).order_by(*rate_limits.primary_key))
+    return [RateLimit(Scope(row.team, row.key_id), Rate(row.rate), row.amount) for row in rows]
+
+
+def _identity(limit: RateLimit) -> dict[str, str]:
+    return {"team": limit.scope.team, "key_id": limit.scope.key_id, "rate": limit.rate}

@@ -1,81 +1,188 @@
-"""Spend and holds, counted in this process.
+"""The store of a gateway that runs alone, in its own process. `store.lua` is its twin."""
 
-Every team is counted for every period, budget or none, so a budget that is set in the middle of a
-month meets a counter that is already right.
-"""
-
-import asyncio
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import datetime, tzinfo
+from typing import Literal, NamedTuple
 
-from gateway.budgets.budget import Amount, Budget, Standing
-from gateway.periods import Period, Window, window_at
+from gateway.budgets.store import (
+    MINUTE_MS,
+    Build,
+    Claim,
+    Entry,
+    Increment,
+    Level,
+    MeterState,
+    Outcome,
+    Settlement,
+    Snapshot,
+    Store,
+    Take,
+    Verdict,
+    View,
+)
 
-_NOTHING = Amount()
+_SWEEP_EVERY_MS = 10 * MINUTE_MS
 
 
-@dataclass
+@dataclass(slots=True)
 class _Counter:
-    window: Window
-    spent: Amount = _NOTHING
-    held: Amount = _NOTHING
+    spent: int = 0
+    held: int = 0
+    doubt: int = 0
+    expires_s: int = 0
 
 
 @dataclass
-class Hold:
-    """It is settled into the periods in which it began, as its ledger row is."""
+class _Meter:
+    generation: str
+    positions: dict[str, int]
+    awaited: set[str]
+    wait_until_ms: int
 
-    team: str
-    amount: Amount
-    counters: list[_Counter]
+    def ready(self, now_ms: int) -> bool:
+        return not self.awaited or now_ms >= self.wait_until_ms
 
 
-class MemoryStore:
-    def __init__(self, zone: tzinfo) -> None:
-        self._zone = zone
-        self._counters: dict[tuple[str, Period], _Counter] = {}
-        self._settled: dict[str, asyncio.Event] = {}
+class _Held(NamedTuple):
+    kind: Literal["held", "doubt", "place", "take"]
+    amount: int
+    """For a take, its bucket's limit."""
 
-    def restore(self, period: Period, window: Window, spent: Mapping[str, Amount]) -> None:
-        """Start from what the ledger has for each team."""
-        for team, amount in spent.items():
-            self._counters[team, period] = _Counter(window, amount)
 
-    def standings(self, budgets: Iterable[Budget], now: datetime) -> list[Standing]:
-        standings = []
-        for budget in budgets:
-            counter = self._counter(budget.team, budget.period, now)
-            spent, held = counter.spent.of(budget.unit), counter.held.of(budget.unit)
-            standings.append(Standing(budget, counter.window, spent, held))
-        return standings
+class MemoryStore(Store):
+    def __init__(self) -> None:
+        self._meters: dict[str, _Meter] = {}
+        self._counters: defaultdict[str, _Counter] = defaultdict(_Counter)
+        self._buckets: dict[str, tuple[int, int]] = {}  # Used, in 60,000ths, and when.
+        self._entries: defaultdict[str, dict[Entry, _Held]] = defaultdict(dict)
+        self._leases: dict[str, int] = {}
+        self._sweep_at_ms = 0
 
-    def reserve(
-        self, team: str, amount: Amount, budgets: Iterable[Budget], now: datetime
-    ) -> Hold | Standing:
-        """Hold `amount` on all hard budgets, or on none and return one that lacks the room."""
-        for standing in self.standings(budgets, now):
-            if standing.budget.hard and amount.of(standing.budget.unit) > standing.free:
-                return standing
-        counters = [self._counter(team, period, now) for period in Period]
-        for counter in counters:
-            counter.held = counter.held.plus(amount)
-        return Hold(team, amount, counters)
+    async def reserve(
+        self,
+        owner: str,
+        hold_id: str,
+        generations: Mapping[str, str],
+        claims: Sequence[Claim],
+        takes: Sequence[Take],
+        now_ms: int,
+    ) -> Verdict:
+        entries = self._entries[owner]
+        levels = await self.read([claim.key for claim in claims])
+        used = [self._used(take.key, take.limit, now_ms) for take in takes]
+        verdict = Verdict(Outcome.GRANTED, levels, [each / MINUTE_MS for each in used])
+        keys = [claim.key for claim in claims] + [take.key for take in takes]
+        if any(Entry(hold_id, key) in entries for key in keys):
+            return verdict
+        for name, generation in generations.items():
+            meter = self._meters.get(name)
+            if not meter or meter.generation != generation or not meter.ready(now_ms):
+                return Verdict(Outcome.NOT_READY)
+        if any(
+            claim.amount and sum(level) + claim.need > claim.limit
+            for claim, level in zip(claims, levels, strict=True)
+        ) or any(
+            so_far + min(take.amount, take.limit) * MINUTE_MS > take.limit * MINUTE_MS
+            for take, so_far in zip(takes, used, strict=True)
+        ):
+            return verdict._replace(outcome=Outcome.REFUSED)
+        for claim in claims:
+            self._hold(owner, hold_id, claim)
+        for take in takes:
+            self._take(take.key, take.amount, take.limit, now_ms)
+            entries[Entry(hold_id, take.key)] = _Held("take", take.limit)
+        return verdict
 
-    def settle(self, hold: Hold, spent: Amount) -> None:
-        """End a hold. `spent` counts in full, even past the hold. A second call does nothing."""
-        while hold.counters:
-            counter = hold.counters.pop()
-            counter.held = counter.held.plus(hold.amount, -1)
-            counter.spent = counter.spent.plus(spent)
-        if waiting := self._settled.pop(hold.team, None):
-            waiting.set()
+    async def settle(self, owner: str, settlement: Settlement, now_ms: int) -> bool:
+        for advance in settlement.advances:
+            meter = self._meters.get(advance.meter)
+            here = meter and (meter.generation, meter.positions.get(owner, 0))
+            if here != (advance.generation, advance.start):
+                return False
+        for advance in settlement.advances:
+            meter = self._meters[advance.meter]
+            meter.positions[owner] = advance.end
+            if settlement.joins:
+                meter.awaited.discard(owner)
+            for increment in advance.increments:
+                self._spend(increment)
+        for entry, extra in settlement.releases:
+            self._release(owner, entry, extra, now_ms)
+        for hold_id, claim in settlement.restores:
+            self._hold(owner, hold_id, claim)
+        return True
 
-    async def next_settlement(self, team: str) -> None:
-        await self._settled.setdefault(team, asyncio.Event()).wait()
+    async def heartbeat(self, owner: str, lease_until_ms: int, now_ms: int) -> None:
+        self._leases[owner] = lease_until_ms
+        for dead in [name for name, until_ms in self._leases.items() if until_ms < now_ms]:
+            del self._leases[dead]
+            for entry, held in list(self._entries[dead].items()):
+                if held.kind == "held":
+                    self._counters[entry.key].held -= held.amount
+                    self._counters[entry.key].doubt += held.amount
+                    self._entries[dead][entry] = held._replace(kind="doubt")
+                elif held.kind != "doubt":
+                    self._release(dead, entry, 0, now_ms)
+        if now_ms >= self._sweep_at_ms:
+            self._sweep_at_ms = now_ms + _SWEEP_EVERY_MS
+            for key in [k for k, c in self._counters.items() if 0 < c.expires_s < now_ms / 1000]:
+                del self._counters[key]
 
-    def _counter(self, team: str, period: Period, now: datetime) -> _Counter:
-        counter = self._counters.get((team, period))
-        if counter is None or now >= counter.window.end:
-            counter = self._counters[team, period] = _Counter(window_at(now, period, self._zone))
-        return counter
+    async def view(self, owner: str, meters: Collection[str], now_ms: int) -> View:
+        states = {
+            name: MeterState(meter.generation, meter.positions.get(owner, 0), meter.ready(now_ms))
+            for name in meters
+            if (meter := self._meters.get(name))
+        }
+        return View(states, set(self._entries.get(owner, ())))
+
+    async def install(self, build: Build) -> bool:
+        if build.meter in self._meters:
+            return False
+        for increment in build.counters:
+            self._spend(increment)
+        self._meters[build.meter] = _Meter(
+            build.generation, dict(build.positions), set(build.awaited), build.wait_until_ms
+        )
+        return True
+
+    async def read(self, keys: Sequence[str]) -> list[Level]:
+        counters = map(self._counters.get, keys)
+        return [Level(c.spent, c.held, c.doubt) if c else Level() for c in counters]
+
+    async def snapshot(self, meter: str, prefix: str, keys: Collection[str]) -> Snapshot | None:
+        if (state := self._meters.get(meter)) is None:
+            return None
+        spent = {key: c.spent for key, c in self._counters.items() if key.startswith(prefix)}
+        return Snapshot(state.generation, dict(state.positions), dict.fromkeys(keys, 0) | spent)
+
+    def _spend(self, increment: Increment) -> None:
+        counter = self._counters[increment.key]
+        counter.spent += increment.amount
+        counter.expires_s = increment.expires_s
+
+    def _hold(self, owner: str, hold_id: str, claim: Claim) -> None:
+        entry, entries = Entry(hold_id, claim.key), self._entries[owner]
+        if claim.amount and entry not in entries:
+            entries[entry] = _Held("held" if claim.forfeits else "place", claim.amount)
+            self._counters[claim.key].held += claim.amount
+            self._counters[claim.key].expires_s = claim.expires_s
+
+    def _release(self, owner: str, entry: Entry, extra: int, now_ms: int) -> None:
+        if (held := self._entries[owner].pop(entry, None)) is None:
+            return
+        if held.kind == "take":
+            self._take(entry.key, extra, held.amount, now_ms)
+        elif (counter := self._counters.get(entry.key)) and held.kind == "doubt":
+            counter.doubt -= held.amount
+        elif counter:
+            counter.held -= held.amount
+
+    def _used(self, key: str, limit: int, now_ms: int) -> int:
+        used, at_ms = self._buckets.get(key, (0, now_ms))
+        return max(0, used - max(0, now_ms - at_ms) * limit)
+
+    def _take(self, key: str, amount: int, limit: int, now_ms: int) -> None:
+        used = max(0, self._used(key, limit, now_ms) + amount * MINUTE_MS)
+        self._buckets[key] = used, max(now_ms, self._buckets.get(key, (0, 0))[1])

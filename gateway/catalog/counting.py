@@ -28,11 +28,12 @@ _CALIBRATE_FROM_TOKENS = 500
 _MAX_LEARNT_PREAMBLE = 2_048
 _MAX_REMEMBERED = 50_000
 
-# Roughly where byte-pair tokenizers cut: short words, digit groups, and any non-ASCII character.
+# Roughly where byte-pair tokenizers cut: short words, digit groups, pairs of Cyrillic
+# letters, and any other character.
 # A word starts with a space or a mark. Letters glued to others are more likely a hash than a word.
 _PIECE = re.compile(
     r"(?<![A-Za-z\d])[A-Z]?[a-z]{1,8}|[A-Z]?[a-z]{4,8}|[a-z]{1,2}|[A-Z]{1,2}"
-    r"|\d{1,3}|[!-/:-@\[-`{-~]{1,2}|\s{2,16}|[^ ]",
+    r"|\d{1,3}|[!-/:-@\[-`{-~]{1,2}|\s{2,16}|[\u0400-\u045f]{2}|[^ ]",
     re.ASCII,
 )
 _NOT_ALPHANUMERIC = bytes(byte for byte in range(256) if not bytes([byte]).isalnum())
@@ -48,10 +49,14 @@ class PromptSize:
     """What is sure to take up the context window."""
     counted: int | None = None
     """The count before any margin, if one was made."""
+    precise: bool = False
+    """Whether it was made with the model's own tokenizer."""
+    allowed: int = 0
+    """The part of `most` that is for input which the body does not show."""
 
     @classmethod
     def exact(cls, tokens: int) -> "PromptSize":
-        return cls(tokens, tokens, tokens, tokens)
+        return cls(tokens, tokens, tokens, tokens, precise=True)
 
 
 @dataclass
@@ -76,13 +81,13 @@ class TokenCounter:
 
     def bound(self, survey: Survey, model: ModelFacts) -> PromptSize:
         """Text never has more tokens than bytes."""
-        most = survey.body_bytes + self._unseen(survey, model)
+        most = survey.body_bytes + self._allowed(survey, survey.media) + self._preamble(model)
         return PromptSize(most, math.ceil(survey.body_bytes / BYTES_PER_TOKEN))
 
-    def guess(self, prompt: Prompt, survey: Survey) -> int:
+    def guess(self, prompt: Prompt) -> int:
         """The likely input, quickly enough to be worked out on the event loop."""
         size = sum(len(text.encode()) for text in (*prompt.certain, *prompt.possible))
-        return math.ceil(size / BYTES_PER_TOKEN) + _besides_text(prompt, survey)
+        return math.ceil(size / BYTES_PER_TOKEN) + _besides_text(prompt)
 
     async def count(
         self, read_prompt: Callable[[], Prompt], survey: Survey, model: ModelFacts
@@ -109,14 +114,17 @@ class TokenCounter:
             self._calibrations.clear()
         return self._calibrations.setdefault(model.target, _Calibration(model.family.token_ratio))
 
-    def _unseen(self, survey: Survey, model: ModelFacts) -> int:
-        allowed, known = self._allowances, self._calibrations.get(model.target)
+    def _preamble(self, model: ModelFacts) -> int:
+        known = self._calibrations.get(model.target)
+        return known.preamble if known else 0
+
+    def _allowed(self, survey: Survey, media: int) -> int:
+        allowed = self._allowances
         return (
-            survey.media * allowed.media
+            media * allowed.media
             + survey.preambles * allowed.preamble
             + survey.provider_tools * allowed.provider_tool
             + survey.stored_context * allowed.stored_context
-            + (known.preamble if known else 0)
         )
 
     def _count(
@@ -126,15 +134,19 @@ class TokenCounter:
         possible = [self._measure(text, encoding) for text in prompt.possible]
         text = sum(tokens for _, tokens in (*certain, *possible))
         ratio = 1.0 if encoding else self._calibration(model).ratio
-        margin = 1.0 if encoding else ESTIMATE_MARGIN
-        visible = math.ceil(text * ratio * margin) + _framing(prompt)
+        # One team's cheap-to-count text must never make the holds of another too small.
+        worst_ratio = 1.0 if encoding else max(ratio, model.family.token_ratio) * ESTIMATE_MARGIN
+        allowed = self._allowed(survey, prompt.media)
+        visible = math.ceil(text * worst_ratio) + _framing(prompt)
         visible += prompt.file_bytes // _FILE_BYTES_PER_TOKEN
         floors = [*(least for least, _ in certain), *prompt.token_arrays]
         return PromptSize(
-            most=min(visible, survey.body_bytes) + self._unseen(survey, model),
-            likely=math.ceil(text * ratio) + _besides_text(prompt, survey),
+            most=min(visible, survey.body_bytes) + allowed + self._preamble(model),
+            likely=math.ceil(text * ratio) + _besides_text(prompt),
             least=max(floors, default=0) if prompt.separate else sum(floors),
             counted=text + _framing(prompt),
+            precise=encoding is not None and not survey.hides_input,
+            allowed=allowed,
         )
 
     def _measure(self, text: str, encoding: "Encoding | None") -> tuple[int, int]:
@@ -166,5 +178,5 @@ def _framing(prompt: Prompt) -> int:
     return frames * _FRAME_TOKENS + sum(prompt.token_arrays)
 
 
-def _besides_text(prompt: Prompt, survey: Survey) -> int:
-    return _framing(prompt) + survey.media * _LIKELY_MEDIA_TOKENS
+def _besides_text(prompt: Prompt) -> int:
+    return _framing(prompt) + prompt.media * _LIKELY_MEDIA_TOKENS

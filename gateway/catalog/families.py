@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from decimal import Decimal
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,14 @@ class Family:
     token_ratio: float = 1.0
     """Its tokens for each one of the estimate, until its replies say better."""
 
+    @property
+    def usual_rates(self) -> dict[str, Decimal]:
+        """Its vendor's cache rates as multiples of input, for a model that the list lacks."""
+        factors = {"input": "1", "cache_read": "0.1", "cache_write": "1.25", "cache_write_1h": "2"}
+        return {k: Decimal(v) for k, v in factors.items()} if self.vendor == "anthropic" else {}
 
+
+_DATED = re.compile(r"-(\d{8}|\d{4}-\d\d-\d\d|latest)$")
 _CL100K, _O200K = "cl100k_base", "o200k_base"
 
 FAMILIES = [
@@ -52,3 +60,8 @@ def family_of(model: str) -> Family:
     """A reseller's `owner/` and a fine-tune's `ft:` do not hide the family."""
     name = model.lower().removeprefix("ft:").rpartition("/")[2]
     return next(family for family in FAMILIES if re.match(family.pattern, name))
+
+
+def undated(model: str) -> str:
+    """`gpt-4o` for `GPT-4o-2024-08-06`."""
+    return _DATED.sub("", model.lower())

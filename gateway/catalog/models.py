@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from datetime import datetime
 from functools import lru_cache
 
-from gateway.catalog.families import Family, family_of
-from gateway.catalog.price_list import PriceList
+from gateway.catalog.families import Family, family_of, undated
+from gateway.catalog.price_list import Listing, PriceList
 from gateway.catalog.pricing import Bill, Item, price, restate
 from gateway.catalog.tariff import Tariff
 from gateway.catalog.usage import Tokens, Usage
@@ -93,11 +93,25 @@ class Catalog:
         # The operator's price for a name stands, whatever the provider has that name point to.
         return asked if asked.tariff.is_configured(at) and not usage.rerouted else other
 
-    def _gather(self, target: Target) -> ModelFacts:
-        entry = self._entries.get(str(target).lower()) or CatalogEntry()
-        family = family_of(target.model)
+    def _listing(self, target: Target) -> Listing | None:
         vendor_id = self._vendor_ids.get(target.provider)
-        listing = self._price_list.find(vendor_id, target.model) if vendor_id else None
+        return self._price_list.find(vendor_id, target.model) if vendor_id else None
+
+    def _entry(self, target: Target, listing: Listing | None) -> CatalogEntry:
+        """A dated name shares its model's entry, unless the list prices the two apart."""
+        if entry := self._entries.get(str(target).lower()):
+            return entry
+        plain = Target(target.provider, undated(target.model))
+        if entry := self._entries.get(str(plain)):
+            theirs = self._listing(plain)
+            if listing is None or theirs is None or listing.id == theirs.id:
+                return entry
+        return CatalogEntry()
+
+    def _gather(self, target: Target) -> ModelFacts:
+        family = family_of(target.model)
+        listing = self._listing(target)
+        entry = self._entry(target, listing)
         listed_window = listing.context_window if listing else None
         prices = entry.prices
         if target.provider not in self._hosted and all(price.since for price in prices):
@@ -105,7 +119,7 @@ class Catalog:
         return ModelFacts(
             target=target,
             family=family,
-            tariff=Tariff(listing, prices),
+            tariff=Tariff(listing, prices, family.usual_rates),
             price_id=listing.id if listing else str(target) if prices else None,
             context_window=entry.context_window or listed_window,
             max_output_tokens=entry.max_output_tokens or family.max_output_tokens,

@@ -39,6 +39,7 @@ class Prompt:
     possible: list[str] = field(default_factory=list)
     """Text that the provider may drop or respell: schemas, tool calls, earlier reasoning."""
     messages: int = 0
+    media: int = 0
     token_arrays: list[int] = field(default_factory=list)
     """The length of each input that came as token ids."""
     file_bytes: int = 0

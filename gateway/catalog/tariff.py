@@ -17,7 +17,11 @@ _WRITTEN = ("output", "reasoning", "output_audio")
 
 
 class Tariff:
-    def __init__(self, listing: Listing | None, prices: Sequence[Price]) -> None:
+    def __init__(
+        self, listing: Listing | None, prices: Sequence[Price], usual: DollarRates
+    ) -> None:
+        """`usual` gives the proportions of a configured price where there is no listing."""
+        self._usual = usual
         self._listing = listing
         self._prices = sorted(prices, key=lambda price: price.since or date.min)
         self._bands = lru_cache(maxsize=8)(self._resolve_bands)
@@ -54,7 +58,7 @@ class Tariff:
         if (price := self._configured(at)) is None:
             return listed(terms, length)
         list_standard = listed(Terms(), 0)
-        standard = _with_cache(_filled(price, list_standard))
+        standard = _with_cache(_filled(price, list_standard or self._usual))
         if price.long_context is None:
             rates = _scaled(standard, listed(Terms(), length), list_standard)
         elif length > price.long_context.above:

@@ -1,17 +1,17 @@
 """`tallygate budget`."""
 
-from datetime import UTC, datetime
 from decimal import Decimal
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gateway.budgets.budget import Amount, Budget, Standing, Unit
+from gateway.budgets.budget import Budget, Standing, Unit
+from gateway.cli import scopes
 from gateway.cli.options import ConfigOption, change, load_settings, parsed, query
-from gateway.cli.output import ListFormat, ListFormatOption, note, print_list, timestamp
+from gateway.cli.output import ListFormat, ListFormatOption, note, print_list
 from gateway.errors import OperatorError
-from gateway.money import NANOS_PER_USD, for_people, usd
-from gateway.periods import Period, window_at
+from gateway.money import NANOS_PER_USD, for_people
+from gateway.periods import Period
 
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncConnection
@@ -22,35 +22,55 @@ app.add_typer(group, name="budget", help="Set, list and remove budgets.")
 
 _MAX_AMOUNT = 10**18
 
-TeamOption = Annotated[str, typer.Option(metavar="NAME", help="Whose budget it is.")]
-
 
 @group.command("set")
 def set_one(
-    team: TeamOption,
-    period: Annotated[Period, typer.Option(case_sensitive=False, help="A calendar period.")],
+    org: scopes.OrgOption = False,
+    team: scopes.TeamOption = None,
+    key: scopes.KeyOption = None,
+    feature: scopes.FeatureOption = None,
+    model: scopes.ModelOption = None,
+    each: scopes.EachOption = None,
+    user: scopes.UserOption = None,
+    run: scopes.RunOption = None,
     dollars: Annotated[str | None, typer.Option("--usd", metavar="X", help="Dollars.")] = None,
     tokens: Annotated[str | None, typer.Option(metavar="N", help="Input plus output.")] = None,
-    soft: Annotated[bool, typer.Option("--soft", help="Warn, and never refuse.")] = False,
+    steps: Annotated[str | None, typer.Option(metavar="N", help="Calls answered.")] = None,
+    period: Annotated[
+        Period | None, typer.Option(case_sensitive=False, help="For a run, total unless given.")
+    ] = None,
+    soft: Annotated[bool, typer.Option("--soft", help="Alert, and never refuse.")] = False,
+    alerts: Annotated[
+        str | None, typer.Option(metavar="PERCENTS", help="Such as 75,100, or none.")
+    ] = None,
+    config: ConfigOption = None,
 ) -> None:
-    """Set a budget. It counts what the team has already spent in the period."""
-    from gateway.access.teams import find_team
+    """Set a budget. It counts what has already been spent in the period."""
     from gateway.budgets.definitions import list_budgets, set_budget
+    from gateway.config.values import parse_thresholds
 
-    if (dollars is None) == (tokens is None):
-        raise typer.BadParameter("Give exactly one of them.", param_hint="--usd or --tokens")
-    unit = Unit.TOKENS if dollars is None else Unit.USD
-    amount = parsed(lambda text: _amount(text, unit), dollars or tokens or "", f"--{unit}")
+    whose = scopes.ScopeOptions(org, team, key, feature, model, each, user, run)
+    whose.check()
+    amounts = {Unit.USD: dollars, Unit.TOKENS: tokens, Unit.STEPS: steps}
+    given = [(unit, text) for unit, text in amounts.items() if text is not None]
+    if len(given) != 1:
+        raise typer.BadParameter("Give exactly one of them.", param_hint="--usd, --tokens, --steps")
+    if period is None and not (run or each is scopes.Each.RUN):
+        raise typer.BadParameter("Choose day, week, month or total.", param_hint="--period")
+    [(unit, text)] = given
+    amount = parsed(lambda text: _amount(text, unit), text, f"--{unit}")
+    thresholds = None if alerts is None else parsed(parse_thresholds, alerts, "--alerts")
 
     async def work(connection: "AsyncConnection") -> tuple[Budget, list[Budget]]:
-        budget = Budget(await find_team(connection, team), period, unit, not soft, amount)
+        scope = await whose.resolve(connection, config)
+        budget = Budget(scope, period or Period.TOTAL, unit, not soft, amount, thresholds)
         await set_budget(connection, budget)
-        return budget, await list_budgets(connection, budget.team)
+        return budget, await list_budgets(connection)
 
-    budget, all_of_team = change(work)
+    budget, all_budgets = change(work)
     note(f"Set a {budget}.")
-    for other in all_of_team:
-        if other != budget:
+    for other in all_budgets:
+        if other.scope == budget.scope and other != budget:
             note(f"The {other} also applies.")
 
 
@@ -60,22 +80,18 @@ def list_all(
     form: ListFormatOption = ListFormat.TABLE,
     config: ConfigOption = None,
 ) -> None:
-    """List the budgets, with what is spent of each."""
+    """List the budgets and what is spent. One for each user or run shows its top spender."""
     from gateway.access.teams import find_team
+    from gateway.accounting.standings import ledger_standings
     from gateway.budgets.definitions import list_budgets
-    from gateway.config.loader import load_timezone
-    from gateway.reports.spend import spend_by_team
+    from gateway.config.loader import load_outline
 
-    zone, now = load_timezone(load_settings(config).config_file), datetime.now(UTC)
+    zone = load_outline(load_settings(config).config_file).timezone
 
     async def work(connection: "AsyncConnection") -> list[Standing]:
-        budgets = await list_budgets(connection, team and await find_team(connection, team))
-        windows = {budget.period: window_at(now, budget.period, zone) for budget in budgets}
-        spend = {period: await spend_by_team(connection, w) for period, w in windows.items()}
-        return [
-            Standing(b, windows[b.period], spend[b.period].get(b.team, Amount()).of(b.unit))
-            for b in budgets
-        ]
+        name = team and await find_team(connection, team)
+        budgets = [b for b in await list_budgets(connection) if name in (None, b.scope.team)]
+        return await ledger_standings(connection, budgets, zone)
 
     records = [_record(standing, form) for standing in query(work)]
     print_list(records, form, "There are no budgets. Set one with `tallygate budget set`.")
@@ -83,7 +99,14 @@ def list_all(
 
 @group.command()
 def remove(
-    team: TeamOption,
+    org: scopes.OrgOption = False,
+    team: scopes.TeamOption = None,
+    key: scopes.KeyOption = None,
+    feature: scopes.FeatureOption = None,
+    model: scopes.ModelOption = None,
+    each: scopes.EachOption = None,
+    user: scopes.UserOption = None,
+    run: scopes.RunOption = None,
     period: Annotated[
         Period | None, typer.Option(case_sensitive=False, help="The one of this period.")
     ] = None,
@@ -93,21 +116,28 @@ def remove(
     hard: Annotated[
         bool | None, typer.Option("--hard/--soft", help="The one of this kind.")
     ] = None,
+    config: ConfigOption = None,
 ) -> None:
-    """Remove one budget. The options need only tell it from the team's others."""
-    from gateway.access.teams import find_team
+    """Remove one budget. Say whose it is as it was set, and more only if there are several."""
     from gateway.budgets.definitions import list_budgets, remove_budget
 
+    whose = scopes.ScopeOptions(org, team, key, feature, model, each, user, run)
+    whose.check()
+
     async def work(connection: "AsyncConnection") -> Budget:
+        scope = await whose.resolve(connection, config)
         found = [
             budget
-            for budget in await list_budgets(connection, await find_team(connection, team))
-            if period in (None, budget.period)
+            for budget in await list_budgets(connection)
+            if budget.scope == scope
+            and period in (None, budget.period)
             and unit in (None, budget.unit)
             and hard in (None, budget.hard)
         ]
         if not found:
-            raise OperatorError("The team has no such budget. `tallygate budget list` shows them.")
+            raise OperatorError(
+                f"There is no such budget for {scope}. See `tallygate budget list`."
+            )
         if len(found) > 1:
             listing = "".join(f"\n  the {budget}" for budget in found)
             raise OperatorError(f"Say which, with --period, --unit, --hard or --soft:{listing}")
@@ -120,7 +150,7 @@ def remove(
 def _amount(text: str, unit: Unit) -> int:
     from gateway.config.values import plain_number
 
-    scale, example = (NANOS_PER_USD, "250 or 12.50") if unit is Unit.USD else (1, "5000000")
+    scale, example = (NANOS_PER_USD, "250 or 12.50") if unit is Unit.USD else (1, "5000")
     try:
         amount = Decimal(str(plain_number(text))) * scale
         if 0 <= amount <= _MAX_AMOUNT and amount == int(amount):
@@ -132,20 +162,16 @@ def _amount(text: str, unit: Unit) -> int:
 
 
 def _record(standing: Standing, form: ListFormat) -> dict[str, object]:
-    budget = standing.budget
-
-    def shown(amount: int) -> object:
-        if budget.unit is Unit.USD:
-            return usd(amount) if form is ListFormat.JSON else for_people(amount)
-        return amount if form is ListFormat.JSON else f"{amount:,}"
-
-    return {
-        "team": budget.team,
-        "period": budget.period,
-        "unit": budget.unit,
-        "kind": "hard" if budget.hard else "soft",
-        "limit": shown(budget.amount),
-        "spent": shown(standing.spent),
-        "left": shown(standing.left),
-        "reopens_at": None if budget.period is Period.TOTAL else timestamp(standing.window.end),
+    budget, record = standing.budget, standing.for_json()
+    top = standing.subject if budget.scope.each and standing.spent else None
+    if form is ListFormat.JSON:
+        return record | {"scope": budget.scope.fixed, "top_spender": top and top.fixed}
+    figures = {"limit": budget.amount, "spent": standing.spent, "left": standing.left}
+    del record["each"]
+    return record | {
+        "scope": f"{budget.scope}{f' (most: {top})' if top else ''}",
+        **{
+            name: for_people(n) if budget.unit is Unit.USD else f"{n:,}"
+            for name, n in figures.items()
+        },
     }

@@ -71,7 +71,7 @@ def revoke(
 
 
 def _expiry(text: str, config: ConfigOption) -> datetime:
-    from gateway.config.loader import load_timezone
+    from gateway.config.loader import load_outline
     from gateway.config.values import parse_day, parse_seconds
     from gateway.periods import days
 
@@ -81,7 +81,7 @@ def _expiry(text: str, config: ConfigOption) -> datetime:
             end = now + timedelta(seconds=parse_seconds(text))
         else:
             last = parse_day(text)
-            end = days(last, last, load_timezone(load_settings(config).config_file)).end
+            end = days(last, last, load_outline(load_settings(config).config_file).timezone).end
     except (ValueError, OverflowError):
         raise ValueError("Give a lifetime such as 12h or 90d, or a date as YYYY-MM-DD.") from None
     if end <= now:

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncConnection
 
     from gateway.config.settings import Settings
+    from gateway.database.connection import Database
 
 _T = TypeVar("_T")
 
@@ -33,6 +34,18 @@ def parsed(parse: Callable[[str], _T], text: str, option: str) -> _T:
         raise typer.BadParameter(str(error), param_hint=option) from None
 
 
+def with_database(work: "Callable[[Database], Awaitable[_T]]") -> _T:
+    import asyncio
+
+    from gateway.database.schema import open_database
+
+    async def run() -> _T:
+        async with open_database(load_settings()) as database:
+            return await work(database)
+
+    return asyncio.run(run())
+
+
 def query(work: "Callable[[AsyncConnection], Awaitable[_T]]") -> _T:
     return _in_database(work, changes=False)
 
@@ -43,16 +56,10 @@ def change(work: "Callable[[AsyncConnection], Awaitable[_T]]") -> _T:
 
 
 def _in_database(work: "Callable[[AsyncConnection], Awaitable[_T]]", changes: bool) -> _T:
-    import asyncio
-
     from gateway.database.directory_changes import changing_directory
-    from gateway.database.schema import open_database
 
-    async def run() -> _T:
-        async with (
-            open_database(load_settings()) as database,
-            changing_directory(database) if changes else database.read() as connection,
-        ):
+    async def run(database: "Database") -> _T:
+        async with changing_directory(database) if changes else database.read() as connection:
             return await work(connection)
 
-    return asyncio.run(run())
+    return with_database(run)

@@ -93,12 +93,12 @@ def export(
 
 
 def _period(first: str | None, last: str | None, config: Path | None) -> tuple[Window, ZoneInfo]:
-    from gateway.config.loader import load_timezone
+    from gateway.config.loader import load_outline
     from gateway.config.values import parse_day
-    from gateway.ledger.ownership import has_stranded_rows
+    from gateway.ledger.folders import any_abandoned
 
     settings = load_settings(config)
-    zone = load_timezone(settings.config_file)
+    zone = load_outline(settings.config_file).timezone
     start, end = window_at(datetime.now(UTC), Period.MONTH, zone)
     if last:
         day = parsed(parse_day, last, "--to")
@@ -108,8 +108,10 @@ def _period(first: str | None, last: str | None, config: Path | None) -> tuple[W
         start = days(day, day, zone).start
     if start >= end:
         raise typer.BadParameter("It is after the last day. Check --to.", param_hint="--from")
-    if has_stranded_rows(settings):
-        note("The gateway did not stop cleanly. Its last rows may be missing until it is started.")
+    if any_abandoned(settings.journal_dir):
+        note(
+            "A gateway did not stop cleanly. Start it, or `tallygate ledger recover` adds its rows."
+        )
     return Window(start, end), zone
 
 
@@ -136,7 +138,9 @@ def _destination(path: Path | None) -> Iterator[BinaryIO]:
 
 def _print_report(result: "Report") -> None:
     if not result.rows:
-        note("No calls were made in this time.")
+        settings = load_settings()
+        where = "this database" if settings.database_url else settings.data_dir
+        note(f"The ledger in {where} has no calls in this time.")
         return
     names = result.by or [""]
     header = ["requests", "input", "cache read", "cache write", "output", "reasoning", "cost"]

@@ -1,6 +1,7 @@
 """`tallygate serve`."""
 
 import logging
+import os
 import shlex
 import signal
 from contextlib import suppress
@@ -9,10 +10,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gateway.cli.options import ConfigOption, load_settings
+from gateway.errors import OperatorError
 
 if TYPE_CHECKING:
     from gateway.config.loader import Config
     from gateway.config.settings import Settings
+    from gateway.proxy.listener import Listener
     from gateway.proxy.server import Server
 
 log = logging.getLogger(__name__)
@@ -42,40 +45,70 @@ def serve(
     port: Annotated[
         int, typer.Option(metavar="N", min=0, max=65535, help="0 picks a free one.")
     ] = 4000,
+    workers: Annotated[
+        int, typer.Option(metavar="N", min=1, max=256, help="Processes. More than one need Redis.")
+    ] = 1,
     config: ConfigOption = None,
+    as_worker: Annotated[str | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Run the gateway."""
     import uvloop
 
     from gateway.config.loader import load_config
+    from gateway.proxy.listener import Listener
+    from gateway.proxy.workers import Workers
 
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    many = workers > 1 or as_worker
+    logging.basicConfig(
+        format=f"%(asctime)s %(levelname)s {'[%(process)d] ' * bool(many)}%(message)s"
+    )
     logging.getLogger("gateway").setLevel(logging.INFO)
     _allow_many_connections()
     settings = load_settings(config)
-    uvloop.run(_serve(settings, load_config(settings.config_file), host, port))
+    if workers > 1 and not settings.redis_url:
+        raise OperatorError(
+            "Several workers need TALLYGATE_REDIS_URL. Without it, each would allow the whole of "
+            "every budget."
+        )
+    if workers > 1:
+        arguments = ["--host", host, *(["--config", str(config)] if config else [])]
+        uvloop.run(Workers(Listener(host, port), arguments).run(workers))
+        return
+    socket_fd, ready_fd = map(int, as_worker.split(",")) if as_worker else (None, None)
+    listener = Listener(host, port, socket_fd)
+    uvloop.run(_serve(settings, load_config(settings.config_file), listener, ready_fd))
 
 
-async def _serve(settings: "Settings", config: "Config", host: str, port: int) -> None:
+async def _serve(
+    settings: "Settings", config: "Config", listener: "Listener", ready_fd: int | None
+) -> None:
+    """`ready_fd` is a worker's pipe to its supervisor."""
     import asyncio
 
     from gateway.proxy.server import serving
 
-    async with serving(settings, config, host, port) as server:
-        stop = asyncio.Event()
+    loop = asyncio.get_running_loop()
+    async with serving(settings, config, listener) as server:
         for number in (signal.SIGINT, signal.SIGTERM):
             # The first signal drains the calls under way, and a second cuts them off.
-            asyncio.get_running_loop().add_signal_handler(
-                number, lambda: (server.hurry if stop.is_set() else stop).set()
+            loop.add_signal_handler(
+                number, lambda: (server.hurry if server.stop.is_set() else server.stop).set()
             )
-        await _welcome(server, config)
+        await _welcome(server, config, listener.url)
         providers = ", ".join(config.providers) or "none"
         log.info("Providers: %s. Ledger: %s", providers, server.database.name)
-        log.info("Listening on %s", server.url)
-        await stop.wait()
+        if ready_fd is None:
+            log.info("Listening on %s", listener.url)
+        else:
+            with suppress(BrokenPipeError):
+                os.write(ready_fd, b"1")
+            loop.add_reader(0, server.stop.set)  # Its input ends when the supervisor dies.
+        await server.stop.wait()
+        if ready_fd is not None:
+            loop.remove_reader(0)
 
 
-async def _welcome(server: "Server", config: "Config") -> None:
+async def _welcome(server: "Server", config: "Config", url: str) -> None:
     """Only on the embedded database, since a production gateway's output is a log."""
     import json
     import shutil
@@ -96,7 +129,7 @@ async def _welcome(server: "Server", config: "Config") -> None:
     model = next(iter(config.aliases), "PROVIDER/MODEL")
     body = json.dumps({"model": model, "temperature": 0, "messages": [question]})
     command = "tallygate" if shutil.which("tallygate") else shlex.quote(sys.argv[0])
-    typer.echo(_WELCOME.format(key=key, url=server.url, body=body, command=command))
+    typer.echo(_WELCOME.format(key=key, url=url, body=body, command=command))
 
 
 def _allow_many_connections() -> None:

@@ -7,6 +7,7 @@ import typer
 from gateway.cli.options import ConfigOption, load_settings
 from gateway.cli.output import note
 from gateway.errors import OperatorError
+from gateway.money import NANOS_PER_USD
 
 app = typer.Typer()
 db = typer.Typer(no_args_is_help=True)
@@ -51,8 +52,13 @@ def check(config: ConfigOption = None) -> None:
         fallback = f", then {', '.join(route.fallback)}" if route.fallback else ""
         typer.echo(f"model {name}: {', '.join(map(str, route.deployments))}{fallback}")
     for target in loaded.targets:
-        if not catalog.facts(target).tariff.rates(datetime.now(UTC), Terms(), 0):
+        rates = catalog.facts(target).tariff.rates(datetime.now(UTC), Terms(), 0)
+        if not rates:
             note(f"Warning: {target} has no price. Add one under `catalog`.")
+        elif "output" not in rates and "embed" not in target.model.lower():
+            note(f"Warning: {target} has no `output` price, so only its embeddings are priced.")
+        elif 0 < rates["input"] < NANOS_PER_USD // 5000:
+            note(f"Warning: {target} is very cheap. Prices are for a million tokens, not for one.")
     source = settings.config_file or "There is no config file. The built-in configuration"
     typer.echo(f"{source} is valid.")
 

@@ -22,6 +22,8 @@ from gateway.config.endpoints import (
 from gateway.errors import OperatorError
 from gateway.text import is_label, suggest
 
+_HOLD_SECRETS = ("providers", "alerts")
+
 
 class Target(NamedTuple):
     """One model at one provider."""
@@ -51,6 +53,8 @@ class Config:
     allowances: schema.Allowances
     timeouts: schema.Timeouts
     limits: schema.Limits
+    redis: schema.RedisOptions
+    alerts: schema.Alerts
     timezone: ZoneInfo
 
     @property
@@ -74,14 +78,15 @@ def load_config(path: Path | None, environment: Mapping[str, str] = os.environ) 
         raise OperatorError(document.complaint(mistake.location, str(mistake))) from None
 
 
-def load_timezone(path: Path | None) -> ZoneInfo:
-    """Whoever only reads reports needs the time zone, and has no provider's key."""
-    if path is None:
-        return ZoneInfo("UTC")
-    document = read_document(path, os.environ)
-    document.data = {k: v for k, v in document.data.items() if plain_key(k) != "providers"}
-    document.unset = [each for each in document.unset if plain_key(each[0][0]) != "providers"]
-    return _validate(document).timezone
+def load_outline(path: Path | None) -> schema.ConfigFile:
+    """The file without its secrets, for commands that call no provider and may not have them."""
+    document = Document(Path()) if path is None else read_document(path, os.environ)
+    for key, value in list(document.data.items()):
+        if plain_key(key) in _HOLD_SECRETS:
+            names = value if plain_key(key) == "providers" and isinstance(value, dict) else ()
+            document.data[key] = dict.fromkeys(names)
+    document.unset = [each for each in document.unset if plain_key(each[0][0]) not in _HOLD_SECRETS]
+    return _validate(document)
 
 
 def _validate(document: Document) -> schema.ConfigFile:
@@ -149,6 +154,8 @@ def _resolve(file: schema.ConfigFile, environment: Mapping[str, str], folder: Pa
         file.allowances,
         file.timeouts,
         file.limits,
+        file.redis,
+        file.alerts,
         file.timezone,
     )
 

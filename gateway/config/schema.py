@@ -19,8 +19,10 @@ from gateway.config.values import (
     PositiveSeconds,
     Seconds,
     Section,
+    WebhookUrl,
     Zone,
     mistake,
+    parse_thresholds,
 )
 from gateway.config.vendors import CapField
 
@@ -131,6 +133,32 @@ class Limits(Section):
     body: Annotated[ByteSize, Field(gt=0)] = 32 * 2**20
 
 
+class RedisOptions(Section):
+    fail_open: bool = False
+    timeout: PositiveSeconds = 1
+    lease: Annotated[Seconds, Field(ge=1)] = 15
+    rebuild_wait: Seconds = 30
+
+
+class Webhook(Section):
+    url: WebhookUrl = Field(repr=False)
+    secret: str = Field(min_length=16, repr=False)
+
+
+class SlackHook(Section):
+    url: WebhookUrl = Field(repr=False)
+
+    @classmethod
+    def expand(cls, shorthand: Any) -> Any:
+        return {"url": shorthand} if isinstance(shorthand, str) else shorthand
+
+
+class Alerts(Section):
+    thresholds: Annotated[tuple[int, ...], BeforeValidator(parse_thresholds)] = (50, 80, 100)
+    webhooks: Annotated[list[Webhook], OneOrMany] = []
+    slack: Annotated[list[SlackHook], OneOrMany] = []
+
+
 def _unless_off(value: Any) -> Any:
     return None if str(value).lower() in ("off", "false", "no") else value
 
@@ -143,4 +171,6 @@ class ConfigFile(Section):
     allowances: Allowances = Field(default_factory=Allowances)
     timeouts: Timeouts = Field(default_factory=Timeouts)
     limits: Limits = Field(default_factory=Limits)
+    redis: RedisOptions = Field(default_factory=RedisOptions)
+    alerts: Alerts = Field(default_factory=Alerts)
     timezone: Zone = ZoneInfo("UTC")

@@ -31,7 +31,7 @@ class Settings(BaseSettings):
 
     @property
     def journal_dir(self) -> Path:
-        return self.data_dir / "journal"
+        return self.data_dir.absolute() / "journal"
 
     @property
     def prices_file(self) -> Path:

@@ -62,8 +62,8 @@ def parse_day(text: object) -> date:
     """Year first, since 01/02/2026 is two different days."""
     found = re.fullmatch(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)", str(text).strip())
     try:
-        if found and 1970 < int(found[1]) < 9000:
-            return date(*map(int, found.groups()))
+        if found:  # The far ends stand for "always", and would overflow in a time zone.
+            return min(max(date(*map(int, found.groups())), date(1970, 1, 2)), date(9998, 1, 1))
     except ValueError:
         pass
     raise ValueError(f"{text!r} is not a date. Write it as YYYY-MM-DD.")
@@ -92,7 +92,18 @@ def _zone(name: object) -> ZoneInfo:
     raise ValueError(f"Unknown time zone {name!r}.{hint}")
 
 
-def _base_url(url: str) -> str:
+def parse_thresholds(given: object) -> tuple[int, ...]:
+    """From a list, from `50, 80%, 100`, or from `none`."""
+    text = " ".join(map(str, given)) if isinstance(given, list) else str(given)
+    words = re.findall(r"[^\s,%]+", text.lower())
+    if words in (["none"], ["off"]):
+        return ()
+    if not all(re.fullmatch(r"[1-9]\d{0,2}", word, re.ASCII) for word in words):
+        raise ValueError("Give whole percentages from 1 to 999, such as 50,80,100, or none.")
+    return tuple(sorted(set(map(int, words))))
+
+
+def _address(url: str) -> str:
     try:
         parts = urlsplit(url)
         usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
@@ -100,12 +111,19 @@ def _base_url(url: str) -> str:
         usable = False
     if not usable or re.search(r"\s", url):
         raise ValueError("This is not an address. Write it like https://host/v1.")
+    return url
+
+
+def _base_url(url: str) -> str:
+    parts = urlsplit(_address(url))
     if parts.username or parts.query or parts.fragment:
         raise ValueError("Leave out the user name and query. Keys go in api_key or headers.")
     return url.rstrip("/")
 
 
 def _header_value(text: str) -> str:
+    if re.fullmatch(r"\$[A-Z][A-Z_]*|os\.environ/\w+", text):
+        raise ValueError('To use an environment variable, write it as "${NAME}".')
     if not (text.isascii() and text.isprintable()):
         raise ValueError("This goes in a header, so it must be one line of plain ASCII.")
     return text
@@ -122,6 +140,7 @@ Dollars = Annotated[Decimal, BeforeValidator(_price), Field(ge=0, le=10**6, deci
 Day = Annotated[date, BeforeValidator(parse_day)]
 Zone = Annotated[ZoneInfo, BeforeValidator(_zone)]
 BaseUrl = Annotated[str, AfterValidator(_base_url)]
+WebhookUrl = Annotated[str, AfterValidator(_address)]
 HeaderValue = Annotated[str, AfterValidator(_header_value)]
 AnyCase = BeforeValidator(lambda word: word.lower() if isinstance(word, str) else word)
 OneOrMany = BeforeValidator(lambda value: value if isinstance(value, list) else [value])

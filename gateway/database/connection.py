@@ -54,21 +54,28 @@ class Database:
     async def read(self) -> AsyncIterator[AsyncConnection]:
         """A connection on which every query sees the same moment."""
         options = {} if self.file else {"isolation_level": "REPEATABLE READ"}
-        async with self._transaction(options) as connection:
+        async with self._connect(options) as connection, connection.begin():
             yield connection
 
     @asynccontextmanager
     async def write(self) -> AsyncIterator[AsyncConnection]:
-        async with self._transaction({"writes": True}) as connection:
+        async with self._connect({"writes": True}) as connection, connection.begin():
             yield connection
 
     @asynccontextmanager
-    async def _transaction(self, options: dict[str, Any]) -> AsyncIterator[AsyncConnection]:
+    async def session(self) -> AsyncIterator[AsyncConnection]:
+        """A connection outside any transaction. It is closed afterwards, and its locks with it."""
+        async with self._connect({"isolation_level": "AUTOCOMMIT"}) as connection:
+            try:
+                yield connection
+            finally:
+                await connection.invalidate()
+
+    @asynccontextmanager
+    async def _connect(self, options: dict[str, Any]) -> AsyncIterator[AsyncConnection]:
         try:
             async with self._engine.connect() as connection:
-                await connection.execution_options(**options)
-                async with connection.begin():
-                    yield connection
+                yield await connection.execution_options(**options)
         except BrokenPipeError:
             raise  # The caller's own output, as under `export | head`.
         except (*_FAULTS, OSError) as error:

@@ -1,4 +1,4 @@
-"""How a change to teams, keys or budgets announces itself to running gateways."""
+"""How a change to teams, keys, budgets or limits announces itself to running gateways."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -7,17 +7,22 @@ import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from gateway.database.connection import Database
-from gateway.database.tables import directory_version
+from gateway.database.tables import installation
 
 
 @asynccontextmanager
 async def changing_directory(database: Database) -> AsyncIterator[AsyncConnection]:
     """Raising the version first also locks it, so these changes happen one at a time."""
     async with database.write() as connection:
-        raised = directory_version.c.version + 1
-        await connection.execute(directory_version.update().values(version=raised))
+        raised = installation.c.version + 1
+        await connection.execute(installation.update().values(version=raised))
         yield connection
 
 
 async def current_version(connection: AsyncConnection) -> int:
-    return int((await connection.execute(sa.select(directory_version.c.version))).scalar_one())
+    return int((await connection.execute(sa.select(installation.c.version))).scalar_one())
+
+
+async def installation_id(connection: AsyncConnection) -> str:
+    """It tells this database from any other."""
+    return str((await connection.execute(sa.select(installation.c.id))).scalar_one())

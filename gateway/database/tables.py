@@ -64,19 +64,61 @@ keys = sa.Table(
     sa.UniqueConstraint("digest", name="api_keys_digest"),
 )
 
+# An empty string in a scope's column means "any".
 budgets = sa.Table(
     "budgets",
     metadata,
-    sa.Column("team", sa.Text, sa.ForeignKey("teams.name", name="budgets_team"), primary_key=True),
-    sa.Column("period", sa.Text, primary_key=True),
-    sa.Column("unit", sa.Text, primary_key=True),
-    sa.Column("hard", sa.Boolean, primary_key=True),
+    sa.Column("id", sa.Text, primary_key=True),
+    *(
+        sa.Column(name, sa.Text, nullable=False)
+        for name in ("team", "key_id", "feature", "provider", "model", "alias", "user", "run")
+    ),
+    *(sa.Column(name, sa.Text, nullable=False) for name in ("each", "period", "unit")),
+    sa.Column("hard", sa.Boolean, nullable=False),
+    sa.Column("amount", sa.BigInteger, nullable=False),
+    sa.Column("thresholds", _JSON),
+)
+
+rate_limits = sa.Table(
+    "rate_limits",
+    metadata,
+    *(sa.Column(name, sa.Text, primary_key=True) for name in ("team", "key_id", "rate")),
     sa.Column("amount", sa.BigInteger, nullable=False),
 )
 
-# One row. It rises with each change to teams, keys or budgets, so that gateways can poll it.
-directory_version = sa.Table(
-    "directory_version", metadata, sa.Column("version", sa.BigInteger, nullable=False)
+# One row. `version` rises with each change to teams, keys, budgets or limits, for gateways to poll.
+installation = sa.Table(
+    "installation",
+    metadata,
+    sa.Column("id", sa.Text, nullable=False),
+    sa.Column("version", sa.BigInteger, nullable=False),
+)
+
+# One row for each start of a gateway process.
+gateways = sa.Table(
+    "gateways",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("host", sa.Text, nullable=False),
+    sa.Column("journal", sa.Text, nullable=False),
+    sa.Column("seen_at", Instant, nullable=False),
+    sa.Column("closed_at", Instant),
+    sa.Column("stored_sequence", sa.BigInteger, nullable=False),
+    sa.Column("audit", _JSON),
+)
+
+# One row for each alert and destination. The primary key is what makes an alert happen once.
+alerts = sa.Table(
+    "alerts",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("destination", sa.Text, primary_key=True),
+    sa.Column("event", _JSON, nullable=False),
+    sa.Column("raised_at", Instant, nullable=False),
+    sa.Column("tries", sa.Integer, nullable=False),
+    sa.Column("due_at", Instant),
+    sa.Column("delivered_at", Instant),
+    sa.Index("alerts_by_due", "due_at"),
 )
 
 # Rows name their team and key with no foreign key: nothing may stop a row from being stored.
@@ -106,6 +148,9 @@ ledger_rows = sa.Table(
     sa.Column("cut_short", sa.Boolean, nullable=False),
     sa.Column("latency_ms", sa.BigInteger),
     sa.Column("ttft_ms", sa.BigInteger),
+    sa.Column("gateway_id", sa.Text, nullable=False),
+    sa.Column("sequence", sa.BigInteger, nullable=False),
+    sa.Index("ledger_rows_by_gateway", "gateway_id", "sequence"),
     sa.Index("ledger_rows_by_time", "started_at", "id"),
     sa.Index("ledger_rows_by_user", "user", "started_at"),
     sa.Index("ledger_rows_by_run", "run", "started_at"),

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import TypeVar
 
 import msgspec
@@ -72,6 +73,11 @@ class Meter(ABC):
         return True
 
     @property
+    def answer_finished(self) -> bool:
+        """Whether nothing but usage and a closing event is still to come."""
+        return self.final
+
+    @property
     def whole(self) -> bool:
         """Whether a stream that stops here has said all that it had to."""
         return self.ended
@@ -120,6 +126,12 @@ class Dialect(ABC):
 
     def error_event(self, error: CallError, request_id: str) -> bytes:
         return write_event(self.error_body(error, request_id))
+
+    @abstractmethod
+    def rate_headers(
+        self, kind: str, limit: int, remaining: int, now: datetime, reset_s: float
+    ) -> dict[str, str]:
+        """`kind` is `requests` or `tokens`, and `reset_s` is when the whole limit is back."""
 
     @abstractmethod
     def overflow(self, tokens: int, window: int) -> CallError:

@@ -1,4 +1,6 @@
-"""Errors in the shape that all of OpenAI's APIs share."""
+"""The errors and headers that all of OpenAI's APIs share."""
+
+from datetime import datetime
 
 from gateway.dialects.base import Dialect
 from gateway.errors import CallError
@@ -19,6 +21,12 @@ class OpenAIDialect(Dialect):
         kind = _TYPES.get(error.status, usual)
         detail = {"message": error.message, "type": kind, "param": error.param, "code": error.code}
         return {"error": detail}
+
+    def rate_headers(
+        self, kind: str, limit: int, remaining: int, now: datetime, reset_s: float
+    ) -> dict[str, str]:
+        values = {"limit": limit, "remaining": remaining, "reset": f"{round(reset_s, 3):g}s"}
+        return {f"x-ratelimit-{name}-{kind}": str(value) for name, value in values.items()}
 
     def overflow(self, tokens: int, window: int) -> CallError:
         name = self.prompt_field

@@ -1,7 +1,5 @@
 """Collects a body's text for counting. Both vendors build messages from the same kind of block."""
 
-from collections.abc import Sequence
-
 import msgspec
 
 from gateway.catalog.prompt import Prompt
@@ -10,14 +8,21 @@ from gateway.dialects.fields import OBJECTS
 
 MEDIA_TYPES = ("image", "image_url", "document", "file", "input_audio", "video_url")
 
+_SETTINGS = (
+    *("messages", "model", "user", "safety_identifier", "metadata", "stream_options"),
+    *("stop", "stop_sequences", "service_tier", "reasoning_effort", "thinking", "logit_bias"),
+)
+
 
 def count_media(body: Body) -> int:
+    """At most this many. A tool's data can look like media, which `read_prompt` tells apart."""
     return sum(body.marks[kind.encode()] for kind in MEDIA_TYPES)
 
 
-def read_prompt(body: Body, other_fields: Sequence[str]) -> Prompt:
-    """The text of `messages`, and of the other fields that the provider shows to the model."""
-    prompt = Prompt(possible=[body.text(name) for name in other_fields if name in body])
+def read_prompt(body: Body, skip: str = "") -> Prompt:
+    """The text of `messages`. Any other field that is no mere setting may reach the model too."""
+    others = [body.text(name) for name in body.names() if name not in (*_SETTINGS, skip)]
+    prompt = Prompt(possible=[text for text in others if text[0] in '"[{'])
     for message in body.require("messages", OBJECTS):
         prompt.messages += 1
         add_content(prompt, message.get("content"))
@@ -38,10 +43,11 @@ def add_content(prompt: Prompt, content: object) -> None:
                 prompt.messages += 1
                 add_content(prompt, result.get("content"))
             case {"type": "image" | "image_url"}:
-                pass  # Its tokens depend on its pixels, and an allowance covers those.
+                prompt.media += 1  # Its tokens depend on its pixels, not on its bytes.
             case {"type": "document", "source": {"type": "text", "data": str(text)}}:
                 prompt.certain.append(text)
             case {"type": kind} if kind in MEDIA_TYPES:
+                prompt.media += 1
                 prompt.file_bytes += len(_json(block))
             case _:
                 prompt.possible.append(_json(block))

@@ -13,21 +13,20 @@ from gateway.ledger.storage import store_rows
 
 class Flusher:
     def __init__(self, journal: Journal, database: Database) -> None:
+        self.stored_sequence = 0
         self._segments = journal.segments
         self._database = database
         self._offset = 0
-
-    @property
-    def caught_up(self) -> bool:
-        return len(self._segments) == 1 and self._offset == self._segments[0].stat().st_size
+        self._turn = asyncio.Lock()
 
     async def flush(self) -> None:
         """Store what has been settled so far."""
-        while len(self._segments) > 1:
+        async with self._turn:
+            while len(self._segments) > 1:
+                await self._flush_oldest()
+                self._segments.popleft().unlink()
+                self._offset = 0
             await self._flush_oldest()
-            self._segments.popleft().unlink()
-            self._offset = 0
-        await self._flush_oldest()
 
     async def _flush_oldest(self) -> None:
         segment = self._segments[0]
@@ -36,5 +35,8 @@ class Flusher:
             records, offset = await asyncio.to_thread(read_batch, segment, self._offset)
             if offset == self._offset:
                 return
-            await store_rows(self._database, (r.row for r in records if r.step == "settle"))
+            if rows := [record.row for record in records if record.step == "settle"]:
+                async with self._database.write() as connection:
+                    await store_rows(connection, rows)
+                self.stored_sequence = rows[-1].sequence
             self._offset = offset

@@ -5,7 +5,10 @@ import errno
 import logging
 import os
 from collections import deque
+from contextlib import suppress
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from gateway.ledger.row import Row
 from gateway.ledger.segments import Record, segment_path, to_line
@@ -19,12 +22,15 @@ class Journal:
     """A new segment repeats the attempts still open, so an old one can go once it is stored."""
 
     def __init__(self, folder: Path, segment_bytes: int = SEGMENT_BYTES) -> None:
-        """`folder` must hold no segments: recover those first."""
+        """`folder` is empty, and is named after the gateway that writes it."""
+        self.gateway_id = folder.name
+        self.sequence = 0
+        """The number of the last row settled."""
         self._folder = folder
         self._segment_bytes = segment_bytes
         self._number = 0
         self._open: dict[str, bytes] = {}
-        self._unwritten: dict[str, Row] = {}
+        self._unwritten: deque[Row] = deque()
         self._unsynced = False
         self._size = 0
         self.failing = False
@@ -34,32 +40,34 @@ class Journal:
         self._file = self._start_segment()
         self.segments.append(segment_path(folder, self._number))
         _sync_folder(folder)
-
-    @property
-    def all_settled(self) -> bool:
-        return not self._open
+        _sync_folder(folder.parent)
 
     def open(self, if_interrupted: Row) -> None:
         """Raises OSError if the attempt cannot be recorded. It must then not be made."""
+        self._write_settled()
         line = to_line(Record("open", if_interrupted))
         self._append(line)
         self._open[if_interrupted.id] = line
 
-    def settle(self, row: Row) -> None:
-        """If the disk is full, an attempt's settlement waits in memory for room."""
-        try:
-            self._append(to_line(Record("settle", row)))
-        except OSError:
-            if row.id in self._open:
-                self._unwritten[row.id] = row
-        else:
-            self._open.pop(row.id, None)
-            self._unwritten.pop(row.id, None)
+    def settle(self, row: Row) -> Row | None:
+        """Returns the row with its number.
+
+        While the disk is full, an attempt's row waits in memory for room, in order. A refusal,
+        of which there can be any number, gets no row.
+        """
+        if self.failing and row.id not in self._open:
+            return None
+        self.sequence += 1
+        self._unwritten.append(
+            row := replace(row, gateway_id=self.gateway_id, sequence=self.sequence)
+        )
+        with suppress(OSError):
+            self._write_settled()
+        return row
 
     async def sync(self) -> None:
         """Make what was written survive a power cut, and start a new segment when one is due."""
-        for row in list(self._unwritten.values()):
-            self.settle(row)
+        self._write_settled()
         if self.failing:
             self._append(b"\n" * 4096)  # Find out whether there is room again.
         if self._size >= self._segment_bytes:
@@ -70,6 +78,11 @@ class Journal:
 
     def close(self) -> None:
         os.close(self._file)
+
+    def _write_settled(self) -> None:
+        while self._unwritten:
+            self._append(to_line(Record("settle", self._unwritten[0])))
+            self._open.pop(self._unwritten.popleft().id, None)
 
     async def _rotate(self) -> None:
         old, self._file = self._file, self._start_segment()

@@ -20,15 +20,26 @@ QUARTER_S = 900
 DAY_S = 86_400
 
 
+Buckets = dict[tuple[int, int, tuple[str, ...]], list[int]]
+"""ROLLUP_SUMS by span, start and dimensions."""
+
+
+def tally(buckets: Buckets, at_s: int, dimensions: tuple[str, ...], sums: list[int]) -> None:
+    for span_s in (QUARTER_S, DAY_S):
+        key = span_s, at_s - at_s % span_s, dimensions
+        so_far = buckets.get(key)
+        buckets[key] = [a + b for a, b in zip(so_far, sums, strict=True)] if so_far else sums
+
+
 async def add_to_rollups(connection: AsyncConnection, rows: Iterable[Row]) -> None:
-    buckets: dict[tuple[int, int, tuple[str, ...]], list[int]] = {}
+    buckets: Buckets = {}
     for row in rows:
-        at_s, sums = int(row.started_at.timestamp()), _sums(row)
         dimensions = tuple(getattr(row, name) for name in ROLLUP_DIMENSIONS)
-        for span_s in (QUARTER_S, DAY_S):
-            key = span_s, at_s - at_s % span_s, dimensions
-            so_far = buckets.get(key)
-            buckets[key] = [a + b for a, b in zip(so_far, sums, strict=True)] if so_far else sums
+        tally(buckets, int(row.started_at.timestamp()), dimensions, _sums(row))
+    await add_buckets(connection, buckets)
+
+
+async def add_buckets(connection: AsyncConnection, buckets: Buckets) -> None:
     if not buckets:
         return
     insert = upsert(connection, rollups)

@@ -53,3 +53,7 @@ class Row(msgspec.Struct, frozen=True, kw_only=True):
     """The answer ran into a cap that the gateway set or lowered."""
     latency_ms: int | None = None
     ttft_ms: int | None = None
+
+    gateway_id: str = ""
+    sequence: int = 0
+    """Its place among the rows that its gateway settled, from 1."""

@@ -2,7 +2,6 @@
 
 import logging
 import zlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -60,13 +59,6 @@ def read_batch(segment: Path, offset: int) -> tuple[list[Record], int]:
     return records, offset
 
 
-def read_batches(segment: Path) -> Iterator[list[Record]]:
-    records, offset = read_batch(segment, 0)
-    while records:
-        yield records
-        records, offset = read_batch(segment, offset)
-
-
 def _parse(line: bytes, segment: Path) -> Record | None:
     checksum, _, data = line.strip().partition(b" ")
     try:
@@ -75,7 +67,7 @@ def _parse(line: bytes, segment: Path) -> Record | None:
     except msgspec.DecodeError:
         pass
     if line.strip():
-        kept = segment.with_name("damaged-records")
+        kept = segment.parent.with_name("damaged-records")
         log.error("A record in %s is damaged. It is kept in %s.", segment, kept)
         with kept.open("ab") as file:
             file.write(line)

@@ -19,6 +19,7 @@ _OUT_OF_FUNDS = re.compile(
 )
 _ACCOUNT_ID = re.compile(rb',\s*"user_id"\s*:\s*"[^"]*"|"user_id"\s*:\s*"[^"]*"\s*,?')
 _ABOUT_THE_CAP = re.compile(r"max[_ ](completion[_ ]|new[_ ]|output[_ ])?tokens|context length")
+_SUM_PAST = re.compile(r"(\d+) \+ \d+ > (\d+)", re.ASCII)  # Input + cap > window.
 _NAMED_LIMIT = re.compile(
     r"(?:at most|less than or equal to|<=|\d >|\[1,) `?(\d+)\b(?: - (\d+))?", re.ASCII
 )
@@ -67,7 +68,11 @@ def lower_cap(error: ProviderError, cap: int) -> int | None:
     wording = (error.content or b"").decode(errors="replace").replace("\\u003e", ">")
     if error.status not in (400, 422) or not _ABOUT_THE_CAP.search(wording.lower()):
         return None
-    named = (int(limit[:12]) - int(less[:12] or 0) for limit, less in _NAMED_LIMIT.findall(wording))
+    limits = [
+        *((w, used) for used, w in _SUM_PAST.findall(wording)),
+        *_NAMED_LIMIT.findall(wording),
+    ]
+    named = (int(limit[:12]) - int(less[:12] or 0) for limit, less in limits)
     return next((limit for limit in named if 0 < limit < cap), cap // 4) or None
 
 

@@ -10,6 +10,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from gateway.access.keys import Key
+from gateway.budgets.scope import Facts, facts_of
 from gateway.catalog.prompt import Prompt
 from gateway.config.loader import Config, Target
 from gateway.dialects.base import Dialect, Request
@@ -33,6 +34,8 @@ class Call:
     run: str
     tags: dict[str, str]
     attempts: int = 0
+    paced: bool = False
+    """Whether it has been counted as a request by the rate limits."""
 
     @property
     def team(self) -> str:
@@ -41,6 +44,12 @@ class Call:
     @cached_property
     def prompt(self) -> Prompt:
         return self.request.dialect.prompt(self.request.body)
+
+    def facts(self, target: Target) -> Facts:
+        """What decides which budgets apply to an attempt at `target`."""
+        who = {"team": self.team, "key_id": self.key.id, "user": self.user, "run": self.run}
+        what = {"feature": self.feature, "requested_model": self.request.model}
+        return facts_of(who | what | target._asdict())
 
     def next_row(self, status: Status, target: Target | None, started_at: datetime) -> Row:
         """The ledger row of the next attempt, with no usage yet."""

@@ -1,6 +1,7 @@
 """The client's side of a call: a reply that commits late, and stays alive once it has."""
 
 import asyncio
+import math
 import secrets
 import time
 from collections.abc import Iterator
@@ -32,7 +33,8 @@ class Client:
         """What the reply will say besides its id. They can change until it is committed."""
         self.response: web.StreamResponse | None = None
         self.gone = False
-        self.cancels_on_hangup = True
+        self.linger_s = 0.0
+        """How long the work goes on after a hang-up."""
         self._http = http
         self._dialect = dialect
         self._writing = False
@@ -92,11 +94,11 @@ class Client:
     @contextmanager
     def outlived(self) -> Iterator[None]:
         """Inside this block the work goes on even if the client hangs up."""
-        self.cancels_on_hangup = False
+        self.linger_s = math.inf
         try:
             yield
         finally:
-            self.cancels_on_hangup = True
+            self.linger_s = 0
 
     async def _beat(self, timeouts: Timeouts) -> None:
         commit_at = time.monotonic() + timeouts.commit

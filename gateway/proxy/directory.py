@@ -1,15 +1,17 @@
-"""The keys and budgets in force, kept in memory so that a call never waits for the database."""
+"""The keys, budgets and limits in force, kept in memory so that no call waits for them."""
 
 import asyncio
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 
 from gateway.access.keys import PREFIX, Key, digest_of, list_keys
 from gateway.access.roles import Role
-from gateway.budgets.budget import Budget
-from gateway.budgets.definitions import list_budgets
+from gateway.budgets.budget import Budget, in_force
+from gateway.budgets.definitions import list_budgets, list_rate_limits
+from gateway.budgets.rate_limit import RateLimit
+from gateway.budgets.scope import Facts, ScopeIndex
+from gateway.chores import Chore
 from gateway.database.connection import Database
 from gateway.database.directory_changes import current_version
 from gateway.errors import CallError
@@ -22,7 +24,9 @@ class Directory:
         self._database = database
         self._version = -1
         self._keys: dict[str, Key] = {}
-        self._budgets: dict[str, list[Budget]] = {}
+        self.budgets: ScopeIndex[Budget] = ScopeIndex()
+        self.limits: ScopeIndex[RateLimit] = ScopeIndex()
+        self.chore = Chore("Reading keys and budgets", self.refresh, REFRESH_EVERY_S)
         self._next_refresh = asyncio.Event()
 
     async def refresh(self) -> None:
@@ -32,19 +36,22 @@ class Directory:
                 if (version := await current_version(connection)) == self._version:
                     return
                 keys, budgets = await list_keys(connection), await list_budgets(connection)
+                limits = await list_rate_limits(connection)
             self._version = version
             self._keys = {key.digest: key for key in keys}
-            self._budgets = defaultdict(list)
-            for budget in budgets:
-                self._budgets[budget.team].append(budget)
+            self.budgets, self.limits = ScopeIndex(budgets), ScopeIndex(limits)
         finally:
             refreshed.set()
 
-    def budgets_of(self, team: str) -> Sequence[Budget]:
-        return self._budgets.get(team, ())
+    def budgets_for(self, facts: Facts) -> list[Budget]:
+        return in_force(self.budgets.matching(facts))
 
-    async def authenticate(self, headers: Mapping[str, str]) -> Key:
-        """The caller's key, which may call models."""
+    def limits_for(self, facts: Facts) -> list[RateLimit]:
+        return self.limits.matching(facts)
+
+    async def authenticate(
+        self, headers: Mapping[str, str], roles: Sequence[Role] = (Role.MEMBER,)
+    ) -> Key:
         digests = [digest_of(secret) for secret in _offered(headers)]
         if digests and not any(digest in self._keys for digest in digests):
             # It may have been made a moment ago. Waiting costs the database nothing.
@@ -57,8 +64,8 @@ class Directory:
             raise CallError(401, "invalid_api_key", f"{problem} {fix}")
         if (state := key.state(datetime.now(UTC))) != "active":
             raise CallError(401, f"key_{state}", f"This key is {state}. Ask for a new one.")
-        if key.role is not Role.MEMBER:
-            message = f"A key with the role {key.role} cannot call models. Use a member's key."
+        if key.role not in roles:
+            message = f"A key with the role {key.role} cannot do this. Use a member's key."
             raise CallError(403, "role_denied", message)
         return key
 

@@ -1,6 +1,7 @@
 """The calls under way. Each has a task of its own, which a hang-up or a shutdown can end."""
 
 import asyncio
+import math
 from collections.abc import Coroutine
 from typing import Any
 
@@ -26,8 +27,8 @@ class InFlight:
             await asyncio.wait([task])
         except asyncio.CancelledError:
             client.gone = True
-            if client.cancels_on_hangup:
-                task.cancel()
+            if client.linger_s < math.inf:
+                asyncio.get_running_loop().call_later(client.linger_s, task.cancel)
             raise
         if task.cancelled():
             return False

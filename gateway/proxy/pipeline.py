@@ -16,7 +16,6 @@ from gateway.proxy.attempt import Attempt
 from gateway.proxy.call import Call, read_call
 from gateway.proxy.client import Client
 from gateway.proxy.services import Services
-from gateway.proxy.standing import remaining_headers
 
 
 async def answer(services: Services, dialect: Dialect, http: web.Request, client: Client) -> None:
@@ -71,6 +70,6 @@ def _refusable(
         yield
     except CallError as error:
         row = call.next_row("refused", target, datetime.now(UTC))
-        services.journal.settle(replace(row, error=error.code))
-        client.headers = remaining_headers(services, call.team)
+        services.books.accountant.settle(replace(row, error=error.code))
+        client.headers = {}
         raise

@@ -24,10 +24,14 @@ class Quote:
         survey = request.survey
         self._model = model.target.model
         self._answers = request.answers
-        # A call that asks for a cheaper tier may be served at the standard one.
-        choices = [model.tariff.rates(now, t, input_tokens) for t in {Terms(), survey.terms}]
+        # It may be served at the standard tier whatever it asks, and be shorter than its bound.
+        choices = [
+            model.tariff.rates(now, terms, length)
+            for terms in {Terms(), survey.terms}
+            for length in (0, input_tokens)
+        ]
         self._rates = rates = {name: max(c.get(name, 0) for c in choices) for name in choices[0]}
-        self.priced = bool(rates)
+        self.priced = "output" in rates or (bool(rates) and not request.answers)
 
         reading = _dearest(
             rates,
@@ -53,7 +57,8 @@ class Quote:
         return price([Item(self._model, self.tokens(cap), self._rates)])
 
     def amount(self, cap: int) -> Amount:
-        return Amount(self.bill(cap).cost_nanos or 0, self._counts["input"] + cap * self._answers)
+        tokens = self._counts["input"] + cap * self._answers
+        return Amount(self.bill(cap).cost_nanos or 0, tokens, steps=1)
 
 
 def _dearest(rates: Rates, plain: str, **possible: bool) -> str:

@@ -1,38 +1,70 @@
-"""The wording of each refusal that a budget can cause."""
+"""The wording of each refusal that a budget or a rate limit can cause."""
 
 import json
+import math
 
-from gateway.budgets.budget import Budget, Standing
+from gateway.accounting.hold import Hold
+from gateway.budgets.budget import Amount, Budget, Standing
 from gateway.config.loader import Target
+from gateway.dialects.base import Dialect
 from gateway.errors import CallError
 from gateway.periods import Period
+from gateway.proxy.limit_headers import budget_headers, rate_headers
+
+MAX_RETRY_AFTER_S = 60
+"""Anthropic's SDK sleeps for as long as it is told to, and Claude Code gives up past this."""
 
 _FINAL = {"x-should-retry": "false"}
+_SOON = {"retry-after": "1"}
 
 
-def budget_exceeded(standing: Standing, needed: int) -> CallError:
-    budget, show = standing.budget, standing.budget.unit.show
+def budget_exceeded(hold: Hold, standing: Standing, needed: int, allowed: int) -> CallError:
+    """`allowed` is the tokens that were held for input that the request does not show."""
+    show, total = standing.budget.unit.show, standing.budget.period is Period.TOTAL
+    unseen = f", with {allowed:,} tokens allowed for its media and tools" if allowed else ""
     reopens = f"It reopens at {standing.window.end:%Y-%m-%dT%H:%M:%SZ}."
     message = (
-        f"The {budget} cannot cover this call: {show(standing.spent)} spent, "
-        f"{show(standing.left)} left, and the call needs room for {show(needed)}. "
-        f"{'It does not reopen until it is raised.' if budget.period is Period.TOTAL else reopens}"
+        f"The {standing} cannot cover this call: {show(standing.spent)} spent, "
+        f"{show(standing.left)} left, and the call needs room for {show(needed)}{unseen}. "
+        f"{'It does not reopen until it is raised.' if total else reopens}"
     )
-    return CallError(402, "budget_exceeded", message, headers=_FINAL)
+    return CallError(402, "budget_exceeded", message, headers=_FINAL | budget_headers(hold))
 
 
-def budget_busy(standing: Standing) -> CallError:
+def budget_busy(hold: Hold, amount: Amount) -> CallError:
+    hard = [each for each in hold.standings if each.budget.hard]
+    standing = min(hard, key=lambda each: each.left - each.held - amount.of(each.budget.unit))
     message = (
         f"Calls in flight hold {standing.budget.unit.show(standing.held)} of the "
-        f"{standing.budget}, which leaves too little for this one. Try again shortly."
+        f"{standing}, which leaves too little for this one. Try again shortly."
     )
-    return CallError(429, "budget_busy", message, headers={"retry-after": "1"})
+    return CallError(429, "budget_busy", message, headers=_SOON | budget_headers(hold))
+
+
+def rate_limited(hold: Hold, dialect: Dialect) -> CallError:
+    pace = max(hold.paces, key=lambda each: each.wait_s)
+    wait_s = min(pace.wait_s, MAX_RETRY_AFTER_S)
+    retry = {"retry-after": str(math.ceil(wait_s)), "retry-after-ms": str(math.ceil(wait_s * 1000))}
+    message = f"The {pace.limit} is reached. Try again in {math.ceil(wait_s)} s."
+    headers = retry | rate_headers(hold, dialect, granted=False)
+    return CallError(429, "rate_limit_exceeded", message, headers=headers)
 
 
 def model_unpriced(target: Target, budget: Budget) -> CallError:
-    line = f"{json.dumps(str(target))}: {{prices: [{{input: 1.00, output: 4.00}}]}}"
+    rates = "input: 1.00, output: 4.00, cache_read: 0.10"
     message = (
         f"{target} has no price, so it cannot be called under the {budget}. The operator can add "
-        f"its dollars per million tokens under `catalog:` in tallygate.yaml, like this: {line}"
+        "its dollars per million tokens under `catalog:` in tallygate.yaml, like this: "
+        f"{json.dumps(str(target))}: {{prices: [{{{rates}}}]}}"
     )
     return CallError(403, "model_unpriced", message, headers=_FINAL)
+
+
+def store_down() -> CallError:
+    message = "The gateway cannot reach its budget counters, so it cannot admit this call just now."
+    return CallError(503, "budgets_unavailable", message, headers=_SOON)
+
+
+def rebuilding() -> CallError:
+    message = "The gateway is rebuilding its budget counters from the ledger. Try again shortly."
+    return CallError(503, "budgets_unavailable", message, headers=_SOON)

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from gateway.dialects.base import Meter
@@ -13,11 +13,15 @@ from gateway.proxy.client import Client
 
 MAX_EVENT_BYTES = 32 * 2**20
 _WAIT_FOR_CLOSE_S = 0.25
+_WAIT_FOR_USAGE_S = 2
 
 
 class Relay:
-    def __init__(self, client: Client, meter: Meter, before_last_byte: Callable[[], None]) -> None:
+    def __init__(
+        self, client: Client, meter: Meter, before_last_byte: Callable[[], Awaitable[None]]
+    ) -> None:
         self.first_event_at: float | None = None
+        self._delivered = False
         self._client = client
         self._meter = meter
         self._before_last_byte = before_last_byte
@@ -27,15 +31,20 @@ class Relay:
         if reply.streamed and stream_wanted:
             await self._stream(reply)
         else:
-            await self._whole(reply)
+            await self._whole(reply, stream_wanted)
 
-    async def _whole(self, reply: Reply) -> None:
+    @property
+    def abandoned(self) -> bool:
+        """Whether the client left before it had the whole answer."""
+        return self._client.gone and not self._delivered
+
+    async def _whole(self, reply: Reply, stream_wanted: bool) -> None:
         content = await reply.read_all()
         if not self._meter.read_reply(content):
             raise bad_reply("a reply that is not the JSON of this API")
-        if self._client.committed:
+        if stream_wanted:
             raise bad_reply("a whole reply where a stream was asked for")
-        self._before_last_byte()
+        await self._before_last_byte()
         self._client.reply(reply.redact(content) if self._meter.failed else content)
 
     async def _stream(self, reply: Reply) -> None:
@@ -47,13 +56,17 @@ class Relay:
                 break
             if splitter.pending_bytes > MAX_EVENT_BYTES:
                 raise bad_reply(f"an event of more than {MAX_EVENT_BYTES // 2**20} MB")
+            if meter.answer_finished and not self._client.gone:
+                # Many clients hang up at the finish reason, a moment before the usage comes.
+                self._delivered = True
+                self._client.linger_s = max(self._client.linger_s, _WAIT_FOR_USAGE_S)
             if shown:
                 await self._client.send(shown)
         else:
             shown = self._last_words(splitter.rest(), reply)
         if meter.failed and not meter.ended:
             shown += await self._after_error(splitter, reply)
-        self._before_last_byte()
+        await self._before_last_byte()
         await self._client.send(shown)
         await self._client.end_stream()
         # A connection can serve another call only if its body was read to the end.

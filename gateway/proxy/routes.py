@@ -17,6 +17,7 @@ from gateway.proxy.client import Client, new_request_id
 from gateway.proxy.model_list import list_models, show_model
 from gateway.proxy.pipeline import answer
 from gateway.proxy.services import Services
+from gateway.proxy.usage import show_usage
 from gateway.text import as_label, suggest
 
 log = logging.getLogger(__name__)
@@ -93,15 +94,24 @@ async def _no_route(_: Services, http: web.Request, client: Client) -> None:
 
 
 def _readiness(services: Services) -> web.Response:
-    """Without its database a gateway still serves: keys are in memory, and rows can wait."""
-    database_failing = any(chore.failing for chore in services.database_chores)
-    ready = not (services.journal.failing or services.calls.draining)
-    state = {
-        "status": "ready" if ready else "draining" if services.calls.draining else "not ready",
-        "journal": "failing" if services.journal.failing else "ok",
+    """A store that is down is down for every replica, and some calls do not need it.
+
+    So it makes a gateway `degraded`, and does not take them all out of service together.
+    """
+    books = services.books
+    database_failing = books.database_failing or services.directory.chore.failing
+    parts = {
+        "journal": "failing" if books.journal.failing else "ok",
         "database": "failing" if database_failing else "ok",
+        "counters": books.counters,
     }
-    return _status(state, 200 if ready else 503)
+    if services.calls.draining or books.journal.failing:
+        return _status(
+            {"status": "draining" if services.calls.draining else "not ready", **parts}, 503
+        )
+    return _status(
+        {"status": "ready" if set(parts.values()) == {"ok"} else "degraded", **parts}, 200
+    )
 
 
 def _status(state: dict[str, str], status: int) -> web.Response:
@@ -116,4 +126,5 @@ _ROUTES: dict[str, tuple[str, Route, Dialect | None]] = {
     "/v1/messages": _model_call(MESSAGES),
     "/v1/messages/count_tokens": ("POST", _count_tokens, MESSAGES),
     "/v1/models": ("GET", list_models, None),
+    "/v1/usage": ("GET", show_usage, None),
 }

@@ -1,14 +1,14 @@
 """The long-lived parts that every call uses."""
 
-from dataclasses import dataclass
+import asyncio
+from dataclasses import dataclass, field
 
-from gateway.budgets.memory import MemoryStore
+from gateway.accounting.books import Books
 from gateway.catalog.counting import TokenCounter
 from gateway.catalog.models import Catalog
 from gateway.config.loader import Config
-from gateway.ledger.journal import Journal
+from gateway.database.connection import Database
 from gateway.providers.base import Provider
-from gateway.proxy.chores import Chore
 from gateway.proxy.directory import Directory
 from gateway.proxy.in_flight import InFlight
 from gateway.proxy.routing import Router
@@ -17,12 +17,13 @@ from gateway.proxy.routing import Router
 @dataclass(frozen=True)
 class Services:
     config: Config
+    database: Database
     directory: Directory
+    books: Books
     router: Router
     providers: dict[str, Provider]
     catalog: Catalog
     counter: TokenCounter
-    store: MemoryStore
-    journal: Journal
-    calls: InFlight
-    database_chores: list[Chore]
+    calls: InFlight = field(default_factory=InFlight)
+    usage_readers: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(2))
+    """Teams that read their usage must not take the connections that the ledger needs."""

@@ -1,7 +1,7 @@
 """Spend over a time, grouped by who and what it was for."""
 
 import re
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import astuple, dataclass
 from datetime import UTC, datetime, tzinfo
 from typing import Any
@@ -9,7 +9,6 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncConnection
 
-from gateway.budgets.budget import Amount
 from gateway.database.tables import ROLLUP_DIMENSIONS, ROLLUP_SUMS, ledger_rows, rollups
 from gateway.ledger.rollups import QUARTER_S, covering
 from gateway.periods import Period, Window, window_at
@@ -71,27 +70,23 @@ def parse_groupings(text: str) -> list[str]:
 
 
 async def report(
-    connection: AsyncConnection, by: Sequence[str], window: Window, zone: tzinfo
+    connection: AsyncConnection,
+    by: Sequence[str],
+    window: Window,
+    zone: tzinfo,
+    only: Mapping[str, str] | None = None,
 ) -> Report:
     """In order of time where grouped by it, and then the dearest first."""
     time = next((name for name in by if name in _TIMES), None)
     fields = [name for name in by if name != time]
     rows = []
     async for label, part in _parts(connection, time, window, zone):
-        groups = await _grouped(connection, fields, part)
+        groups = await grouped(connection, fields, part, only)
         groups.sort(key=lambda group: (-group[1].cost_nanos, -group[1].requests, group[0]))
         for values, totals in groups:
             named = dict(zip(fields, values, strict=True))
             rows.append((tuple(named.get(name, label) for name in by), totals))
     return Report(by, rows, sum((totals for _, totals in rows), Totals()))
-
-
-async def spend_by_team(connection: AsyncConnection, window: Window) -> dict[str, Amount]:
-    """What counts against budgets: dollars, and all input plus all output."""
-    return {
-        team: Amount(totals.cost_nanos, totals.input_tokens + totals.output_tokens)
-        for (team,), totals in await _grouped(connection, ["team"], window)
-    }
 
 
 async def _parts(
@@ -113,12 +108,20 @@ async def _parts(
         start = whole.end
 
 
-async def _grouped(
-    connection: AsyncConnection, fields: Sequence[str], window: Window
+async def grouped(
+    connection: AsyncConnection,
+    fields: Sequence[str],
+    window: Window,
+    only: Mapping[str, str] | None = None,
+    rows_where: sa.ColumnElement[bool] | None = None,
 ) -> list[tuple[tuple[str, ...], Totals]]:
-    """From the rollups, unless a field is one that only rows have."""
-    rolled_up = all(name in ROLLUP_DIMENSIONS for name in fields)
-    source = (_from_rollups if rolled_up else _from_rows)(fields, window).subquery()
+    """From the rollups, unless the grouping or a condition needs what only rows have."""
+    only = only or {}
+    if rows_where is None and all(name in ROLLUP_DIMENSIONS for name in (*fields, *only)):
+        query = _from_rollups(fields, window).where(*(rollups.c[n] == v for n, v in only.items()))
+    else:
+        query = _from_rows(fields, window).where(*(ledger_rows.c[n] == v for n, v in only.items()))
+    source = (query if rows_where is None else query.where(rows_where)).subquery()
     groups = list(source.c)[: len(fields)]
     sums = [sa.func.sum(source.c[name]) for name in ROLLUP_SUMS]
     rows = await connection.execute(sa.select(*groups, *sums).group_by(*groups))
@@ -139,6 +142,14 @@ def _from_rows(fields: Sequence[str], window: Window) -> sa.Select[Any]:
         sa.func.coalesce(row.tags[name[4:]].as_string(), "") if ":" in name else row[name]
         for name in fields
     ]
+    return sa.select(
+        *(group.label(f"group_{index}") for index, group in enumerate(groups)), *summed_columns()
+    ).where(row.started_at >= window.start, row.started_at < window.end)
+
+
+def summed_columns() -> list[sa.ColumnElement[Any]]:
+    """What one row adds to each of ROLLUP_SUMS."""
+    row = ledger_rows.c
     derived = {
         "requests": sa.case((row.kind == "usage", 1), else_=0),
         "cost_nanos": sa.func.coalesce(row.cost_nanos, 0),
@@ -146,7 +157,4 @@ def _from_rows(fields: Sequence[str], window: Window) -> sa.Select[Any]:
         "estimated_requests": sa.case((row.estimated, 1), else_=0),
         "cut_short_requests": sa.case((row.cut_short, 1), else_=0),
     }
-    return sa.select(
-        *(group.label(f"group_{index}") for index, group in enumerate(groups)),
-        *(derived[name].label(name) if name in derived else row[name] for name in ROLLUP_SUMS),
-    ).where(row.started_at >= window.start, row.started_at < window.end)
+    return [derived[name].label(name) if name in derived else row[name] for name in ROLLUP_SUMS]

@@ -129,6 +129,8 @@ class FakeProvider:
         if request.method == "GET":
             return web.json_response({"data": [{"id": "listed-model"}]})
         words, body = ["Hi", " there"], seen.body
+        if body["model"] == "rejected":
+            return web.json_response({"error": {"message": "No such model"}}, status=404)
         if request.path.endswith("/count_tokens"):
             return web.json_response({"input_tokens": 10})
         if request.path.endswith("/embeddings"):

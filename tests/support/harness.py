@@ -1,8 +1,10 @@
 """A real gateway on a loopback port, and the ways in which a team and an operator use it."""
 
 import asyncio
+import copy
 import io
 import json
+import os
 import re
 import signal
 import sys
@@ -20,7 +22,9 @@ import yaml
 from gateway.access.keys import create_key
 from gateway.access.teams import create_team
 from gateway.budgets.budget import Budget, Unit
-from gateway.budgets.definitions import set_budget
+from gateway.budgets.definitions import set_budget, set_rate_limit
+from gateway.budgets.rate_limit import Rate, RateLimit
+from gateway.budgets.scope import Scope
 from gateway.config.loader import load_config
 from gateway.config.settings import Settings
 from gateway.database.connection import Database
@@ -29,6 +33,7 @@ from gateway.database.schema import upgrade
 from gateway.money import to_nanos
 from gateway.periods import ALL_TIME, Period
 from gateway.proxy.directory import REFRESH_EVERY_S
+from gateway.proxy.listener import Listener
 from gateway.proxy.server import serving
 from gateway.reports.export import export_jsonl
 
@@ -91,7 +96,9 @@ class Harness:
             },
             "catalog": {"openai/m": priced(1, 10), "anthropic/m": priced(1, 10)},
         }
-        self.key = self.database = self.process = None
+        self.key = self.database = self.process = self.url = None
+        self.data_dir = Settings().data_dir
+        self._replicas = []
         self.log = Path("gateway.log").absolute()
         self._running = AsyncExitStack()
 
@@ -101,7 +108,8 @@ class Harness:
 
     async def __aexit__(self, *_):
         await self.http.close()
-        await self.stop(signal.SIGKILL)
+        for gateway in (*self._replicas, self):
+            await gateway.stop(signal.SIGKILL)
         if self.database:
             await self.database.close()
 
@@ -120,27 +128,60 @@ class Harness:
     async def start(self, **sections):
         """In this process."""
         await self.prepare(**sections)
-        config = load_config(Settings().config_file)
-        server = await self._running.enter_async_context(
-            serving(Settings(), config, "127.0.0.1", 0)
-        )
+        settings, listener = Settings(data_dir=self.data_dir), Listener("127.0.0.1", 0)
+        config = load_config(settings.config_file)
+        server = await self._running.enter_async_context(serving(settings, config, listener))
         server.hurry.set()
-        self.url = server.url
+        self.url = listener.url
 
-    async def spawn(self, **sections):
+    async def spawn(self, *arguments, **sections):
         """As `tallygate serve`, in a process of its own."""
         await self.prepare(**sections)
         with self.log.open("w") as log:
             self.process = await asyncio.create_subprocess_exec(
-                sys.executable, "-m", "gateway", "serve", "--port", "0", stdout=log, stderr=log
+                *(sys.executable, "-m", "gateway", "serve", "--port", "0", *arguments),
+                stdout=log,
+                stderr=log,
+                env=os.environ | {"TALLYGATE_DATA_DIR": str(self.data_dir)},
             )
-        self.url = (await until(lambda: re.search(r"Listening on (\S+)", self.log.read_text())))[1]
+
+        def listening():
+            assert self.process.returncode is None, self.log.read_text()
+            return re.search(r"Listening on (\S+)", self.log.read_text())
+
+        self.url = (await until(listening, 60))[1]
 
     async def stop(self, how=signal.SIGTERM):
         await self._running.aclose()
         if self.process and self.process.returncode is None:
             self.process.send_signal(how)
             await self.process.wait()
+
+    async def replica(self):
+        """Another gateway on the same database and config, with a disk of its own. Not started."""
+        await self.prepare()
+        other = copy.copy(self)
+        other.process, other._running = None, AsyncExitStack()
+        other.data_dir = self.data_dir.with_name(f"replica-{len(self._replicas)}")
+        other.log = other.data_dir.with_suffix(".log")
+        self._replicas.append(other)
+        return other
+
+    @property
+    def segments(self):
+        return sorted(self.data_dir.glob("journal/*/*.journal"))
+
+    async def settled(self):
+        """Wait until a change to keys, budgets or limits is in force."""
+        await asyncio.sleep(2.5 * REFRESH_EVERY_S)
+        if self.url:
+            await self.until_ready("counters", "ok")
+
+    async def until_ready(self, part, state):
+        async def reached():
+            return (await self.get("/readyz")).json[part] == state
+
+        await until(reached)
 
     async def change(self, work, *arguments, **options):
         async with changing_directory(self.database) as connection:
@@ -149,10 +190,19 @@ class Harness:
     async def new_key(self, team=None, **options):
         return (await self.change(create_key, team or self.team, **options))[1]
 
-    async def budget(self, usd=None, tokens=None, period="month", hard=True):
-        unit, amount = (Unit.TOKENS, tokens) if usd is None else (Unit.USD, to_nanos(Decimal(usd)))
-        await self.change(set_budget, Budget(self.team, Period(period), unit, hard, amount))
-        await asyncio.sleep(3 * REFRESH_EVERY_S)
+    async def budget(self, period="month", hard=True, thresholds=None, **amount_and_scope):
+        """Such as `usd="1", each="user"`. It is the team's, unless `team` says otherwise."""
+        [unit] = [unit for unit in Unit if unit in amount_and_scope]
+        amount = amount_and_scope.pop(unit)
+        amount = to_nanos(Decimal(amount)) if unit is Unit.USD else amount
+        scope = Scope(**{"team": self.team} | amount_and_scope)
+        await self.change(set_budget, Budget(scope, Period(period), unit, hard, amount, thresholds))
+        await self.settled()
+
+    async def limit(self, rate, amount, **scope):
+        limit = RateLimit(Scope(**{"team": self.team} | scope), Rate(rate), amount)
+        await self.change(set_rate_limit, limit)
+        await self.settled()
 
     def open(self, path, body, headers=None, method="POST"):
         """The response, for use in `async with`, before its body is read."""

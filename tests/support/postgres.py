@@ -44,8 +44,8 @@ class Server:
         options = f"-p {self.port} -h 127.0.0.1 -k {self._folder} -c fsync=off"
         self._run("pg_ctl", "start", "-D", "data", "-w", "-l", "log", "-o", options)
 
-    def stop(self):
-        self._run("pg_ctl", "stop", "-D", "data", "-w", "-m", "fast")
+    def stop(self, mode="fast"):
+        self._run("pg_ctl", "stop", "-D", "data", "-w", "-m", mode)
 
     async def new_database(self):
         name, address = f"test_{uuid.uuid4().hex}", f"postgres://tallygate@127.0.0.1:{self.port}"

@@ -4,6 +4,7 @@ import uuid
 from datetime import UTC, datetime
 
 from gateway.ledger.row import Row
+from gateway.ledger.storage import store_rows
 
 
 def make_row(**fields):
@@ -23,3 +24,8 @@ def make_row(**fields):
         "status": "ok",
     }
     return Row(**usual | fields)
+
+
+async def store(database, rows):
+    async with database.write() as connection:
+        await store_rows(connection, rows)

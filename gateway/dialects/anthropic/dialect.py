@@ -1,6 +1,8 @@
 """Reads a Messages request, passes it on with its model and cap set, and words errors."""
 
+import math
 from collections.abc import Mapping
+from datetime import datetime, timedelta
 from typing import Annotated, Any
 
 import msgspec
@@ -75,7 +77,7 @@ class Messages(ConversationDialect):
         )
 
     def prompt(self, body: Body) -> Prompt:
-        prompt = read_prompt(body, ["tools", "output_config", "output_format"])
+        prompt = read_prompt(body, skip="system")
         add_content(prompt, body.get("system", _SYSTEM))
         return prompt
 
@@ -98,6 +100,13 @@ class Messages(ConversationDialect):
 
     def error_event(self, error: CallError, request_id: str) -> bytes:
         return write_event(self.error_body(error, request_id), "error")
+
+    def rate_headers(
+        self, kind: str, limit: int, remaining: int, now: datetime, reset_s: float
+    ) -> dict[str, str]:
+        reset = f"{now + timedelta(seconds=math.ceil(reset_s)):%Y-%m-%dT%H:%M:%SZ}"
+        values = {"limit": limit, "remaining": remaining, "reset": reset}
+        return {f"anthropic-ratelimit-{kind}-{name}": str(value) for name, value in values.items()}
 
     def overflow(self, tokens: int, window: int) -> CallError:
         message = f"prompt is too long: {tokens} tokens > {window} maximum"

@@ -52,7 +52,7 @@ class Chat(OpenAIDialect, ConversationDialect):
         )
 
     def prompt(self, body: Body) -> Prompt:
-        return read_prompt(body, ["tools", "functions", "response_format", "prediction"])
+        return read_prompt(body)
 
     def pass_through(
         self, request: Request, model: str, cap: int | None, vendor: Vendor

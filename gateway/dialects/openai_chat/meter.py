@@ -111,9 +111,13 @@ class ChatMeter(Meter):
         return self._show_usage or not only_usage
 
     @property
+    def answer_finished(self) -> bool:
+        return self._unfinished <= 0
+
+    @property
     def whole(self) -> bool:
         """Some servers leave out `[DONE]`. A finished answer with its usage lacks nothing."""
-        return self.ended or (self.final and self._unfinished <= 0)
+        return self.ended or (self.final and self.answer_finished)
 
     def _read(self, reply: _Reply) -> bool:
         """Returns whether it holds usage and nothing else."""

@@ -22,6 +22,7 @@ TEXTS = {
     "json": json.dumps([{"id": n * 7919, "ok": n % 2 == 0, "tags": ["a"]} for n in range(300)]),
     "base64": base64.b64encode(random.Random(0).randbytes(6000)).decode(),
     "german": "Die Geschwindigkeitsbegrenzung gilt auch für größere Fahrzeuge. " * 100,
+    "russian": "Сегодня хорошая погода, и мы пойдём гулять в большой парк. " * 100,
     "chinese": "今天的天气很好。我们一起去公园散步吧。" * 100,
     "rules": ("=" * 80 + "\n\n\n" + " " * 40) * 100,
     "one long word": "a" * 50_000,
@@ -62,3 +63,11 @@ async def test_an_estimate_rises_at_once_to_what_was_reported_and_falls_slowly(c
     lowered = await count(TEXTS["prose"])
     assert raised.likely == 2 * first.counted
     assert 1.8 * first.counted < lowered.likely < raised.likely
+
+
+async def test_text_that_is_overestimated_never_lowers_a_hold(count):
+    first = await count(TEXTS["prose"])
+    for _ in range(50):
+        await count(TEXTS["chinese"], reported=500)
+    after = await count(TEXTS["prose"])
+    assert (after.likely < first.likely, after.most) == (True, first.most)

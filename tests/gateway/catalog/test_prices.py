@@ -95,6 +95,18 @@ def test_a_name_that_points_to_another_model_is_priced_as_that_unless_the_config
     assert cost(catalog_with("{openai/auto: {prices: {input: 1}}}"), "openai/auto", **answer) == "1"
 
 
+def test_a_dated_name_has_its_models_configured_price_unless_the_list_tells_them_apart():
+    catalog = catalog_with("{openai/gpt-4o: {prices: {input: 1}}}")
+    assert cost(catalog, "openai/gpt-4o-2024-08-06", input=10**6) == "1"
+    assert cost(catalog, "openai/gpt-4o-2024-05-13", input=10**6) == "5"
+
+
+def test_a_claude_model_that_the_list_lacks_has_the_usual_cache_rates():
+    catalog = catalog_with("{anthropic/claude-new-9: {prices: {input: 5, output: 25}}}")
+    cached = {"input": 200_000, "cache_read": 100_000, "cache_write": 100_000}
+    assert cost(catalog, "anthropic/claude-new-9", **cached) == "0.675"
+
+
 def test_a_compatible_vendor_is_priced_by_its_address_and_a_local_model_is_free():
     catalog = catalog_with()
     assert Decimal(cost(catalog, "fast/gpt-oss-120b", input=10**6)) > 0

@@ -15,8 +15,7 @@ from pathlib import Path
 import pytest
 
 from gateway.config.settings import Settings
-from gateway.ledger.storage import store_rows
-from tests.support.rows import make_row
+from tests.support.rows import make_row, store
 
 
 def test_teams_and_keys(database, tallygate):
@@ -41,7 +40,7 @@ def test_teams_and_keys(database, tallygate):
 
 async def test_budgets(database, tallygate):
     tallygate("team", "create", "support")
-    await store_rows(database, [make_row(cost_nanos=2_500_000_000, input_tokens=40)])
+    await store(database, [make_row(cost_nanos=2_500_000_000, input_tokens=40)])
     monthly = ("budget", "set", "--team", "support", "--period", "month")
     tallygate(*monthly, "--usd", "5")
     tallygate(*monthly, "--usd", "$1,000.10")
@@ -57,6 +56,42 @@ async def test_budgets(database, tallygate):
     assert listed() == [("soft", "8", "5.5"), ("hard", 100, 60)]
 
 
+async def test_each_scope_is_set_listed_and_removed(database, tallygate):
+    Path("tallygate.yaml").write_text("providers: {ollama: }\nmodels: {smart: ollama/m}")
+    tallygate("team", "create", "support")
+    tallygate("key", "create", "--team", "support", "--name", "ci")
+    key_id = tallygate.json("key", "list")[0]["id"]
+    await store(database, [make_row(user=name, run=name, key_id=key_id) for name in "abb"])
+    scopes = {
+        "--org": ({}, 3),
+        "--key ci": ({"team": "support", "key_id": key_id}, 3),
+        "--feature faq": ({"feature": "faq"}, 0),
+        "--model OpenAI/M-2026-01-01": ({"provider": "openai", "model": "m"}, 3),
+        "--model Smart": ({"alias": "smart"}, 0),
+        "--team support --each user": ({"team": "support"}, 2),
+        "--team support --user a": ({"team": "support", "user": "a"}, 1),
+    }
+    for options in scopes:
+        tallygate("budget", "set", *options.split(), "--steps", "9", "--period", "day")
+    listed = [(each["scope"], each["spent"]) for each in tallygate.json("budget", "list")]
+    assert sorted(map(repr, listed)) == sorted(map(repr, scopes.values()))
+    assert (
+        "each user of team 'support' (most: team 'support', user 'b')"
+        in tallygate("budget", "list").stdout
+    )
+    tallygate("budget", "remove", "--team", "support", "--each", "user")
+    assert len(tallygate.json("budget", "list")) == len(scopes) - 1
+
+
+def test_rate_limits(database, tallygate):
+    tallygate("team", "create", "support")
+    tallygate("limit", "set", "--team", "support", "--rpm", "60", "--in-flight", "4")
+    tallygate("limit", "set", "--team", "support", "--rpm", "90", "--tpm", "1000")
+    tallygate("limit", "remove", "--team", "support", "--rate", "tokens")
+    listed = [(each["rate"], each["limit"]) for each in tallygate.json("limit", "list")]
+    assert listed == [("in_flight", 4), ("requests", 90)]
+
+
 @pytest.mark.parametrize(
     ("command", "words"),
     [
@@ -67,6 +102,11 @@ async def test_budgets(database, tallygate):
         ("budget set --team a --period day --usd 1,5", "is no amount"),
         ("budget set --team a --period day --usd NaN", "is no amount"),
         ("budget set --team a --period day --tokens 1.5", "is no amount"),
+        ("budget set --period day --usd 1", "Say whose"),
+        ("budget set --org --team a --period day --usd 1", "no room for --team"),
+        ("budget set --team a --usd 1", "Choose day"),
+        ("budget set --each run --steps 5 --alerts half", "whole percentages"),
+        ("limit set --team a", "at least one"),
         ("report --by taem", "Did you mean 'team'"),
         ("report --from 01/02/2026", "YYYY-MM-DD"),
         ("export --from 2026-02-02 --to 2026-02-01", "after the last day"),
@@ -83,7 +123,7 @@ async def test_a_report_in_each_format(database, tallygate):
         make_row(cost_nanos=None, input_tokens=5, feature="new"),
         make_row(cost_nanos=10**9, started_at=datetime(2020, 1, 1, tzinfo=UTC)),
     ]
-    await store_rows(database, rows)
+    await store(database, rows)
 
     report = tallygate.json("report", "--by", "team,feature")
     assert [(row["feature"], row["cost_usd"]) for row in report["rows"]] == [
@@ -105,7 +145,7 @@ async def test_an_export_covers_both_its_days_in_the_configured_zone(database, t
     Path("tallygate.yaml").write_text("timezone: Asia/Tokyo")
     times = ["01-31T14:59:59", "01-31T15:00:00", "02-02T14:59:59", "02-02T15:00:00"]
     moments = [datetime.fromisoformat(f"2026-{time}Z") for time in times]
-    await store_rows(database, [make_row(started_at=at) for at in moments for _ in range(600)])
+    await store(database, [make_row(started_at=at) for at in moments for _ in range(600)])
     tallygate("export", "--from", "2026-02-01", "--to", "2026-02-02", "--output", "out.jsonl")
     rows = [json.loads(line) for line in Path("out.jsonl").read_text().splitlines()]
     assert [row["started_at"] for row in rows] == [

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from gateway.config.loader import Target, load_config, load_timezone
+from gateway.config.loader import Target, load_config, load_outline
 from gateway.errors import OperatorError
 
 ENVIRONMENT = {"OPENAI_API_KEY": "sk-openai", "ANTHROPIC_API_KEY": "sk-ant", "GROQ_API_KEY": "gsk"}
@@ -108,6 +108,7 @@ def test_the_local_model_can_be_another():
         ("OPENAI_API_KEY", "UNSET", 2, "variable UNSET is not set"),
         ('"${OPENAI_API_KEY}"', "${OPENAI_API_KEY}", 2, "put quotes around"),
         ('"${OPENAI_API_KEY}"', '"sk-\\nsecret"', 2, "one line of plain ASCII"),
+        ('"${OPENAI_API_KEY}"', "$OPENAI_API_KEY", 2, 'write it as "${NAME}"'),
         ("openai-compatible", "openai-compatble", 3, "Did you mean 'openai-compatible'?"),
         ("kind: openai-compatible, ", "", 3, "needs a `kind`"),
         (', base_url: "http://localhost:8000/v1"', "", 3, "Add the server's `base_url`"),
@@ -163,4 +164,4 @@ def test_a_file_that_cannot_be_used_says_why(content, words):
 
 def test_reading_the_time_zone_needs_no_providers_key():
     Path("tallygate.yaml").write_text(FULL)
-    assert str(load_timezone(Path("tallygate.yaml"))) == "Europe/Berlin"
+    assert str(load_outline(Path("tallygate.yaml")).timezone) == "Europe/Berlin"

@@ -12,15 +12,15 @@ from gateway.database.tables import ledger_rows
 from gateway.errors import OperatorError
 from gateway.ledger.flusher import Flusher
 from gateway.ledger.journal import Journal
-from gateway.ledger.storage import recover
+from gateway.ledger.recovery import recover
 from gateway.periods import ALL_TIME
-from gateway.reports.spend import spend_by_team
+from gateway.reports.spend import grouped
 from tests.support.rows import make_row
 
 
 @pytest.fixture
 def folder():
-    (path := Path("journal")).mkdir()
+    (path := Path("journal/gw_1")).mkdir(parents=True)
     return path
 
 
@@ -28,8 +28,8 @@ async def stored(database):
     """Each row's status by its id, having checked that the rollups agree with the rows."""
     async with database.read() as connection:
         rows = (await connection.execute(sa.select(ledger_rows))).all()
-        rolled_up = (await spend_by_team(connection, ALL_TIME))["support"].nanos
-    assert rolled_up == sum(row.cost_nanos for row in rows)
+        [(_, rolled_up)] = await grouped(connection, [], ALL_TIME)
+    assert rolled_up.cost_nanos == sum(row.cost_nanos for row in rows)
     return {row.id: row.status for row in rows}
 
 
@@ -52,11 +52,11 @@ async def test_a_crash_at_any_point_leaves_each_attempt_one_row(database, folder
     journal.close()
     assert not (folder / "000000000001.v1.journal").exists()
 
-    shutil.copytree(folder, "again")  # As if recovery itself were cut short and repeated.
+    shutil.copytree(folder, "again/gw_1")  # As if recovery itself were cut short and repeated.
     await recover(database, folder)
-    assert await recover(database, Path("again")) == 0
+    assert await recover(database, Path("again/gw_1")) == 0
     assert await stored(database) == expected
-    assert list(folder.iterdir()) == []
+    assert not folder.exists()
 
 
 async def test_a_torn_or_damaged_record_costs_only_itself(database, folder):
@@ -72,7 +72,7 @@ async def test_a_torn_or_damaged_record_costs_only_itself(database, folder):
     await recover(database, folder)
     statuses = await stored(database)
     assert [statuses[row.id] for row in rows] == ["interrupted", "ok", "interrupted"]
-    assert b'"cost_nanos":9' in (folder / "damaged-records").read_bytes()
+    assert b'"cost_nanos":9' in (folder.parent / "damaged-records").read_bytes()
 
 
 async def test_a_version_1_journal_opens_whole(database, folder):
@@ -80,7 +80,8 @@ async def test_a_version_1_journal_opens_whole(database, folder):
     assert await recover(database, folder) == 2
     assert sorted((await stored(database)).values()) == ["interrupted", "ok"]
     async with database.read() as connection:
-        assert (await spend_by_team(connection, ALL_TIME))["support"] == (16_750_000 + 41_000, 4400)
+        [(_, totals)] = await grouped(connection, [], ALL_TIME)
+    assert (totals.cost_nanos, totals.input_tokens) == (16_750_000 + 41_000, 3510)
 
 
 async def test_a_journal_from_a_newer_version_is_left_alone(database, folder):

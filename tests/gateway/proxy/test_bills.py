@@ -184,7 +184,7 @@ async def test_a_providers_own_fallback_is_priced_by_model(gateway, provider, de
     }
     usage = answer | {"iterations": [declined, answer | {"type": "fallback_message"}]}
     row = await message_row(gateway, provider, usage, priced(1, 10), model="claude-opus-4-8")
-    assert (row["model"], row["cost_usd"]) == ("claude-opus-4-8", cost)
+    assert (row["charges"][0]["model"], row["cost_usd"]) == ("claude-opus-4-8", cost)
 
 
 @pytest.mark.parametrize(

@@ -15,11 +15,12 @@ import tiktoken
 from aiohttp import web
 
 from gateway.access.teams import create_team
-from gateway.ledger.storage import store_rows
 from gateway.periods import Period, window_at
 from tests.support.fake_provider import FOREVER, chat_reply, chat_usage, chunk, stream
-from tests.support.harness import CHAT, HELLO, priced, total_cost, until
-from tests.support.rows import make_row
+from tests.support.harness import CHAT, EMBEDDINGS, HELLO, priced, total_cost, until
+from tests.support.rows import make_row, store
+
+pytestmark = pytest.mark.usefixtures("either_store")
 
 LEFT = "x-tallygate-budget-remaining-usd"
 
@@ -131,7 +132,7 @@ async def test_a_budget_counts_only_this_period_and_reopens_with_no_process_runn
     await gateway.prepare(timezone="Asia/Kathmandu")
     start = window_at(datetime.now(UTC), Period(period), ZoneInfo("Asia/Kathmandu")).start
     before = make_row(started_at=start - timedelta(microseconds=1), cost_nanos=50 * 10**9)
-    await store_rows(gateway.database, [before, make_row(started_at=start, cost_nanos=10**9)])
+    await store(gateway.database, [before, make_row(started_at=start, cost_nanos=10**9)])
     await gateway.start()
     assert LEFT not in (await gateway.chat()).headers
 
@@ -180,13 +181,14 @@ async def test_a_spent_budget_says_which_and_when_and_no_sdk_retries(gateway, pr
     await gateway.rows(2)
 
 
-async def test_a_soft_budget_warns_once_and_changes_nothing(gateway, provider, caplog):
+async def test_a_soft_budget_warns_and_changes_nothing(gateway, provider, caplog):
     await gateway.start()
     await gateway.budget(tokens=20, hard=False)
     answers = [await gateway.chat(max_tokens=500) for _ in range(3)]
     assert [a.headers["x-tallygate-budget-remaining-tokens"] for a in answers] == ["8", "0", "0"]
     assert [seen.cap for seen in provider.seen] == [500] * 3
-    assert caplog.text.count("soft budget of 20 tokens a month for team 'support' is passed") == 1
+    warning = "soft budget of 20 tokens a month for team 'support' has reached 100%"
+    await until(lambda: warning in caplog.text)
 
 
 async def test_holds_in_the_way_delay_a_call_or_refuse_it_but_never_shorten_it(gateway, provider):
@@ -275,3 +277,37 @@ async def test_a_bill_past_the_hold_is_charged_in_full_and_widens_the_next_hold(
     assert (first["cost_usd"], second["cost_usd"]) == ("0.0016", "0.0016")
     assert Decimal(first["overrun_usd"]) > Decimal("0.001")
     assert second["overrun_usd"] == "0"
+
+
+async def test_text_in_a_field_that_the_gateway_does_not_know_is_held(gateway):
+    await gateway.start()
+    await gateway.budget(usd="0.01")
+    answer = await gateway.chat(max_tokens=16, documents=[{"text": "word " * 25_000}])
+    assert answer.error == (402, "budget_exceeded")
+
+
+async def test_tool_data_that_looks_like_media_is_not_held_as_media(gateway):
+    await gateway.start()
+    await gateway.budget(tokens=50_000)
+    listing = {"type": "tool_use", "id": "1", "name": "ls", "input": {"a": [{"type": "file"}] * 5}}
+    assert (await gateway.message(messages=[{"role": "user", "content": [listing]}])).status == 200
+    refused = await gateway.message(messages=[{"role": "user", "content": [IMAGE] * 5}])
+    assert "with 100,000 tokens allowed for its media and tools" in refused.message
+
+
+async def test_a_price_with_no_output_rate_covers_only_embeddings(gateway):
+    await gateway.start(catalog={"openai/m": {"prices": {"input": 2}}})
+    await gateway.budget(usd="1")
+    assert (await gateway.chat()).error == (403, "model_unpriced")
+    assert (await gateway.post(EMBEDDINGS, {"model": "openai/m", "input": "Hi"})).status == 200
+
+
+async def test_a_prompt_that_may_be_short_of_a_cheaper_band_is_held_at_the_dearer(
+    gateway, provider
+):
+    uses_its_whole_cap(provider, input_tokens=900, delay_s=0)
+    cheaper = {"above": 1000, "input": 0.1, "output": 1}
+    await gateway.start(catalog={"openai/m": priced(1, 10, long_context=cheaper)})
+    await gateway.budget(usd="1")
+    await gateway.chat(messages=[{"role": "user", "content": "word " * 890}], max_tokens=1000)
+    assert (await gateway.row())["overrun_usd"] == "0"

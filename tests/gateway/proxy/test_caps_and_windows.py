@@ -83,6 +83,7 @@ async def test_messages_with_no_cap_gets_the_default(gateway, provider):
         ("max_tokens is too large: 4096. This model supports at most 2048 completion tokens", 2048),
         ("'max_tokens' is too large. Maximum context length is 4000 (4096 > 4000 - 20)", 3980),
         ("Invalid max_tokens value, the valid range of max_tokens is [1, 3000]", 3000),
+        ("input length and `max_tokens` exceed context limit: 197000 + 4096 > 200000", 3000),
         ("max_tokens is too large", 1024),
     ],
 )
@@ -144,6 +145,12 @@ async def test_the_default_cap_stays_within_the_room_in_the_window(gateway, prov
     await gateway.start(catalog={"openai/m": {"context_window": 4000}})
     await gateway.chat(messages=says("word " * 1000))
     assert 2500 < provider.seen[0].cap <= 3000
+
+
+async def test_an_estimate_that_leaves_no_room_does_not_ruin_the_answer(gateway, provider):
+    await gateway.start(catalog={"openai/m": {"context_window": 32_768}})
+    await gateway.chat(messages=says("Καλημέρα " * 5000))  # The estimate is a token a letter.
+    assert provider.seen[0].cap == 4096
 
 
 async def test_an_embeddings_window_is_for_each_input(gateway):

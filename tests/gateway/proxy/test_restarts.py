@@ -11,8 +11,6 @@ from decimal import Decimal
 import aiohttp
 import pytest
 
-from gateway.config.settings import Settings
-from gateway.ledger.segments import list_segments
 from tests.support.fake_provider import FOREVER, chat_events, chat_usage, chunk
 from tests.support.harness import CHAT, HELLO, total_cost, until
 
@@ -31,7 +29,7 @@ async def test_100_finished_calls_and_5_streams_are_105_rows(
     if how == signal.SIGTERM:
         assert gateway.process.returncode == 0
         assert b'"shutting_down"' in await streams[0].read()
-        assert list_segments(Settings().journal_dir) == []
+        assert gateway.segments == []
     assert "Traceback" not in gateway.log.read_text()
 
     await gateway.start()
@@ -44,7 +42,7 @@ async def test_100_finished_calls_and_5_streams_are_105_rows(
 
 
 async def test_after_kills_under_load_every_attempt_has_exactly_one_row(
-    either_database, gateway, provider
+    either_database, either_store, gateway, provider
 ):
     answered, sent = set(), iter(range(10**6))
 
@@ -99,28 +97,12 @@ async def test_a_report_says_when_rows_may_be_stranded_in_the_journal(gateway, t
     assert "did not stop cleanly" in tallygate("report").stderr
 
 
-async def test_a_second_gateway_on_the_same_folder_is_refused(gateway, tallygate):
+async def test_without_redis_a_second_gateway_is_refused(either_database, gateway, tallygate):
     await gateway.start()
     refusal = tallygate("serve", "--port", "0", status=1).stderr
     assert "Another gateway is using" in refusal and "budget" in refusal
     assert (await gateway.chat()).status == 200
-
-
-async def test_calls_go_on_while_the_database_is_down_and_their_rows_follow(on_postgres, gateway):
-    async def database_is(state):
-        return (await gateway.get("/readyz")).json["database"] == state
-
-    await gateway.start()
-    assert (await gateway.get("/healthz")).status == 200
-    await gateway.database.close()
-    await asyncio.to_thread(on_postgres.stop)
-    try:
-        assert {(await gateway.chat()).status for _ in range(20)} == {200}
-        assert await until(lambda: database_is("failing"))
-    finally:
-        await asyncio.to_thread(on_postgres.start)
-    await gateway.rows(20)
-    assert await until(lambda: database_is("ok"))
+    assert "need TALLYGATE_REDIS_URL" in tallygate("serve", "--workers", "2", status=1).stderr
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="It limits another process's file size.")
@@ -133,7 +115,7 @@ async def test_a_call_that_cannot_be_journalled_is_not_made(on_postgres, gateway
 
     await gateway.spawn()
     await gateway.chat()
-    [segment] = list_segments(Settings().journal_dir)
+    [segment] = gateway.segments
     limit_files(segment.stat().st_size * 7 // 4)  # Room to open an attempt, but not to settle it.
     assert (await gateway.chat()).status == 200
     assert (await gateway.chat()).error == (503, "journal_unavailable")

@@ -7,11 +7,11 @@ import openai
 import pytest
 from aiohttp import web
 
-from gateway.config.settings import Settings
-from gateway.ledger.segments import list_segments, read_batch
+from gateway.ledger.segments import read_batch
 from tests.support.fake_provider import (
     FOREVER,
     chat_events,
+    chat_reply,
     chat_usage,
     chunk,
     event,
@@ -93,6 +93,23 @@ async def test_a_hang_up_on_an_unstreamed_call_cancels_it_too(gateway, provider)
     assert await until(lambda: provider.seen[0].hung_up)
     row = await gateway.row()
     assert (row["status"], row["estimated"], row["input_tokens"]) == ("cancelled", True, 12)
+
+
+async def test_a_client_that_leaves_at_the_finish_reason_is_charged_as_reported(gateway, provider):
+    await gateway.start()
+    *answer, usage, done = chat_events(["Hi"], chat_usage(10, 6000))
+    provider.streams(*answer, 0.3, usage, done)
+    async with gateway.open(CHAT, CHAT_ASK) as response:
+        await response.content.readuntil(b'"stop"')
+    row = await gateway.row()
+    assert (row["status"], row["estimated"], row["output_tokens"]) == ("ok", False, 6000)
+
+
+async def test_a_whole_reply_to_a_request_for_a_stream_is_a_502_and_is_charged(gateway, provider):
+    await gateway.start()
+    provider.replies(chat_reply(chat_usage(10, 2)))
+    assert (await gateway.chat(stream=True)).error == (502, "provider_bad_reply")
+    assert (await gateway.row())["cost_usd"] == "0.00003"
 
 
 async def test_a_provider_that_bills_on_regardless_is_read_to_its_end(gateway, provider):
@@ -215,7 +232,7 @@ async def test_the_settlement_is_in_the_journal_before_the_last_event_arrives(ga
     provider.streams(*EVENTS[CHAT], FOREVER)
     async with gateway.open(CHAT, CHAT_ASK) as response:
         await response.content.readuntil(b"[DONE]")
-        records, _ = read_batch(list_segments(Settings().journal_dir)[0], 0)
+        records, _ = read_batch(gateway.segments[0], 0)
     assert [(record.step, record.row.status) for record in records] == [
         ("open", "interrupted"),
         ("settle", "ok"),

@@ -7,10 +7,9 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from gateway.ledger.storage import store_rows
 from gateway.periods import days
 from gateway.reports.spend import report
-from tests.support.rows import make_row
+from tests.support.rows import make_row, store
 
 
 def random_rows():
@@ -40,8 +39,8 @@ def value_of(row, name, zone):
 @pytest.mark.parametrize("zone", ["UTC", "Asia/Kathmandu", "America/New_York"])
 async def test_a_report_equals_the_sums_of_its_rows(database, zone):
     rows, zone = random_rows(), ZoneInfo(zone)
-    await store_rows(database, rows[:900])
-    await store_rows(database, rows[600:])
+    await store(database, rows[:900])
+    await store(database, rows[600:])
     groupings = [[], ["team", "feature"], ["day", "team"], ["week"], ["user", "month"], ["tag:a.b"]]
     for first, last in [(date(2026, 10, 23), date(2026, 11, 4)), (date(2026, 11, 1),) * 2]:
         within = [row for row in rows if first <= row.started_at.astimezone(zone).date() <= last]

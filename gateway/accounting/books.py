@@ -1,0 +1,184 @@
+"""One gateway's books: its journal, its feed to the store, and the chores that go with them."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from gateway.accounting.accountant import Accountant
+from gateway.accounting.audit_requests import answer_if_asked
+from gateway.accounting.catch_up import now_ms
+from gateway.accounting.feed import Feed
+from gateway.accounting.stores import open_store
+from gateway.accounting.upkeep import build_meter, recover_neighbours, retire
+from gateway.accounting.watch import Watch
+from gateway.budgets.budget import Budget
+from gateway.budgets.meter import Meter
+from gateway.budgets.store import Store
+from gateway.chores import Chore, running
+from gateway.config.loader import Config
+from gateway.config.settings import Settings
+from gateway.database.connection import Database
+from gateway.errors import OperatorError
+from gateway.ledger.flusher import Flusher
+from gateway.ledger.folders import journal_folders, new_folder_name, owning
+from gateway.ledger.journal import Journal
+from gateway.ledger.recovery import recover
+from gateway.ledger.roster import SEEN_EVERY_S, Gateway, check_in, list_gateways
+from gateway.telemetry.alerts import Outbox
+from gateway.telemetry.destinations import Destinations
+
+log = logging.getLogger(__name__)
+
+_LONG_S = 900
+_CLOSE_WITHIN_S = 5
+
+
+class Books:
+    def __init__(
+        self,
+        folder: Path,
+        store: Store,
+        database: Database,
+        config: Config,
+        budgets: Callable[[], Sequence[Budget]],
+        shared: bool,
+    ) -> None:
+        self._folder = folder
+        self._store = store
+        self._database = database
+        self._zone = zone = config.timezone
+        self._budgets = budgets
+        # A gateway that counts alone has the database to itself, so there is none to wait for.
+        self._wait_s = config.redis.rebuild_wait if shared else 0
+        self._metered: tuple[Sequence[Budget], set[Meter]] = ((), set())
+        self._own: Gateway | None = None
+        self._retired: dict[str, set[str]] = {}
+
+        self.journal = Journal(folder)
+        flusher = Flusher(self.journal, database)
+        self._feed = Feed(folder.name, store, database, flusher, self._meters, config.redis.lease)
+        self.accountant = Accountant(self.journal, store, self._feed, zone, config.redis)
+        outbox = Outbox(database, Destinations(config.alerts))
+        self.watch = Watch(self.accountant, outbox, budgets, config.alerts.thresholds, zone)
+
+        self._flushing = Chore("Storing ledger rows", flusher.flush, 0.2)
+        self._checking_in = Chore("Checking in with the database", self._check_in, SEEN_EVERY_S)
+        self._building = Chore("Building counters", self._build_meters, 0.1, _LONG_S)
+        self._feeding = Chore("Counting spend", self._feed.turn, 0)
+        self._tending = Chore("Recovering other gateways' work", self._tend_roster, 0.5, _LONG_S)
+        self._chores = [
+            *(self._flushing, self._checking_in, self._building, self._feeding, self._tending),
+            Chore("Syncing the journal", self.journal.sync, 0.5),
+            Chore("Checking counters", self._answer_audit, 0.2, _LONG_S),
+            Chore("Watching budgets", self.watch.look, 0.5),
+            Chore("Sending alerts", outbox.deliver, 0.5, _LONG_S),
+        ]
+
+    @property
+    def database_failing(self) -> bool:
+        return self._flushing.failing or self._checking_in.failing
+
+    @property
+    def counters(self) -> str:
+        """`ok`, `rebuilding` or `failing`."""
+        feed = self._feed
+        if feed.store_down:
+            return "failing"
+        ready = all(meter in feed.joined and feed.states[meter].ready for meter in self._meters())
+        return "ok" if ready else "rebuilding"
+
+    async def open(self) -> None:
+        """If Redis is down the gateway starts all the same, for the calls that do not need it."""
+        async with self._database.read() as connection:
+            known = await list_gateways(connection)
+        await recover_neighbours(self._database, self._folder.parent, known)
+        for folder in journal_folders(self._folder.parent):
+            if folder.name not in known and folder.name < self._folder.name:
+                log.warning(
+                    "%s is not a journal of this database. `tallygate ledger recover` stores it.",
+                    folder,
+                )
+        for chore in (self._building, self._feeding, self._tending):
+            await chore.once()
+
+    @asynccontextmanager
+    async def kept(self) -> AsyncIterator[None]:
+        async with running(self._chores):
+            try:
+                yield
+            finally:
+                self._feed.hurry()
+
+    async def close(self) -> None:
+        self.journal.close()
+        try:
+            async with asyncio.timeout(_CLOSE_WITHIN_S):
+                await recover(self._database, self._folder)
+                await self._tend_roster()
+        except (OperatorError, OSError):
+            if self._folder.exists():
+                log.warning("Some rows are only in %s. The next start stores them.", self._folder)
+
+    def _meters(self) -> set[Meter]:
+        if (budgets := self._budgets()) is not self._metered[0]:
+            self._metered = budgets, {Meter.of(budget, self._zone) for budget in budgets}
+        return self._metered[1]
+
+    async def _check_in(self) -> None:
+        async with self._database.write() as connection:
+            await check_in(connection, self._folder)
+
+    async def _build_meters(self) -> None:
+        if self._feed.store_down:
+            return
+        for meter in self._meters() - self._feed.states.keys():
+            if not (await self._store.view("", [meter.name], now_ms())).meters:
+                await build_meter(self._store, self._database, meter, self._wait_s)
+            self._feed.look_soon()
+
+    async def _tend_roster(self) -> None:
+        async with self._database.read() as connection:
+            gateways = await list_gateways(connection)
+        await recover_neighbours(self._database, self._folder.parent, gateways)
+        if self._feed.store_down:
+            return
+        states = dict(self._feed.states)
+        generations = {state.generation for state in states.values()}
+        self._retired = {name: done for name, done in self._retired.items() if name in gateways}
+        for gateway in gateways.values():
+            if not gateway.closed_at:
+                self._retired.pop(gateway.id, None)
+            elif self._retired.get(gateway.id) != generations:
+                await retire(self._store, self._database, gateway, states)
+                self._retired[gateway.id] = generations
+        self._own = gateways.get(self._folder.name)
+
+    async def _answer_audit(self) -> None:
+        own, self._own = self._own, None
+        if own:
+            await answer_if_asked(self._store, self._database, own, self._meters())
+
+
+@asynccontextmanager
+async def open_books(
+    settings: Settings, config: Config, database: Database, budgets: Callable[[], Sequence[Budget]]
+) -> AsyncIterator[Books]:
+    settings.make_data_dir()
+    folder = settings.journal_dir / new_folder_name()
+    async with open_store(settings, database, config.redis.timeout) as store:
+        with owning(folder):
+            try:
+                async with database.write() as connection:
+                    await check_in(connection, folder)
+            except OperatorError:
+                folder.rmdir()
+                raise
+            books = Books(folder, store, database, config, budgets, bool(settings.redis_url))
+            try:
+                await books.open()
+                async with books.kept():
+                    yield books
+            finally:
+                await books.close()

@@ -1,0 +1,53 @@
+"""What one attempt has taken from budgets and rate limits."""
+
+import asyncio
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from gateway.budgets.budget import Budget, Standing
+from gateway.budgets.meter import Counter, Meter
+from gateway.budgets.rate_limit import Pace, Rate, RateLimit
+from gateway.budgets.store import Claim, Entry, MeterState, Take
+
+
+@dataclass(eq=False)
+class Hold:
+    id: str
+    started_at: datetime
+    counters: dict[Budget, Counter]
+    """Of every budget that applies, hard or soft."""
+    amounts: dict[Counter, int]
+    """What it holds, for the hard ones."""
+    wanted: dict[RateLimit, int]
+    standings: list[Standing] = field(default_factory=list)
+    """As they were just before. Empty if the store did not answer."""
+    paces: list[Pace] = field(default_factory=list)
+    released: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def claims(self, states: Mapping[Meter, MeterState]) -> list[Claim]:
+        """All that a store should have of it, bar its takes."""
+        held = [
+            Claim(c.key(states[c.meter].generation), n, expires_s=c.expires_s(self.started_at))
+            for c, n in self.amounts.items()
+            if c.meter in states
+        ]
+        return held + self.places()
+
+    def places(self) -> list[Claim]:
+        limits = (limit for limit in self.wanted if limit.rate is Rate.IN_FLIGHT)
+        return [Claim(limit.key, 1, 1, limit.amount, forfeits=False) for limit in limits]
+
+    def takes(self) -> list[Take]:
+        return [
+            Take(limit.key, amount, limit.amount)
+            for limit, amount in self.wanted.items()
+            if limit.rate is not Rate.IN_FLIGHT
+        ]
+
+    def releases(self, states: Mapping[Meter, MeterState], tokens: int) -> list[tuple[Entry, int]]:
+        """A token bucket is put right, now that the real count is known."""
+        extras = {claim.key: 0 for claim in self.claims(states)}
+        for limit, taken in self.wanted.items():
+            extras[limit.key] = tokens - taken if limit.rate is Rate.TOKENS else 0
+        return [(Entry(self.id, key), extra) for key, extra in extras.items()]

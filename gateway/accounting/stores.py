@@ -1,0 +1,29 @@
+"""Chooses the store that the settings ask for."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from gateway.budgets.memory import MemoryStore
+from gateway.budgets.store import Store
+from gateway.config.settings import Settings
+from gateway.database.connection import Database
+from gateway.database.directory_changes import installation_id
+
+
+@asynccontextmanager
+async def open_store(
+    settings: Settings, database: Database, timeout_s: float
+) -> AsyncIterator[Store]:
+    if settings.redis_url is None:
+        yield MemoryStore()
+        return
+    from gateway.budgets.redis_store import RedisStore
+
+    async with database.read() as connection:
+        namespace = await installation_id(connection)
+    store = RedisStore(settings.redis_url.get_secret_value(), namespace, timeout_s)
+    try:
+        await store.warn_of_eviction()
+        yield store
+    finally:
+        await store.close()

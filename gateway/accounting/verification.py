@@ -1,0 +1,49 @@
+"""All the checks of `tallygate ledger verify`, in the order in which each rests on the last."""
+
+from collections.abc import Collection
+from datetime import tzinfo
+
+from gateway.accounting.audit import Check, check_counters, check_rollups, check_rows
+from gateway.accounting.audit_requests import ask_gateway
+from gateway.accounting.stores import open_store
+from gateway.accounting.upkeep import how_to_recover
+from gateway.budgets.definitions import list_budgets
+from gateway.budgets.meter import Meter
+from gateway.config.settings import Settings
+from gateway.database.connection import Database
+from gateway.ledger.roster import Gateway, list_gateways
+
+_REDIS_TIMEOUT_S = 30
+
+
+async def verify_ledger(
+    settings: Settings, zone: tzinfo, database: Database, repair: bool
+) -> list[Check]:
+    async with database.read() as connection:
+        rows = await check_rows(connection)
+    rollups = await check_rollups(database, repair)
+    async with database.read() as connection:
+        gateways = [g for g in (await list_gateways(connection)).values() if not g.closed_at]
+    journals = Check("journals", checked=len(gateways))
+    for gateway in gateways:
+        if gateway.silent:
+            since = f"{gateway.seen_at:%Y-%m-%dT%H:%M:%SZ}"
+            journals.fault(f"{gateway} is silent since {since}. {how_to_recover(gateway)}")
+    alive = [gateway for gateway in gateways if not gateway.silent]
+    counters = await _counters(settings, database, alive, zone, repair)
+    return [journals, rows, rollups, counters]
+
+
+async def _counters(
+    settings: Settings, database: Database, alive: Collection[Gateway], zone: tzinfo, repair: bool
+) -> Check:
+    """A running gateway is asked first, since it knows its own store and time zone."""
+    for gateway in sorted(alive, key=lambda gateway: gateway.seen_at, reverse=True):
+        if check := await ask_gateway(database, gateway.id, repair):
+            return check
+    if settings.redis_url is None:
+        return Check("counters", skipped="no gateway is running, and the next builds them anew")
+    async with database.read() as connection:
+        meters = {Meter.of(budget, zone) for budget in await list_budgets(connection)}
+    async with open_store(settings, database, _REDIS_TIMEOUT_S) as store:
+        return await check_counters(store, database, meters, repair)

@@ -1,0 +1,80 @@
+"""Meters and their counters.
+
+Budgets of one shape share a meter: every team's dollars by the month, say. So there are few
+meters however many budgets there are, and a new budget mostly finds its counter already right.
+"""
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta, tzinfo
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+from gateway.budgets.budget import Budget, Unit
+from gateway.budgets.scope import Facts
+from gateway.periods import Period, Window, window_at
+
+RUN_IDLE = timedelta(days=7)
+"""A run that has been idle this long is forgotten, since runs never stop coming."""
+
+_KEPT_AFTER_WINDOW = timedelta(days=1)
+_QUARTER_HOUR_S = 900
+
+
+@dataclass(frozen=True)
+class Meter:
+    dimensions: tuple[str, ...]
+    period: Period
+    unit: Unit
+    zone: tzinfo
+
+    @staticmethod
+    def of(budget: Budget, zone: tzinfo) -> "Meter":
+        return _meter(budget.scope.dimensions, budget.period, budget.unit, zone)
+
+    @cached_property
+    def name(self) -> str:
+        return f"{self.unit}/{self.period}/{'+'.join(self.dimensions) or 'all'}/{self.zone}"
+
+    @property
+    def forgets(self) -> bool:
+        return self.period is Period.TOTAL and "run" in self.dimensions
+
+    def window(self, at: datetime) -> Window:
+        return _window(int(at.timestamp()) // _QUARTER_HOUR_S, self.period, self.zone)
+
+    def counter(self, facts: Facts, at: datetime) -> "Counter | None":
+        """None for a call that lacks one of the dimensions, such as a user."""
+        values = tuple(facts[name] for name in self.dimensions)
+        return Counter(self, self.window(at), values) if all(values) else None
+
+    def prefix(self, generation: str) -> str:
+        return f"count:{self.name}:{generation}:"
+
+
+class Counter(NamedTuple):
+    meter: Meter
+    window: Window
+    values: tuple[str, ...]
+
+    @property
+    def facts(self) -> dict[str, str]:
+        return dict(zip(self.meter.dimensions, self.values, strict=True))
+
+    def key(self, generation: str) -> str:
+        """No value can hold a tab, so two counters never share a key."""
+        start = int(self.window.start.timestamp())
+        return "\t".join([f"{self.meter.prefix(generation)}{start}", *self.values])
+
+    def expires_s(self, now: datetime) -> int:
+        """When a store may drop it, or 0 for never."""
+        if self.meter.period is not Period.TOTAL:
+            return int((self.window.end + _KEPT_AFTER_WINDOW).timestamp())
+        return int((now + RUN_IDLE).timestamp()) if self.meter.forgets else 0
+
+
+_meter = lru_cache(maxsize=1024)(Meter)
+
+
+@lru_cache(maxsize=64)
+def _window(quarter: int, period: Period, zone: tzinfo) -> Window:
+    return window_at(datetime.fromtimestamp(quarter * _QUARTER_HOUR_S, zone), period, zone)

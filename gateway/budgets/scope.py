@@ -1,0 +1,97 @@
+"""Which calls a budget or a rate limit is about."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Generic, Protocol, TypeVar
+
+from gateway.catalog.families import undated
+
+Facts = Mapping[str, str]
+"""What a call has for each dimension of a scope. An empty string is no value."""
+
+COLUMNS = {
+    "team": "team",
+    "key_id": "key_id",
+    "feature": "feature",
+    "provider": "provider",
+    "model": "model",
+    "alias": "requested_model",
+    "user": "user",
+    "run": "run",
+}
+"""The ledger column that each dimension is read from."""
+
+
+def facts_of(columns: Mapping[str, str]) -> Facts:
+    """Another letter case, or a dated name, is no way round a model's budget."""
+    facts = {name: columns.get(column, "") for name, column in COLUMNS.items()}
+    facts["model"] = undated(facts["model"])
+    facts["alias"] = facts["alias"].lower()
+    return facts
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The calls that have every value given here. With none given, the whole organisation's."""
+
+    team: str = ""
+    key_id: str = ""
+    feature: str = ""
+    provider: str = ""
+    model: str = ""
+    alias: str = ""
+    user: str = ""
+    run: str = ""
+    each: str = ""
+    """`user` or `run`, for an amount that each of them gets apart."""
+
+    @cached_property
+    def fixed(self) -> dict[str, str]:
+        return {name: value for name in COLUMNS if (value := getattr(self, name))}
+
+    @cached_property
+    def dimensions(self) -> tuple[str, ...]:
+        """What tells one of its counters from another. Two teams' users are never the same."""
+        named = {*self.fixed, *([self.each, "team"] if self.each else [])}
+        return tuple(name for name in COLUMNS if name in named)
+
+    def subject(self, facts: Facts) -> "Scope":
+        """Whose counter a call draws on."""
+        return Scope(**{name: facts[name] for name in self.dimensions})
+
+    def __str__(self) -> str:
+        parts = [f"{name.removesuffix('_id')} {value!r}" for name, value in self.fixed.items()]
+        whole = ", ".join(parts) or "the organisation"
+        return f"each {self.each} of {whole}" if self.each else whole
+
+
+SCOPE_FIELDS = tuple(field.name for field in fields(Scope))
+
+
+class _Scoped(Protocol):
+    @property
+    def scope(self) -> Scope: ...
+
+
+_T = TypeVar("_T", bound=_Scoped)
+
+
+class ScopeIndex(Generic[_T]):
+    """Finds what applies to a call in a time that does not grow with the number of keys."""
+
+    def __init__(self, items: Iterable[_T] = ()) -> None:
+        self.all = list(items)
+        self._tables: dict[tuple[str, ...], dict[tuple[str, ...], list[_T]]] = defaultdict(dict)
+        for item in self.all:
+            fixed = item.scope.fixed
+            self._tables[tuple(fixed)].setdefault(tuple(fixed.values()), []).append(item)
+
+    def matching(self, facts: Facts) -> list[_T]:
+        return [
+            item
+            for names, table in self._tables.items()
+            for item in table.get(tuple(facts[name] for name in names), ())
+            if not item.scope.each or facts[item.scope.each]
+        ]

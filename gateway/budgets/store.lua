@@ -1,0 +1,233 @@
+-- The operations of store.py, each atomic. memory.py is this file's twin.
+-- ARGV: the operation, the prefix of every key, and its arguments in JSON.
+-- A Lua number is a double, so amounts stay strings and are summed by HINCRBY.
+--
+--   count:...     hash: spent, held, doubt
+--   rate:...      hash: used (in 60,000ths), at; or held, for calls in flight
+--   meter:NAME    hash: generation, wait_until, waiting, and position:G and awaited:G by gateway
+--   holds:G       hash: "HOLD KEY" -> "KIND AMOUNT"
+--   leases        sorted set: gateways by the end of their lease
+--   meters        set of meter names
+--   server        the run id of the Redis server that all this was written to
+
+local prefix, args = ARGV[2], cjson.decode(ARGV[3])
+local MINUTE, BILLION, METER_KEPT_S = 60000, 1000000000, 86400
+
+local function exceeds(limit, amounts)
+  local function split(text)
+    if text:sub(1, 1) == '-' then return 0, 0 end
+    return tonumber(text:sub(1, -10)) or 0, tonumber(text:sub(-9))
+  end
+  local high, low = split(limit)
+  for _, amount in ipairs(amounts) do
+    local h, l = split(amount)
+    high, low = high - h, low - l
+  end
+  return high + math.floor(low / BILLION) < 0
+end
+
+local function level(key)
+  local found = redis.call('HMGET', prefix .. key, 'spent', 'held', 'doubt')
+  return {found[1] or '0', found[2] or '0', found[3] or '0'}
+end
+
+local function add(key, field, amount, expires)
+  redis.call('HINCRBY', prefix .. key, field, amount)
+  if expires > 0 then redis.call('EXPIREAT', prefix .. key, expires) end
+end
+
+-- A counter may have expired, or have been dropped with its generation.
+local function move(key, from, to, amount)
+  if redis.call('HEXISTS', prefix .. key, from) == 1 then
+    add(key, from, '-' .. amount, 0)
+    if to then add(key, to, amount, 0) end
+  end
+end
+
+local function used(key, limit)
+  local found = redis.call('HMGET', prefix .. key, 'used', 'at')
+  local at = tonumber(found[2]) or args.now
+  local drained = math.max(0, args.now - at) * limit
+  return math.max(0, (tonumber(found[1]) or 0) - drained), math.max(at, args.now)
+end
+
+local function take(key, amount, limit)
+  local so_far, at = used(key, limit)
+  so_far = math.max(0, so_far + amount * MINUTE)
+  redis.call('HSET', prefix .. key, 'used', string.format('%.0f', so_far), 'at', at)
+  redis.call('PEXPIRE', prefix .. key, math.ceil(so_far / limit) + MINUTE)
+end
+
+local function holds(owner) return prefix .. 'holds:' .. owner end
+local function meter(name) return prefix .. 'meter:' .. name end
+
+local function hold(id, claim)
+  local key, amount, expires, kind = claim[1], claim[2], claim[5], claim[6] and 'held' or 'place'
+  if amount == '0' then return end
+  if redis.call('HSETNX', holds(args.owner), id .. ' ' .. key, kind .. ' ' .. amount) == 1 then
+    add(key, 'held', amount, expires)
+  end
+end
+
+local function release(owner, entry, extra)
+  local value = redis.call('HGET', holds(owner), entry)
+  if not value then return end
+  redis.call('HDEL', holds(owner), entry)
+  local key, kind, amount = entry:match(' (.*)'), value:match('(%a+) (%d+)')
+  if kind == 'take' then
+    take(key, extra, tonumber(amount))
+  else
+    move(key, kind == 'doubt' and 'doubt' or 'held', nil, amount)
+  end
+end
+
+-- Its generation, the owner's position, and whether it is ready.
+local function state(name)
+  local found = redis.call(
+    'HMGET', meter(name), 'generation', 'position:' .. args.owner, 'waiting', 'wait_until')
+  local ready = found[1] and (found[3] == '0' or args.now >= tonumber(found[4]))
+  return found[1], found[2] or '0', ready
+end
+
+-- After a restart or a failover the data may be a moment old, so no meter can be trusted.
+local function forget_if_restarted()
+  local info = redis.pcall('INFO', 'server')
+  local run_id = type(info) == 'string' and info:match('run_id:(%x+)')
+  if run_id and redis.call('GET', prefix .. 'server') ~= run_id then
+    for _, name in ipairs(redis.call('SMEMBERS', prefix .. 'meters')) do
+      redis.call('DEL', meter(name))
+    end
+    redis.call('SET', prefix .. 'server', run_id)
+  end
+end
+
+local operations = {wake = forget_if_restarted}
+
+function operations.reserve()
+  local levels, buckets, fits, repeated = {}, {}, true, false
+  local function note(key)
+    repeated = repeated or redis.call('HEXISTS', holds(args.owner), args.id .. ' ' .. key) == 1
+  end
+  for i, claim in ipairs(args.claims) do
+    local found = level(claim[1])
+    levels[i] = found
+    if claim[2] ~= '0' then
+      note(claim[1])
+      fits = fits and not exceeds(claim[4], {claim[3], found[1], found[2], found[3]})
+    end
+  end
+  for i, each in ipairs(args.takes) do
+    local key, amount, limit = unpack(each)
+    buckets[i] = used(key, limit)
+    note(key)
+    fits = fits and buckets[i] + math.min(amount, limit) * MINUTE <= limit * MINUTE
+  end
+  if repeated then return {'granted', levels, buckets} end
+  for name, expected in pairs(args.generations) do
+    local generation, _, ready = state(name)
+    if generation ~= expected or not ready then return {'not ready', {}, {}} end
+  end
+  if not fits then return {'refused', levels, buckets} end
+  for _, claim in ipairs(args.claims) do hold(args.id, claim) end
+  for _, each in ipairs(args.takes) do
+    take(unpack(each))
+    redis.call('HSET', holds(args.owner), args.id .. ' ' .. each[1], 'take ' .. each[3])
+  end
+  return {'granted', levels, buckets}
+end
+
+function operations.settle()
+  for _, advance in ipairs(args.advances) do
+    local generation, position = state(advance[1])
+    if generation ~= advance[2] or position ~= advance[3] then return 0 end
+  end
+  for _, advance in ipairs(args.advances) do
+    local key = meter(advance[1])
+    redis.call('HSET', key, 'position:' .. args.owner, advance[4])
+    if args.joins and redis.call('HDEL', key, 'awaited:' .. args.owner) == 1 then
+      redis.call('HINCRBY', key, 'waiting', -1)
+    end
+    for _, each in ipairs(advance[5]) do add(each[1], 'spent', each[2], each[3]) end
+  end
+  for _, each in ipairs(args.releases) do release(args.owner, each[1], each[2]) end
+  for _, each in ipairs(args.restores) do hold(each[1], each[2]) end
+  return 1
+end
+
+function operations.heartbeat()
+  forget_if_restarted()
+  local leases = prefix .. 'leases'
+  redis.call('ZADD', leases, args.lease_until, args.owner)
+  for _, dead in ipairs(redis.call('ZRANGEBYSCORE', leases, '-inf', args.now - 1)) do
+    redis.call('ZREM', leases, dead)
+    local entries = redis.call('HGETALL', holds(dead))
+    for i = 1, #entries, 2 do
+      local kind, amount = entries[i + 1]:match('(%a+) (%d+)')
+      if kind == 'held' then
+        move(entries[i]:match(' (.*)'), 'held', 'doubt', amount)
+        redis.call('HSET', holds(dead), entries[i], 'doubt ' .. amount)
+      elseif kind ~= 'doubt' then
+        release(dead, entries[i], 0)
+      end
+    end
+  end
+end
+
+function operations.view()
+  local states = {}
+  for _, name in ipairs(args.meters) do
+    local generation, position, ready = state(name)
+    if generation then
+      -- A meter that no gateway looks at misses rows, so it is dropped and later built anew.
+      redis.call('EXPIRE', meter(name), METER_KEPT_S)
+      states[#states + 1] = {name, generation, position, ready and 1 or 0}
+    end
+  end
+  return {states, redis.call('HKEYS', holds(args.owner))}
+end
+
+-- A build comes in parts. Its first leaves a mark, so that a flush between two parts is seen.
+function operations.load()
+  local mark = prefix .. 'building:' .. args.generation
+  if args.first then redis.call('SET', mark, 1, 'EX', 3600) end
+  for _, each in ipairs(args.counters) do
+    redis.call('HSET', prefix .. each[1], 'spent', each[2])
+    if each[3] > 0 then redis.call('EXPIREAT', prefix .. each[1], each[3]) end
+  end
+end
+
+function operations.install()
+  local key = meter(args.meter)
+  local whole = redis.call('DEL', prefix .. 'building:' .. args.generation) == 1
+  local current = redis.call('HGET', key, 'generation')
+  if current or not whole then return current == args.generation and 1 or 0 end
+  redis.call('HSET', key, 'generation', args.generation,
+    'waiting', #args.awaited, 'wait_until', args.wait_until)
+  for gateway, at in pairs(args.positions) do redis.call('HSET', key, 'position:' .. gateway, at) end
+  for _, gateway in ipairs(args.awaited) do redis.call('HSET', key, 'awaited:' .. gateway, 1) end
+  redis.call('EXPIRE', key, METER_KEPT_S)
+  redis.call('SADD', prefix .. 'meters', args.meter)
+  return 1
+end
+
+-- Drops counters of generations that are neither in force nor being built.
+function operations.drop()
+  local current = redis.call('HGET', meter(args.meter), 'generation')
+  for _, each in ipairs(args.counters) do
+    if each[2] ~= current and redis.call('EXISTS', prefix .. 'building:' .. each[2]) == 0 then
+      redis.call('DEL', prefix .. each[1])
+    end
+  end
+end
+
+function operations.read()
+  local levels = {}
+  for i, key in ipairs(args.keys) do levels[i] = level(key) end
+  return levels
+end
+
+function operations.snapshot()
+  return {redis.call('HGETALL', meter(args.meter)), operations.read()}
+end
+
+return operations[ARGV[1]]()

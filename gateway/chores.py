@@ -1,0 +1,64 @@
+"""Background work that repeats, survives its own failures, and says when it is failing."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+
+from gateway.errors import OperatorError
+
+log = logging.getLogger(__name__)
+
+_RETRY_AFTER_S = 0.2
+_FINISH_WITHIN_S = 2
+
+
+@dataclass
+class Chore:
+    doing: str
+    work: Callable[[], Awaitable[None]]
+    every_s: float
+    """0 for work that does its own waiting."""
+    within_s: float = 30
+    """A server that has vanished never answers, so a turn is given up after this long."""
+    failing: bool = False
+
+    async def once(self) -> None:
+        try:
+            async with asyncio.timeout(self.within_s):
+                await self.work()
+        except Exception as error:
+            if not self.failing:
+                foreseen = isinstance(error, OperatorError | OSError)
+                cause = str(error) or f"It took over {self.within_s:g} seconds."
+                log.error("%s fails. %s", self.doing, cause, exc_info=not foreseen)
+            self.failing = True
+        else:
+            if self.failing:
+                log.info("%s works again.", self.doing)
+            self.failing = False
+
+    async def repeat(self, stop: asyncio.Event) -> None:
+        last = False
+        while not last:
+            if pause_s := max(self.every_s, _RETRY_AFTER_S * self.failing):
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(stop.wait(), pause_s)
+            last = stop.is_set()
+            await self.once()
+
+
+@asynccontextmanager
+async def running(chores: Sequence[Chore]) -> AsyncIterator[None]:
+    """When the block ends each gets one more turn, which is cancelled only if it hangs."""
+    stop = asyncio.Event()
+    tasks = [asyncio.create_task(chore.repeat(stop)) for chore in chores]
+    try:
+        yield
+    finally:
+        stop.set()
+        _, hanging = await asyncio.wait(tasks, timeout=_FINISH_WITHIN_S)
+        for task in hanging:
+            task.cancel()
+        await asyncio.wait(tasks, timeout=_FINISH_WITHIN_S)

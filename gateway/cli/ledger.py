@@ -1,0 +1,102 @@
+"""`tallygate ledger`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from gateway.cli.options import ConfigOption, load_settings, with_database
+from gateway.cli.output import note
+from gateway.errors import OperatorError
+
+if TYPE_CHECKING:
+    from gateway.accounting.audit import Check
+    from gateway.database.connection import Database
+
+app = typer.Typer()
+group = typer.Typer(no_args_is_help=True)
+app.add_typer(group, name="ledger", help="Check the ledger, and recover a dead gateway's part.")
+
+
+@group.command()
+def verify(
+    repair: Annotated[
+        bool, typer.Option("--repair", help="Make rollups and counters match the rows.")
+    ] = False,
+    config: ConfigOption = None,
+) -> None:
+    """Prove that rows, rollups and counters agree. Calls can go on meanwhile."""
+    from gateway.accounting.verification import verify_ledger
+    from gateway.config.loader import load_outline
+
+    settings = load_settings(config)
+    zone = load_outline(settings.config_file).timezone
+    checks = with_database(lambda database: verify_ledger(settings, zone, database, repair))
+    for check in checks:
+        _print(check)
+    if any(check.faults and not check.repaired for check in checks):
+        if not repair and any(c.faults and c.what in ("rollups", "counters") for c in checks):
+            note("`tallygate ledger verify --repair` mends rollups and counters.")
+        raise typer.Exit(1)
+
+
+@group.command()
+def recover(
+    folder: Annotated[
+        Path | None, typer.Argument(metavar="DIR", help="Its data folder. Default: this one.")
+    ] = None,
+) -> None:
+    """Store the journal of a gateway that will not start again, and then delete it."""
+    from gateway.ledger import recovery
+    from gateway.ledger.folders import if_abandoned, journal_folders
+
+    place = folder or load_settings().data_dir
+    if not place.is_dir():
+        raise OperatorError(f"There is no folder {place}. Name the gateway's TALLYGATE_DATA_DIR.")
+
+    async def work(database: "Database") -> None:
+        for journal in journals:
+            with if_abandoned(journal) as abandoned:
+                if abandoned:
+                    added = await recovery.recover(database, journal)
+                    typer.echo(f"Recovered {added:,} rows of gateway {journal.name}.")
+                else:
+                    note(f"Gateway {journal.name} is running, and keeps its journal.")
+
+    if journals := journal_folders(place):
+        with_database(work)
+    else:
+        note(f"{place} holds no journal, so there is nothing to recover.")
+
+
+@group.command()
+def forget(
+    gateway: Annotated[str, typer.Argument(help="Its id, as `ledger verify` shows it.")],
+) -> None:
+    """Stop waiting for a dead gateway whose journal is lost. What it held is given back."""
+    from gateway.ledger.roster import SILENT_AFTER, close_gateway, list_gateways
+
+    async def work(database: "Database") -> None:
+        async with database.write() as connection:
+            found = (await list_gateways(connection)).get(gateway)
+            if found is None or found.closed_at:
+                raise OperatorError(f"No gateway {gateway!r} is awaited. See `ledger verify`.")
+            if not found.silent:
+                raise OperatorError(
+                    f"That gateway was alive in the last {SILENT_AFTER.seconds} seconds. "
+                    "Stop it, or wait."
+                )
+            await close_gateway(connection, found.id)
+
+    with_database(work)
+    note(f"Forgot {gateway}. If its journal turns up, `tallygate ledger recover` still stores it.")
+
+
+def _print(check: "Check") -> None:
+    outcome = "all agree" if not check.faults else f"{check.faults:,} wrong"
+    outcome += ", now repaired" if check.faults and check.repaired else ""
+    typer.echo(f"{check.what}: {check.skipped or f'{check.checked:,} checked, {outcome}'}")
+    for example in check.examples:
+        typer.echo(f"  {example}")
+    if unlisted := check.faults - len(check.examples):
+        typer.echo(f"  and {unlisted:,} more")

@@ -1,0 +1,49 @@
+"""Stores what a stopped gateway left in its journal."""
+
+import asyncio
+import shutil
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from gateway.database.connection import Database
+from gateway.ledger.roster import check_in, close_gateway, list_gateways
+from gateway.ledger.row import Row
+from gateway.ledger.segments import list_segments, read_batch
+from gateway.ledger.storage import store_rows
+
+FIRST_INTERRUPTED = 2**40
+"""Interrupted rows are numbered from here, past any number that a power cut may have lost."""
+
+
+async def recover(database: Database, folder: Path) -> int:
+    """The caller has the folder's lock. Returns the rows added, and removes the folder."""
+    segments = list_segments(folder)
+    async with database.write() as connection:
+        if folder.name not in (known := await list_gateways(connection)):
+            await check_in(connection, folder)
+    stored = known[folder.name].stored_sequence if folder.name in known else 0
+
+    added, unsettled = 0, dict[str, Row]()
+    for segment in segments:
+        records, offset = await asyncio.to_thread(read_batch, segment, 0)
+        while records:
+            for step, row in ((record.step, record.row) for record in records):
+                if step == "open":
+                    unsettled[row.id] = row
+                else:
+                    unsettled.pop(row.id, None)
+            if rows := [r.row for r in records if r.step == "settle" and r.row.sequence > stored]:
+                async with database.write() as connection:
+                    added += await store_rows(connection, rows)
+            records, offset = await asyncio.to_thread(read_batch, segment, offset)
+
+    interrupted = [
+        replace(row, gateway_id=folder.name, sequence=number)
+        for number, row in enumerate(unsettled.values(), FIRST_INTERRUPTED)
+    ]
+    async with database.write() as connection:
+        added += await store_rows(connection, interrupted)
+        await close_gateway(connection, folder.name)
+    await asyncio.to_thread(shutil.rmtree, folder)
+    return added

@@ -1,0 +1,62 @@
+"""GET /v1/usage: a team's own spend this month, its budgets and its rate limits."""
+
+from datetime import UTC, datetime
+
+import msgspec
+from aiohttp import web
+
+from gateway.access.roles import Role
+from gateway.accounting.standings import ledger_standings
+from gateway.budgets.budget import in_force
+from gateway.budgets.scope import Scope
+from gateway.database.connection import DatabaseUnavailable
+from gateway.errors import CallError, invalid_request
+from gateway.periods import Period, window_at
+from gateway.proxy.client import Client
+from gateway.proxy.services import Services
+from gateway.reports.formats import as_json
+from gateway.reports.spend import parse_groupings, report
+from gateway.text import as_label
+
+
+async def show_usage(services: Services, http: web.Request, client: Client) -> None:
+    """`by` groups the spend. `user` and `run` narrow the spend and the budgets to one of them."""
+    key = await services.directory.authenticate(http.headers, (Role.MEMBER, Role.VIEWER))
+    only = {"team": key.team or ""}
+    only |= {name: as_label(http.query[name]) for name in ("user", "run") if http.query.get(name)}
+    try:
+        by = parse_groupings(http.query.get("by", "model"))
+    except ValueError as error:
+        raise invalid_request(str(error), "by") from None
+
+    zone, directory = services.config.timezone, services.directory
+    month = window_at(datetime.now(UTC), Period.MONTH, zone)
+    budgets = [budget for budget in directory.budgets.all if _concerns(budget.scope, only)]
+    try:
+        async with services.usage_readers, services.database.read() as connection:
+            spend = await report(connection, by, month, zone, only)
+            standings = await ledger_standings(
+                connection, in_force(budgets) if len(only) > 1 else budgets, zone, only
+            )
+    except DatabaseUnavailable:
+        message = "The ledger cannot be read just now. Calls to models are not affected."
+        raise CallError(503, "ledger_unavailable", message, headers={"retry-after": "5"}) from None
+    usage = {
+        "team": key.team,
+        "from": month.start,
+        "until": month.end,
+        "spend": as_json(spend),
+        "budgets": [standing.for_json() for standing in standings],
+        "rate_limits": [
+            {"scope": limit.scope.fixed, "rate": limit.rate, "limit": limit.amount}
+            for limit in directory.limits.all
+            if limit.scope.team == key.team
+        ],
+    }
+    client.reply(msgspec.json.encode(usage))
+
+
+def _concerns(scope: Scope, only: dict[str, str]) -> bool:
+    """A budget that teams share would show one team what the others spend."""
+    own = "team" in scope.dimensions
+    return own and all(scope.fixed.get(name, value) == value for name, value in only.items())

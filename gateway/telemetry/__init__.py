@@ -1,0 +1,1 @@
+"""What the gateway tells the world about itself."""

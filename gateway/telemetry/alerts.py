@@ -1,0 +1,110 @@
+"""Budget alerts, and the table that makes each happen once however many gateways notice it."""
+
+import asyncio
+import hashlib
+import logging
+from collections.abc import Sequence
+from datetime import UTC, datetime, timedelta
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from gateway.budgets.budget import Standing
+from gateway.budgets.definitions import budget_id
+from gateway.database.connection import Database, upsert
+from gateway.database.tables import alerts
+from gateway.telemetry.destinations import SEND_TIMEOUT_S, Destinations
+
+log = logging.getLogger(__name__)
+
+GIVE_UP_AFTER = timedelta(days=1)
+MAX_BACKOFF_S = 900
+_LOG = "log"
+_BATCH = 20
+
+
+class Alert(NamedTuple):
+    standing: Standing
+    percent: int
+
+    @property
+    def id(self) -> str:
+        """A budget whose amount is changed alerts afresh."""
+        budget, subject, window, *_ = self.standing
+        what = (budget_id(budget), budget.amount, subject.fixed, window.start.timestamp())
+        return f"alert_{hashlib.sha256(repr((what, self.percent)).encode()).hexdigest()[:32]}"
+
+    def event(self, now: datetime) -> dict[str, Any]:
+        standing, budget = self.standing, self.standing.budget
+        spent = f"{budget.unit.show(standing.spent)} spent"
+        if budget.hard and self.percent == 100:
+            text = f"The {standing} is used up, and refuses calls: {spent}."
+        else:
+            text = f"The {standing} has reached {self.percent}%: {spent}."
+        data = {"threshold_percent": self.percent, "text": text, **standing.for_json()}
+        return {"type": "budget.threshold", "timestamp": f"{now:%Y-%m-%dT%H:%M:%SZ}", "data": data}
+
+
+class Outbox:
+    def __init__(self, database: Database, destinations: Destinations) -> None:
+        self._database = database
+        self._destinations = destinations
+
+    async def raise_once(self, noticed: Sequence[Alert]) -> None:
+        if not noticed:
+            return
+        now = datetime.now(UTC)
+        events = {alert.id: alert.event(now) for alert in noticed}
+
+        def row(alert_id: str, destination: str, due_at: datetime | None) -> dict[str, Any]:
+            names = {"id": alert_id, "destination": destination, "event": events[alert_id]}
+            return {**names, "raised_at": now, "tries": 0, "due_at": due_at}
+
+        async with self._database.write() as connection:
+            first = upsert(connection, alerts).on_conflict_do_nothing().returning(alerts.c.id)
+            claims = [row(alert_id, _LOG, None) for alert_id in sorted(events)]
+            ours = set(await connection.scalars(first, claims))
+            if deliveries := [row(i, name, now) for i in ours for name in self._destinations.names]:
+                await connection.execute(alerts.insert(), deliveries)
+        for alert_id, event in events.items():
+            if alert_id in ours:
+                log.warning("%s", event["data"]["text"])
+
+    async def deliver(self) -> None:
+        """Send what is due. Pushing its time back is what keeps other gateways from it."""
+        now = datetime.now(UTC)
+        due = alerts.c.due_at <= now, alerts.c.destination.in_(self._destinations.names)
+        async with self._database.read() as connection:
+            query = sa.select(alerts).where(*due).order_by(alerts.c.due_at).limit(_BATCH)
+            found = (await connection.execute(query)).all()
+        queues: dict[str, list[sa.Row[*tuple[Any, ...]]]] = {}
+        for row in sorted(found, key=lambda row: row.event["data"]["threshold_percent"]):
+            queues.setdefault(row.destination, []).append(row)
+        # Side by side, so that one slow destination does not hold up another.
+        for failure in await asyncio.gather(
+            *map(self._send_each, queues.values()), return_exceptions=True
+        ):
+            if failure:
+                raise failure
+
+    async def _send_each(self, rows: "list[sa.Row[*tuple[Any, ...]]]") -> None:
+        for row in rows:
+            this = alerts.update().filter_by(id=row.id, destination=row.destination)
+            lease = datetime.now(UTC) + timedelta(seconds=3 * SEND_TIMEOUT_S)
+            async with self._database.write() as connection:
+                claim = this.filter_by(tries=row.tries).values(tries=row.tries + 1, due_at=lease)
+                if not (await connection.execute(claim)).rowcount:
+                    continue
+            problem = await self._destinations.send(row.destination, row.id, row.event)
+            now = datetime.now(UTC)
+            again = now + timedelta(seconds=min(2**row.tries, MAX_BACKOFF_S))
+            retry = problem is not None and again - row.raised_at < GIVE_UP_AFTER
+            outcome = {"due_at": again if retry else None, "delivered_at": None if problem else now}
+            async with self._database.write() as connection:
+                await connection.execute(this.values(outcome))
+            if problem:
+                then = "It will be tried again" if retry else "Giving up"
+                log.warning(
+                    "Alert %s did not reach %s: %s. %s.", row.id, row.destination, problem, then
+                )
+                return

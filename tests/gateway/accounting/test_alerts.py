@@ -1,0 +1,100 @@
+"""Each threshold alerts once, whoever sees it first, and gets through in the end."""
+
+import asyncio
+import base64
+
+import pytest
+from standardwebhooks import Webhook, WebhookVerificationError
+
+from tests.support.fake_provider import FakeProvider
+from tests.support.harness import until
+
+SECRET = "whsec_" + base64.b64encode(b"a secret of thirty-two bytes, ok").decode()
+
+
+@pytest.fixture
+async def receiver(gateway):
+    async with FakeProvider() as server:
+        server.replies({})
+        webhook = {"url": f"{server.url}/hook?token=private", "secret": SECRET}
+        gateway.config["alerts"] = {"webhooks": [webhook], "slack": f"{server.url}/slack"}
+        yield server
+
+
+def events(receiver):
+    """Those that came to the webhook, checked by the specification's own library."""
+    calls = [seen for seen in receiver.seen if seen.path.startswith("/hook")]
+    return [Webhook(SECRET).verify(seen.content, seen.headers)["data"] for seen in calls]
+
+
+async def thresholds_once_quiet(receiver, count):
+    await until(lambda: len(events(receiver)) >= count)
+    await asyncio.sleep(1.2)
+    return sorted(event["threshold_percent"] for event in events(receiver))
+
+
+async def test_each_threshold_is_sent_once_across_replicas_and_restarts(
+    production, gateway, receiver
+):
+    other = await gateway.replica()
+    await gateway.start()
+    await other.start()
+    await gateway.budget(steps=20)
+    await asyncio.gather(*(each.chat() for each in (gateway, other) for _ in range(20)))
+    assert await thresholds_once_quiet(receiver, 3) == [50, 80, 100]
+
+    await gateway.stop()
+    await gateway.start()
+    await gateway.chat()
+    assert await thresholds_once_quiet(receiver, 3) == [50, 80, 100]
+    assert len([seen for seen in receiver.seen if seen.path == "/slack"]) == 3
+    last = max(events(receiver), key=lambda event: event["threshold_percent"])
+    assert (last["scope"], last["limit"], last["spent"]) == ({"team": "support"}, 20, 20)
+    hook = next(seen for seen in receiver.seen if seen.path.startswith("/hook"))
+    with pytest.raises(WebhookVerificationError):
+        Webhook(SECRET).verify(hook.content.replace(b"support", b"finance"), hook.headers)
+
+
+async def test_a_hard_budget_that_refuses_is_at_100_percent(gateway, receiver):
+    await gateway.start()
+    await gateway.budget(usd="0.0006", thresholds=(100,))
+    huge = [{"role": "user", "content": "word " * 5000}]
+    assert (await gateway.chat(messages=huge)).status == 402  # The call's fault, not the budget's.
+    await asyncio.sleep(1.2)
+    assert events(receiver) == []
+    while (await gateway.chat()).status == 200:
+        pass
+    assert await thresholds_once_quiet(receiver, 1) == [100]
+    assert "is used up, and refuses calls" in events(receiver)[0]["text"]
+
+
+async def test_a_budget_that_is_set_below_what_is_spent_alerts_with_no_call(gateway, receiver):
+    await gateway.start()
+    await gateway.chat()
+    await gateway.budget(tokens=20, hard=False)
+    assert await thresholds_once_quiet(receiver, 1) == [50]
+
+
+async def test_a_users_name_is_plain_text_in_slack(gateway, receiver):
+    await gateway.start()
+    await gateway.budget(tokens=1, hard=False, each="user", thresholds=(100,))
+    await gateway.chat(user="<!channel>")
+    [slack] = await until(lambda: [seen for seen in receiver.seen if seen.path == "/slack"])
+    assert "user '&lt;!channel&gt;'" in slack.body["text"]
+
+
+async def test_a_failed_delivery_is_retried_with_the_same_id_after_a_restart(
+    either_database, gateway, receiver, caplog
+):
+    receiver.replies({}, 503)
+    await gateway.start()
+    await gateway.budget(tokens=1, hard=False, thresholds=(100,))
+    await gateway.chat()
+    await until(lambda: caplog.text.count("HTTP 503. It will be tried again") >= 2)
+    await gateway.stop()
+    failed = len(events(receiver))
+    receiver.replies({})
+    await gateway.start()
+    assert await thresholds_once_quiet(receiver, failed + 1) == [100] * (failed + 1)
+    assert len({seen.headers.get("webhook-id") for seen in receiver.seen} - {None}) == 1
+    assert "private" not in caplog.text

@@ -1,0 +1,199 @@
+"""One suite for both stores."""
+
+import asyncio
+import itertools
+import os
+from collections import Counter
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    Bundle,
+    RuleBasedStateMachine,
+    consumes,
+    invariant,
+    multiple,
+    rule,
+    run_state_machine_as_test,
+)
+
+from gateway.budgets.memory import MemoryStore
+from gateway.budgets.redis_store import RedisStore
+from gateway.budgets.store import (
+    Advance,
+    Build,
+    Claim,
+    Entry,
+    Increment,
+    Level,
+    Outcome,
+    Settlement,
+    Take,
+)
+
+METER = {"m": "g1"}
+NAMESPACES = itertools.count()
+
+
+def new_store():
+    url = os.environ.get("TALLYGATE_REDIS_URL")
+    return RedisStore(url, str(next(NAMESPACES)), timeout_s=5) if url else MemoryStore()
+
+
+def build(counters=(), awaited=(), generation="g1", wait_until_ms=0):
+    increments = [Increment(f"m:{generation}:{key}", n) for key, n in dict(counters).items()]
+    return Build("m", generation, f"m:{generation}:", increments, {}, awaited, wait_until_ms)
+
+
+@pytest.fixture
+async def store(either_store):
+    store = new_store()
+    await store.heartbeat("a", 10**9, 0)
+    yield store
+    if isinstance(store, RedisStore):
+        await store.close()
+
+
+# Past 2**53, where a double can no longer tell one nano-dollar from the next.
+START = 2**53 + 1
+LIMITS = {"m:g1:team": START + 100, "m:g1:org": START + 160}
+OWNERS = st.sampled_from("ab")
+REPEATS = st.integers(1, 2)
+
+
+class Budgets(RuleBasedStateMachine):
+    """Two gateways and two budgets. Any message may be sent twice, and any gateway may die."""
+
+    holds = Bundle("holds")
+
+    def __init__(self):
+        super().__init__()
+        self.loop, self.store = asyncio.new_event_loop(), new_store()
+        self.run, self.ids, self.now = self.loop.run_until_complete, itertools.count(), 0
+        self.run(self.store.heartbeat("a", 1, 0))
+        self.run(self.store.install(build({"team": START, "org": START})))
+        self.positions, self.spent = Counter(), Counter(dict.fromkeys(LIMITS, START))
+        self.open = {}  # By id: owner, keys, amount, and whether its owner has been found dead.
+
+    def expected(self, key):
+        held = [(amount, dead) for _, keys, amount, dead in self.open.values() if key in keys]
+        doubt = sum(amount for amount, dead in held if dead)
+        return Level(self.spent[key], sum(amount for amount, _ in held) - doubt, doubt)
+
+    @rule(
+        target=holds,
+        owner=OWNERS,
+        keys=st.sets(st.sampled_from(list(LIMITS)), min_size=1),
+        amount=st.integers(1, 70),
+        times=REPEATS,
+    )
+    def reserve(self, owner, keys, amount, times):
+        hold_id = str(next(self.ids))
+        fits = all(sum(self.expected(key)) + amount <= LIMITS[key] for key in keys)
+        claims = [Claim(key, amount, amount, LIMITS[key]) for key in sorted(keys)]
+        self.run(self.store.heartbeat(owner, self.now + 10, self.now))
+        for _ in range(times):
+            verdict = self.run(self.store.reserve(owner, hold_id, METER, claims, [], self.now))
+            assert verdict.outcome is (Outcome.GRANTED if fits else Outcome.REFUSED)
+        if not fits:
+            return multiple()
+        self.open[hold_id] = owner, keys, amount, False
+        return hold_id
+
+    @rule(hold_id=consumes(holds), percent=st.integers(0, 100), times=REPEATS)
+    def settle(self, hold_id, percent, times):
+        owner, keys, amount, _ = self.open.pop(hold_id)
+        cost, at = amount * percent // 100, self.positions[owner]
+        advance = Advance("m", "g1", at, at + 1, [Increment(key, cost) for key in keys])
+        settlement = Settlement([advance], [(Entry(hold_id, key), 0) for key in keys])
+        applied = [self.run(self.store.settle(owner, settlement, self.now)) for _ in range(times)]
+        assert applied == [True, False][:times]
+        self.positions[owner] += 1
+        self.spent.update(dict.fromkeys(keys, cost))
+
+    @rule(survivor=OWNERS)
+    def only_one_keeps_its_lease(self, survivor):
+        self.now += 20
+        self.run(self.store.heartbeat(survivor, self.now + 10, self.now))
+        for hold_id, (owner, keys, amount, dead) in self.open.items():
+            self.open[hold_id] = owner, keys, amount, dead or owner != survivor
+
+    @invariant()
+    def the_store_matches_the_model_and_no_limit_is_passed(self):
+        levels = self.run(self.store.read(list(LIMITS)))
+        assert levels == [self.expected(key) for key in LIMITS]
+        assert all(
+            sum(level) <= limit for level, limit in zip(levels, LIMITS.values(), strict=True)
+        )
+
+    def teardown(self):
+        for hold_id in list(self.open):
+            self.settle(hold_id, 0, 1)
+        levels = self.run(self.store.read(list(LIMITS)))
+        views = [self.run(self.store.view(owner, [], self.now)) for owner in "ab"]
+        if isinstance(self.store, RedisStore):
+            self.run(self.store.close())
+        self.loop.close()
+        assert all(level.held == level.doubt == 0 for level in levels)
+        assert not any(view.entries for view in views)
+
+
+def test_spend_never_passes_a_limit_and_no_hold_leaks(either_store):
+    run_state_machine_as_test(Budgets, settings=settings(max_examples=150))
+
+
+async def test_a_meter_admits_nothing_until_every_gateway_has_joined_or_time_is_up(store):
+    async def outcome(now_ms=0, generation="g1"):
+        claim = Claim("m:g1:team", 1, 1, 100)
+        hold_id = str(next(NAMESPACES))
+        return (await store.reserve("a", hold_id, {"m": generation}, [claim], [], now_ms)).outcome
+
+    assert await outcome() is Outcome.NOT_READY
+    assert await store.install(build(awaited=["a", "b"], wait_until_ms=500))
+    assert not await store.install(build({"team": 5}, generation="g2"))
+    joining = Settlement([Advance("m", "g1", 0, 0)], joins=True)
+    for _ in range(2):
+        await store.settle("a", joining, 0)
+    assert (await outcome(499), await outcome(500)) == (Outcome.NOT_READY, Outcome.GRANTED)
+    await store.settle("b", joining, 0)
+    assert (await outcome(), await outcome(0, "g2")) == (Outcome.GRANTED, Outcome.NOT_READY)
+    assert await store.read(["m:g2:team"]) == [Level()]
+
+
+async def test_a_bucket_refills_evenly_and_is_put_right_once(store):
+    async def take(hold_id, amount, now_ms):
+        verdict = await store.reserve("a", hold_id, {}, [], [Take("b", amount, 600)], now_ms)
+        return verdict.outcome is Outcome.GRANTED, verdict.used[0]
+
+    assert await take("1", 500, 0) == (True, 0)
+    assert (await take("1", 500, 0))[0]  # The same message again.
+    assert await take("2", 200, 5_000) == (False, 450)
+    assert await take("2", 200, 10_000) == (True, 400)
+    for _ in range(2):
+        await store.settle("a", Settlement(releases=[(Entry("1", "b"), 300)]), 20_000)
+    assert await take("3", 1, 20_000) == (False, 800)
+    assert await take("3", 10**6, 99_999) == (False, 0.01)
+    assert await take("3", 10**6, 100_000) == (True, 0)
+
+
+async def test_a_refusal_by_one_part_takes_nothing_from_the_others(store):
+    place = Claim("flight", 1, 1, 1, forfeits=False)
+    for hold_id in "12":
+        verdict = await store.reserve("a", hold_id, {}, [place], [Take("b", 1, 10)], 0)
+    assert (verdict.outcome, verdict.levels) == (Outcome.REFUSED, [Level(held=1)])
+    assert (await store.reserve("a", "3", {}, [], [Take("b", 1, 10)], 0)).used == [1]
+
+
+async def test_a_dead_gateways_places_in_flight_are_freed(store):
+    await store.heartbeat("b", 100, 0)
+    await store.reserve("b", "1", {}, [Claim("flight", 1, 1, 1, forfeits=False)], [], 0)
+    await store.heartbeat("a", 1000, 101)
+    assert await store.read(["flight"]) == [Level()]
+
+
+async def test_a_lost_hold_is_restored_once_whether_or_not_it_fits(store):
+    for _ in range(2):
+        await store.settle("a", Settlement(restores=[("1", Claim("m:g1:a b\tc", 7))]), 0)
+    assert await store.read(["m:g1:a b\tc"]) == [Level(held=7)]
+    assert (await store.view("a", [], 0)).entries == {Entry("1", "m:g1:a b\tc")}

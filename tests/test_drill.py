@@ -1,0 +1,212 @@
+"""The fault drill: two replicas serve mixed calls while everything around them is killed.
+
+The provider keeps a bill of its own, and the ledger and every hard budget are judged by that.
+`make drill` runs it at full length.
+"""
+
+import asyncio
+import random
+import signal
+from collections import Counter, defaultdict
+from decimal import Decimal
+
+import aiohttp
+from aiohttp import web
+
+from gateway.access.teams import create_team
+from tests.support import fake_provider as fake
+from tests.support.harness import CHAT, MESSAGES, until
+
+CALLERS = 24
+CALLS_PER_FAULT = 400
+CALLS_PER_USER = 100
+TEAMS = ["support", "sales", "research"]
+FATES = {"whole": 50, "streamed": 30, "hangs up": 8, "fails": 6, "breaks off": 6}
+INPUT_TOKENS = 20
+USER_BUDGET = Decimal("0.012")  # About two thirds of what a user asks for in a team.
+RUN_STEPS = 8
+
+
+def cost(output_tokens):
+    return Decimal(INPUT_TOKENS + 10 * output_tokens) / 10**6
+
+
+class BillingProvider:
+    """It bills an answer's whole cap, or one token of a stream that was cut after that one."""
+
+    def __init__(self):
+        self.bill = defaultdict(list)
+
+    async def answer(self, request, seen):
+        body, chat = seen.body, request.path == CHAT
+        number, fate = body["drill"]
+        output = seen.cap if fate in ("whole", "streamed") else 1
+        self.bill[number].append(0 if fate == "fails" else cost(output))
+        await asyncio.sleep(0.02)
+        counts = {"input_tokens": INPUT_TOKENS, "output_tokens": output}
+        usage = fake.chat_usage(INPUT_TOKENS, output)
+        if fate == "fails":
+            return web.json_response({"error": {}}, status=500)
+        if fate == "whole":
+            return web.json_response(fake.chat_reply(usage) if chat else fake.message_reply(counts))
+        events = fake.chat_events(["Hi"], usage) if chat else fake.message_events(["Hi"], counts)
+        start = b"".join(events[: 1 if chat else 3])
+        rest = {"streamed": [0.02, *events[1 if chat else 3 :]], "hangs up": [fake.FOREVER]}
+        return await fake.stream(request, [start, *rest.get(fate, [])])
+
+
+class Drill:
+    def __init__(self, replicas, keys, postgres, redis, calls, seed):
+        self.replicas, self.keys, self.postgres, self.redis = replicas, keys, postgres, redis
+        self.calls, self.random, self.faults_random = (
+            calls,
+            random.Random(seed),
+            random.Random(seed),
+        )
+        self.made, self.statuses, self.faults, self.complete = [], Counter(), Counter(), set()
+        self.done = False
+
+    @property
+    def answered(self):
+        """Calls that met a budget. Those that met an outage come on top."""
+        return sum(self.statuses[status] for status in (200, 402, 429, 500))
+
+    async def call(self):
+        number, choose = len(self.made), self.random.choice
+        [fate] = self.random.choices(list(FATES), FATES.values())
+        team, path = choose(TEAMS), choose([CHAT, MESSAGES])
+        user, run = f"user-{self.answered // CALLS_PER_USER}", f"run-{self.answered // 30}"
+        self.made.append({"team": team, "user": user, "run": run, "fate": fate})
+        body = {
+            "model": "openai/m" if path == CHAT else "anthropic/m",
+            "messages": [{"role": "user", "content": "word " * INPUT_TOKENS}],
+            "max_tokens": self.random.randint(20, 120),
+            "stream": fate != "whole",
+            "drill": [number, fate],
+        }
+        labels = {"user": user, "run": run, "tags": f"call={number}"}
+        headers = {f"x-tallygate-{name}": value for name, value in labels.items()}
+        headers["authorization"] = f"Bearer {self.keys[team]}"
+        try:
+            async with choose(self.replicas).open(path, body, headers) as response:
+                await (response.content.readany() if fate == "hangs up" else response.read())
+            status = response.status
+        except aiohttp.ClientError:
+            status = "no connection"
+        self.statuses[status] += 1
+        if status == 200 and fate in ("whole", "streamed"):
+            self.complete.add(number)
+        if status in (503, "no connection"):
+            await asyncio.sleep(0.1)
+
+    async def caller(self):
+        while not self.done:
+            await self.call()
+
+    async def cause_faults(self):
+        kinds, due = [], 0
+        while (due := due + CALLS_PER_FAULT) < self.calls:
+            await until(lambda due=due: self.answered >= due, 120)
+            if not kinds:
+                kinds = [self.kill, self.restart_postgres, self.empty_redis, self.all_at_once]
+                kinds += [self.restart_redis, self.kill_both] * (due > CALLS_PER_FAULT)
+                self.faults_random.shuffle(kinds)
+            fault = kinds.pop()
+            self.faults[fault.__name__] += 1
+            await fault()
+        await until(lambda: self.answered >= self.calls, 120)
+        self.done = True
+
+    async def kill(self):
+        victim = self.faults_random.choice(self.replicas)
+        await victim.stop(signal.SIGKILL)
+        await victim.spawn()
+
+    async def kill_both(self):
+        await asyncio.gather(*(each.stop(signal.SIGKILL) for each in self.replicas))
+        await asyncio.gather(*(each.spawn() for each in self.replicas))
+
+    async def restart_postgres(self):
+        await asyncio.to_thread(self.postgres.stop, "immediate")
+        await asyncio.sleep(0.5)
+        await asyncio.to_thread(self.postgres.start)
+
+    async def empty_redis(self):
+        self.redis.client.flushall()
+
+    async def restart_redis(self):
+        """It comes back with what it had a moment before."""
+        self.redis.client.save()
+        await asyncio.sleep(0.3)
+        await asyncio.to_thread(self.redis.stop)
+        await asyncio.to_thread(self.redis.start)
+
+    async def all_at_once(self):
+        """A replica dies with spend that is only in its journal, and Redis forgets it too."""
+        victim = self.faults_random.choice(self.replicas)
+        await asyncio.to_thread(self.postgres.stop, "immediate")
+        await asyncio.sleep(0.5)
+        await victim.stop(signal.SIGKILL)
+        self.redis.client.flushall()
+        await asyncio.to_thread(self.postgres.start)
+        await victim.spawn()
+
+
+def spent_by(drill, amounts, *names):
+    totals = Counter()
+    for number, amount in amounts.items():
+        totals[tuple(drill.made[number][name] for name in names)] += amount
+    return totals
+
+
+async def test_the_drill(on_postgres, on_redis, gateway, provider, tallygate, pytestconfig):
+    calls, seed = pytestconfig.getoption("--drill-calls"), pytestconfig.getoption("--drill-seed")
+    provider.answer = (biller := BillingProvider()).answer
+    await gateway.prepare(redis={"lease": "2s"}, timeouts={"budget_wait": "500ms"})
+    for team in TEAMS[1:]:
+        await gateway.change(create_team, team)
+    keys = {team: await gateway.new_key(team) for team in TEAMS}
+    team_budget = Decimal(calls) / 15_000  # It runs out in the second half.
+    await gateway.budget(usd=USER_BUDGET, team="", each="user", period="total")
+    await gateway.budget(steps=RUN_STEPS, team="", each="run", period="total")
+    await gateway.budget(usd=team_budget, team="research", period="total")
+    replicas = [await gateway.replica() for _ in range(2)]
+    for replica in replicas:
+        await replica.spawn()
+
+    drill = Drill(replicas, keys, on_postgres, on_redis, calls, seed)
+    async with asyncio.TaskGroup() as group:
+        for work in (drill.cause_faults, *[drill.caller] * CALLERS):
+            group.create_task(work())
+    await asyncio.sleep(1)
+    verified = await asyncio.to_thread(tallygate, "ledger", "verify")
+    for replica in replicas:
+        await replica.stop()
+    await gateway.database.close()
+
+    attempts = [row for row in await gateway.exported() if row["status"] != "refused"]
+    rows = {int(row["tags"]["call"]): row for row in attempts}
+    billed = {number: sum(charges) for number, charges in biller.bill.items()}
+    charged = {number: Decimal(row["cost_usd"]) for number, row in rows.items()}
+    users = spent_by(drill, charged, "team", "user")
+    print(f"\nSeed {seed}: {drill.answered:,} calls answered, {dict(drill.statuses)}")
+    print(f"Faults: {dict(drill.faults)}")
+    print(f"The provider saw {len(billed):,} attempts and billed ${sum(billed.values())}")
+    print(
+        f"The ledger has {dict(Counter(r['status'] for r in attempts))}: ${sum(charged.values())}"
+    )
+    near = sum(spent > USER_BUDGET * Decimal("0.9") for spent in users.values())
+    print(f"{near} of {len(users)} users spent over 90% of their budget")
+
+    assert len(rows) == len(attempts) and all(len(charges) == 1 for charges in biller.bill.values())
+    assert billed.keys() <= rows.keys()
+    assert all(charged[number] >= billed[number] for number in billed)
+    assert all((rows[n]["status"], charged[n]) == ("ok", billed[n]) for n in drill.complete)
+    # The ledger never has less than the provider, so what holds for it holds for both.
+    assert max(users.values()) <= USER_BUDGET
+    assert spent_by(drill, charged, "team")["research",] <= team_budget
+    steps = {number: 1 for number, row in rows.items() if row["status"] != "error"}
+    assert max(spent_by(drill, steps, "team", "run").values()) == RUN_STEPS
+    assert near > len(users) / 4 and any(row["status"] == "interrupted" for row in attempts)
+    assert verified.stdout.count("all agree") == 4
+    assert on_redis.client.keys("*:holds:*") == []
