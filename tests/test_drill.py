@@ -23,7 +23,7 @@ CALLS_PER_USER = 100
 TEAMS = ["support", "sales", "research"]
 FATES = {"whole": 50, "streamed": 30, "hangs up": 8, "fails": 6, "breaks off": 6}
 INPUT_TOKENS = 20
-USER_BUDGET = Decimal("0.012")  # About two thirds of what a user asks for in a team.
+USER_BUDGET = Decimal("0.012")  # Less than nearly every user asks for.
 RUN_STEPS = 8
 
 

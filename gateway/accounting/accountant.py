@@ -1,6 +1,7 @@
 """The pipeline's two questions to the budgets: may this attempt go, and here is what it cost."""
 
 import asyncio
+import random
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime, tzinfo
@@ -20,7 +21,7 @@ from gateway.config.schema import RedisOptions
 from gateway.ledger.journal import Journal
 from gateway.ledger.row import Row
 
-_POLL_S = 0.1  # Another gateway's settlement is not announced.
+MAX_WAITING = 1_000
 
 
 class Ask(NamedTuple):
@@ -49,6 +50,7 @@ class Accountant:
         self._zone = zone
         self._options = options
         self._ids = count(1)
+        self._waiting = 0
 
     async def reserve(self, ask: Ask, now: datetime) -> tuple[Answer, Hold]:
         """One round trip at most. A hold that is not granted only tells where things stand."""
@@ -83,9 +85,19 @@ class Accountant:
             with suppress(TimeoutError):
                 await asyncio.wait_for(hold.released.wait(), self._options.timeout)
 
-    async def next_change(self) -> None:
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._feed.changed.wait(), _POLL_S)
+    async def pause(self, waited_s: float) -> bool:
+        """Wait before asking again, longer as time goes on. False if too many calls are waiting.
+
+        Another gateway's settlement is not announced, so there is nothing to wait on but time.
+        """
+        if self._waiting >= MAX_WAITING:
+            return False
+        self._waiting += 1
+        try:
+            await asyncio.sleep(min(0.01 + waited_s / 4, 0.25) * random.uniform(0.5, 1))
+        finally:
+            self._waiting -= 1
+        return True
 
     async def read(self, counters: Sequence[Counter]) -> dict[Counter, Level]:
         """Those whose meter is not built are left out."""

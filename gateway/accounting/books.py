@@ -54,7 +54,7 @@ class Books:
         self._wait_s = config.redis.rebuild_wait if shared else 0
         self._metered: tuple[Sequence[Budget], set[Meter]] = ((), set())
         self._own: Gateway | None = None
-        self._retired: dict[str, set[str]] = {}
+        self._retired: dict[str, tuple[int, set[str]]] = {}
 
         self.journal = Journal(folder)
         flusher = Flusher(self.journal, database)
@@ -148,11 +148,13 @@ class Books:
         generations = {state.generation for state in states.values()}
         self._retired = {name: done for name, done in self._retired.items() if name in gateways}
         for gateway in gateways.values():
+            # A forgotten gateway's journal can still turn up, and add rows.
+            work = gateway.stored_sequence, generations
             if not gateway.closed_at:
                 self._retired.pop(gateway.id, None)
-            elif self._retired.get(gateway.id) != generations:
+            elif self._retired.get(gateway.id) != work:
                 await retire(self._store, self._database, gateway, states)
-                self._retired[gateway.id] = generations
+                self._retired[gateway.id] = work
         self._own = gateways.get(self._folder.name)
 
     async def _answer_audit(self) -> None:

@@ -40,8 +40,6 @@ class Feed:
         self.reserving: set[str] = set()
         """Ids of holds that the store may or may not have yet."""
         self.live: dict[str, Hold] = {}
-        self.changed = asyncio.Event()
-        """Set, and replaced, after each exchange with the store."""
         self._id = gateway_id
         self._store = store
         self._database = database
@@ -89,9 +87,6 @@ class Feed:
         except StoreUnavailable:
             self.store_down = True
             raise
-        finally:
-            changed, self.changed = self.changed, asyncio.Event()
-            changed.set()
 
     async def _look(self) -> Collection[Entry]:
         meters, now = {meter.name: meter for meter in self._meters()}, now_ms()

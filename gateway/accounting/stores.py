@@ -17,13 +17,14 @@ async def open_store(
     if settings.redis_url is None:
         yield MemoryStore()
         return
+    from gateway.budgets.redis_script import Script
     from gateway.budgets.redis_store import RedisStore
 
     async with database.read() as connection:
         namespace = await installation_id(connection)
-    store = RedisStore(settings.redis_url.get_secret_value(), namespace, timeout_s)
+    script = Script(settings.redis_url.get_secret_value(), namespace, timeout_s)
     try:
-        await store.warn_of_eviction()
-        yield store
+        await script.warn_of_eviction()
+        yield RedisStore(script)
     finally:
-        await store.close()
+        await script.close()

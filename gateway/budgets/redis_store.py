@@ -1,20 +1,11 @@
 """The store that gateways share, in Redis or Valkey. Its logic is in `store.lua`."""
 
-import hashlib
-import logging
-import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from importlib.resources import files
+import asyncio
+from collections import deque
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-import msgspec
-from redis.asyncio import BlockingConnectionPool, Redis
-from redis.asyncio.retry import Retry
-from redis.backoff import NoBackoff
-from redis.exceptions import ConnectionError as RedisConnectionError
-from redis.exceptions import NoScriptError, RedisError, ResponseError
-
+from gateway.budgets.redis_script import Script
 from gateway.budgets.store import (
     MINUTE_MS,
     Build,
@@ -27,54 +18,21 @@ from gateway.budgets.store import (
     Settlement,
     Snapshot,
     Store,
-    StoreUnavailable,
     Take,
     Verdict,
     View,
 )
-from gateway.errors import OperatorError
 
-log = logging.getLogger(__name__)
-
-MAX_CONNECTIONS = 64
 _BATCH = 1_000
-
-_SCRIPT = files(__package__).joinpath("store.lua").read_text()
-_SHA = hashlib.sha1(_SCRIPT.encode(), usedforsecurity=False).hexdigest()
+_RESERVATIONS_AT_ONCE = 200
 
 
 class RedisStore(Store):
-    def __init__(self, url: str, namespace: str, timeout_s: float) -> None:
-        """`namespace` keeps apart two ledgers that share a server."""
-        self._prefix = f"tallygate:{namespace}:"
-        try:
-            pool = BlockingConnectionPool.from_url(
-                url.strip(),
-                max_connections=MAX_CONNECTIONS,
-                timeout=timeout_s,
-                socket_timeout=timeout_s,
-                socket_connect_timeout=timeout_s,
-                # Every operation can be repeated, so one try more gets past a stale connection.
-                retry=Retry(NoBackoff(), 1, (RedisConnectionError,)),
-                decode_responses=True,
-                protocol=2,
-            )
-            pool.make_connection()  # type: ignore[no-untyped-call]  # Only to check the options.
-        except (ValueError, TypeError):
-            raise OperatorError(
-                "TALLYGATE_REDIS_URL must look like redis://:password@host:6379/0, or rediss:// "
-                "for TLS. Percent-encode special characters in the password."
-            ) from None
-        self._redis = Redis.from_pool(pool)
-
-    async def warn_of_eviction(self) -> None:
-        with suppress(StoreUnavailable), _translated(), suppress(ResponseError):
-            memory = await self._redis.info("memory")
-            if memory.get("maxmemory") and memory.get("maxmemory_policy") != "noeviction":
-                log.warning(
-                    "Redis may evict counters, which would reopen their budgets. "
-                    "Set its maxmemory-policy to noeviction."
-                )
+    def __init__(self, script: Script) -> None:
+        self._run = script.run
+        self._keys = script.keys
+        self._waiting: deque[tuple[dict[str, object], asyncio.Future[Any]]] = deque()
+        self._sender: asyncio.Task[None] | None = None
 
     async def reserve(
         self,
@@ -85,15 +43,18 @@ class RedisStore(Store):
         takes: Sequence[Take],
         now_ms: int,
     ) -> Verdict:
-        outcome, levels, used = await self._run(
-            "reserve",
-            owner=owner,
-            id=hold_id,
-            generations=generations,
-            claims=[_claim(claim) for claim in claims],
-            takes=takes,
-            now=now_ms,
-        )
+        reservation = {
+            "owner": owner,
+            "id": hold_id,
+            "generations": generations,
+            "claims": [_claim(claim) for claim in claims],
+            "takes": takes,
+            "now": now_ms,
+        }
+        self._waiting.append((reservation, answer := asyncio.get_running_loop().create_future()))
+        if self._sender is None or self._sender.done():
+            self._sender = asyncio.create_task(self._send_reservations())
+        outcome, levels, used = await answer
         return Verdict(Outcome(outcome), _levels(levels), [each / MINUTE_MS for each in used])
 
     async def settle(self, owner: str, settlement: Settlement, now_ms: int) -> bool:
@@ -135,7 +96,7 @@ class RedisStore(Store):
             wait_until=build.wait_until_ms,
         )
         of_any_generation = build.prefix.removesuffix(f"{build.generation}:")
-        keys = await self._keys(of_any_generation)
+        keys = list(await self._keys(of_any_generation))
         for start in range(0, len(keys), _BATCH):
             generations = [
                 (key, key.removeprefix(of_any_generation).partition(":")[0])
@@ -160,36 +121,23 @@ class RedisStore(Store):
         spent = {key: level.spent for key, level in zip(wanted, _levels(levels), strict=True)}
         return Snapshot(state["generation"], positions, spent)
 
-    async def close(self) -> None:
-        await self._redis.aclose()
-
-    async def _run(self, operation: str, **arguments: object) -> Any:
-        command = (_SHA, 0, operation, self._prefix, msgspec.json.encode(arguments))
-        with _translated():
+    async def _send_reservations(self) -> None:
+        """Those that gather during one round trip share the next, so a burst needs few."""
+        while self._waiting:
+            count = min(len(self._waiting), _RESERVATIONS_AT_ONCE)
+            batch = [self._waiting.popleft() for _ in range(count)]
             try:
-                return await self._redis.evalsha(*command)
-            except NoScriptError:
-                # A restart empties the script cache. Loading the script by way of `wake` means
-                # that no operation ever runs on the old data before that has been noticed.
-                await self._redis.eval(_SCRIPT, 0, "wake", self._prefix, "{}")
-                return await self._redis.evalsha(*command)
-
-    async def _keys(self, prefix: str) -> list[str]:
-        pattern = re.sub(r"[\\*?\[\]]", r"\\\g<0>", self._prefix + prefix) + "*"
-        with _translated():
-            found = [key async for key in self._redis.scan_iter(pattern, count=_BATCH)]
-        return [key.removeprefix(self._prefix) for key in found]
-
-
-@contextmanager
-def _translated() -> Iterator[None]:
-    try:
-        yield
-    except (RedisError, OSError) as error:
-        cause = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
-        raise StoreUnavailable(
-            f"Cannot use Redis: {cause}. Check the server and TALLYGATE_REDIS_URL."
-        ) from error
+                verdicts = await self._run("reserve", each=[arguments for arguments, _ in batch])
+            except Exception as error:
+                batch += self._waiting
+                self._waiting.clear()
+                for _, answer in batch:
+                    if not answer.done():
+                        answer.set_exception(error)
+                return
+            for (_, answer), verdict in zip(batch, verdicts, strict=True):
+                if not answer.done():  # Its caller may have hung up.
+                    answer.set_result(verdict)
 
 
 def _claim(claim: Claim) -> tuple[object, ...]:

@@ -103,7 +103,7 @@ end
 
 local operations = {wake = forget_if_restarted}
 
-function operations.reserve()
+local function reserve()
   local levels, buckets, fits, repeated = {}, {}, true, false
   local function note(key)
     repeated = repeated or redis.call('HEXISTS', holds(args.owner), args.id .. ' ' .. key) == 1
@@ -134,6 +134,15 @@ function operations.reserve()
     redis.call('HSET', holds(args.owner), args.id .. ' ' .. each[1], 'take ' .. each[3])
   end
   return {'granted', levels, buckets}
+end
+
+function operations.reserve()
+  local verdicts = {}
+  for i, reservation in ipairs(args.each) do
+    args = reservation
+    verdicts[i] = reserve()
+  end
+  return verdicts
 end
 
 function operations.settle()

@@ -49,7 +49,7 @@ class Admission:
         stand, and the next try has a counted prompt, a fitted cap, or fewer holds in its way.
         """
         services, sizing, accountant = self._services, self._sizing, self._services.books.accountant
-        deadline = time.monotonic() + services.config.timeouts.budget_wait
+        began, patience_s = time.monotonic(), services.config.timeouts.budget_wait
         refused: Hold | None = None
         await sizing.check_window(ceiling)
         while True:
@@ -73,10 +73,10 @@ class Admission:
                     continue
                 if self._fit(sizing.cap(ceiling), quote, hold) < cap:
                     continue
-            if time.monotonic() >= deadline:
+            waited_s = time.monotonic() - began
+            if waited_s >= patience_s or not await accountant.pause(waited_s):
                 busy = answer is Answer.REFUSED
                 raise refusals.budget_busy(hold, ask.amount) if busy else refusals.rebuilding()
-            await accountant.next_change()
 
     def _quote(self, budgets: Sequence[Budget], now: datetime) -> Quote:
         hard = [budget for budget in budgets if budget.hard]

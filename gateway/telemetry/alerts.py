@@ -71,25 +71,20 @@ class Outbox:
                 log.warning("%s", event["data"]["text"])
 
     async def deliver(self) -> None:
-        """Send what is due. Pushing its time back is what keeps other gateways from it."""
-        now = datetime.now(UTC)
-        due = alerts.c.due_at <= now, alerts.c.destination.in_(self._destinations.names)
-        async with self._database.read() as connection:
-            query = sa.select(alerts).where(*due).order_by(alerts.c.due_at).limit(_BATCH)
-            found = (await connection.execute(query)).all()
-        queues: dict[str, list[sa.Row[*tuple[Any, ...]]]] = {}
-        for row in sorted(found, key=lambda row: row.event["data"]["threshold_percent"]):
-            queues.setdefault(row.destination, []).append(row)
-        # Side by side, so that one slow destination does not hold up another.
-        for failure in await asyncio.gather(
-            *map(self._send_each, queues.values()), return_exceptions=True
-        ):
+        """Destinations go side by side, so that one that is down holds up no other."""
+        sending = map(self._deliver_to, self._destinations.names)
+        for failure in await asyncio.gather(*sending, return_exceptions=True):
             if failure:
                 raise failure
 
-    async def _send_each(self, rows: "list[sa.Row[*tuple[Any, ...]]]") -> None:
-        for row in rows:
-            this = alerts.update().filter_by(id=row.id, destination=row.destination)
+    async def _deliver_to(self, destination: str) -> None:
+        """Pushing a row's time back is what keeps other gateways from sending it too."""
+        due = alerts.c.destination == destination, alerts.c.due_at <= datetime.now(UTC)
+        async with self._database.read() as connection:
+            query = sa.select(alerts).where(*due).order_by(alerts.c.due_at).limit(_BATCH)
+            rows = (await connection.execute(query)).all()
+        for row in sorted(rows, key=lambda row: row.event["data"]["threshold_percent"]):
+            this = alerts.update().filter_by(id=row.id, destination=destination)
             lease = datetime.now(UTC) + timedelta(seconds=3 * SEND_TIMEOUT_S)
             async with self._database.write() as connection:
                 claim = this.filter_by(tries=row.tries).values(tries=row.tries + 1, due_at=lease)

@@ -154,6 +154,9 @@ async def test_a_gateway_whose_disk_is_lost_is_reported_and_can_be_forgotten(
     await run("forget", lost, status=0)
     await until_left(here, 1)
     await run("verify", status=0)
+    await run("recover", other.data_dir, status=0)  # The disk turns up after all.
+    await until_left(here, 1 - total_cost(await here.exported()))
+    assert await left(here) < Decimal("0.4")
 
 
 async def test_recover_leaves_a_running_gateways_journal_alone(gateway, tallygate):

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import os
+import time
 from collections import Counter
 
 import pytest
@@ -19,6 +20,7 @@ from hypothesis.stateful import (
 )
 
 from gateway.budgets.memory import MemoryStore
+from gateway.budgets.redis_script import Script
 from gateway.budgets.redis_store import RedisStore
 from gateway.budgets.store import (
     Advance,
@@ -32,13 +34,18 @@ from gateway.budgets.store import (
     Take,
 )
 
+TIMEOUT_S = 2
 METER = {"m": "g1"}
 NAMESPACES = itertools.count()
 
 
 def new_store():
+    """Whichever the test's environment asks for, empty."""
     url = os.environ.get("TALLYGATE_REDIS_URL")
-    return RedisStore(url, str(next(NAMESPACES)), timeout_s=5) if url else MemoryStore()
+    script = url and Script(url, str(next(NAMESPACES)), TIMEOUT_S)
+    return (
+        (RedisStore(script), script.close) if script else (MemoryStore(), lambda: asyncio.sleep(0))
+    )
 
 
 def build(counters=(), awaited=(), generation="g1", wait_until_ms=0):
@@ -48,11 +55,10 @@ def build(counters=(), awaited=(), generation="g1", wait_until_ms=0):
 
 @pytest.fixture
 async def store(either_store):
-    store = new_store()
+    store, close = new_store()
     await store.heartbeat("a", 10**9, 0)
     yield store
-    if isinstance(store, RedisStore):
-        await store.close()
+    await close()
 
 
 # Past 2**53, where a double can no longer tell one nano-dollar from the next.
@@ -69,7 +75,7 @@ class Budgets(RuleBasedStateMachine):
 
     def __init__(self):
         super().__init__()
-        self.loop, self.store = asyncio.new_event_loop(), new_store()
+        self.loop, (self.store, self.close) = asyncio.new_event_loop(), new_store()
         self.run, self.ids, self.now = self.loop.run_until_complete, itertools.count(), 0
         self.run(self.store.heartbeat("a", 1, 0))
         self.run(self.store.install(build({"team": START, "org": START})))
@@ -132,8 +138,7 @@ class Budgets(RuleBasedStateMachine):
             self.settle(hold_id, 0, 1)
         levels = self.run(self.store.read(list(LIMITS)))
         views = [self.run(self.store.view(owner, [], self.now)) for owner in "ab"]
-        if isinstance(self.store, RedisStore):
-            self.run(self.store.close())
+        self.run(self.close())
         self.loop.close()
         assert all(level.held == level.doubt == 0 for level in levels)
         assert not any(view.entries for view in views)
@@ -197,3 +202,15 @@ async def test_a_lost_hold_is_restored_once_whether_or_not_it_fits(store):
         await store.settle("a", Settlement(restores=[("1", Claim("m:g1:a b\tc", 7))]), 0)
     assert await store.read(["m:g1:a b\tc"]) == [Level(held=7)]
     assert (await store.view("a", [], 0)).entries == {Entry("1", "m:g1:a b\tc")}
+
+
+async def test_a_burst_is_decided_in_full_although_the_gateway_stalls(store):
+    async def reserve(hold_id):
+        claim = Claim("m:g1:team", 1, 1, 1500)
+        return (await store.reserve("a", str(hold_id), {}, [claim], [], 0)).outcome
+
+    burst = asyncio.gather(*map(reserve, range(2000)))
+    for _ in range(3):
+        await asyncio.sleep(0)
+    time.sleep(TIMEOUT_S * 1.2)
+    assert Counter(await burst) == {Outcome.GRANTED: 1500, Outcome.REFUSED: 500}

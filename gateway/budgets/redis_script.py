@@ -1,0 +1,100 @@
+"""Runs `store.lua` on a Redis server, and tells a silent server from a busy gateway."""
+
+import asyncio
+import hashlib
+import logging
+import re
+from collections.abc import Awaitable
+from contextlib import suppress
+from importlib.resources import files
+from typing import Any, TypeVar
+
+import msgspec
+from redis.asyncio import ConnectionPool, Redis
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+from redis.exceptions import ConnectionError as RedisConnectionError
+from redis.exceptions import NoScriptError, RedisError
+
+from gateway.budgets.store import StoreUnavailable
+from gateway.errors import OperatorError
+
+log = logging.getLogger(__name__)
+
+_T = TypeVar("_T")
+_SOURCE = files(__package__).joinpath("store.lua").read_text()
+_SHA = hashlib.sha1(_SOURCE.encode(), usedforsecurity=False).hexdigest()
+_SLICES = 10
+
+
+class Script:
+    def __init__(self, url: str, namespace: str, timeout_s: float) -> None:
+        """`namespace` keeps apart two ledgers that share a server."""
+        self._prefix = f"tallygate:{namespace}:"
+        self._timeout_s = timeout_s
+        try:
+            pool = ConnectionPool.from_url(
+                url.strip(),
+                socket_timeout=None,
+                # Every operation can be repeated, so one try more gets past a stale connection.
+                retry=Retry(NoBackoff(), 1, (RedisConnectionError,)),
+                decode_responses=True,
+                protocol=2,
+            )
+            pool.make_connection()  # type: ignore[no-untyped-call]  # Only to check the options.
+        except (ValueError, TypeError):
+            raise OperatorError(
+                "TALLYGATE_REDIS_URL must look like redis://:password@host:6379/0, or rediss:// "
+                "for TLS. Percent-encode special characters in the password."
+            ) from None
+        self._redis = Redis.from_pool(pool)
+
+    async def run(self, operation: str, **arguments: object) -> Any:
+        return await self._in_time(self._run(operation, msgspec.json.encode(arguments)))
+
+    async def keys(self, prefix: str) -> set[str]:
+        pattern = re.sub(r"[\\*?\[\]]", r"\\\g<0>", self._prefix + prefix) + "*"
+        cursor, found = 0, set[str]()
+        while True:
+            cursor, keys = await self._in_time(self._redis.scan(cursor, pattern, count=1_000))
+            found.update(str(key).removeprefix(self._prefix) for key in keys)
+            if not cursor:
+                return found
+
+    async def warn_of_eviction(self) -> None:
+        with suppress(StoreUnavailable):
+            memory = await self._in_time(self._redis.info("memory"))
+            if memory.get("maxmemory") and memory.get("maxmemory_policy") != "noeviction":
+                log.warning(
+                    "Redis may evict counters, which would reopen their budgets. "
+                    "Set its maxmemory-policy to noeviction."
+                )
+
+    async def close(self) -> None:
+        await self._redis.aclose()
+
+    async def _run(self, operation: str, arguments: bytes) -> Any:
+        command = (_SHA, 0, operation, self._prefix, arguments)
+        try:
+            return await self._redis.evalsha(*command)
+        except NoScriptError:
+            # A restart empties the script cache. Loading the script by way of `wake` means that
+            # no operation ever runs on the old data before that has been noticed.
+            await self._redis.eval(_SOURCE, 0, "wake", self._prefix, "{}")
+            return await self._redis.evalsha(*command)
+
+    async def _in_time(self, exchange: Awaitable[_T]) -> _T:
+        """The wait is cut into slices, so a stall of this process uses up one and not all."""
+        task = asyncio.ensure_future(exchange)
+        try:
+            for _ in range(_SLICES):
+                if (await asyncio.wait([task], timeout=self._timeout_s / _SLICES))[0]:
+                    return task.result()
+            raise TimeoutError(f"no answer in {self._timeout_s:g} s")
+        except (RedisError, OSError) as error:
+            cause = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
+            raise StoreUnavailable(
+                f"Cannot use Redis: {cause}. Check the server and TALLYGATE_REDIS_URL."
+            ) from error
+        finally:
+            task.cancel()
