@@ -18,6 +18,13 @@ from gateway.errors import OperatorError
 CONNECT_TIMEOUT_S = 5
 BUSY_TIMEOUT_S = 30
 
+_ENGINE_OPTIONS: dict[str, Any] = {
+    "hide_parameters": True,
+    # Both drivers keep a prepared statement for each size of batch that they have inserted, on each
+    # connection. With large pages that grows to hundreds of megabytes.
+    "insertmanyvalues_page_size": 10,
+    "pool_use_lifo": True,
+}
 _FAULTS = (
     sa.exc.DBAPIError,
     sa.exc.TimeoutError,
@@ -95,7 +102,7 @@ def _sqlite(file: Path) -> AsyncEngine:
     engine = create_async_engine(
         sa.URL.create("sqlite+aiosqlite", database=str(file)),
         connect_args={"timeout": BUSY_TIMEOUT_S, "isolation_level": None},
-        hide_parameters=True,
+        **_ENGINE_OPTIONS,
     )
 
     @sa.event.listens_for(engine.sync_engine, "connect")
@@ -129,7 +136,7 @@ def _postgres(address: str) -> tuple[str, AsyncEngine]:
     engine = create_async_engine(
         "postgresql+asyncpg://",
         async_creator=lambda: asyncpg.connect(dsn, timeout=timeout_s or CONNECT_TIMEOUT_S),
-        hide_parameters=True,
+        **_ENGINE_OPTIONS,
     )
     return f"{place}{url.path}", engine
 

@@ -1,5 +1,6 @@
 """The journal's files, and their way into the database."""
 
+import os
 import random
 import shutil
 from pathlib import Path
@@ -15,7 +16,8 @@ from gateway.ledger.journal import Journal
 from gateway.ledger.recovery import recover
 from gateway.periods import ALL_TIME
 from gateway.reports.spend import grouped
-from tests.support.rows import make_row
+from tests.support.memory import resident_mb
+from tests.support.rows import make_row, store
 
 
 @pytest.fixture
@@ -89,3 +91,11 @@ async def test_a_journal_from_a_newer_version_is_left_alone(database, folder):
     with pytest.raises(OperatorError, match="newer Tallygate"):
         await recover(database, folder)
     assert newer.exists()
+
+
+async def test_batches_of_every_size_do_not_make_memory_grow(database):
+    await store(database, [make_row() for _ in range(200)])
+    before = resident_mb(os.getpid())
+    for size in range(100, 200):
+        await store(database, [make_row() for _ in range(size)])
+    assert resident_mb(os.getpid()) - before < 15
