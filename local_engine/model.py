@@ -76,8 +76,8 @@ class Model:
 
     def _rms_norm(self, x: Tensor, weight: Tensor) -> Tensor:
         mean_square = np.mean(x * x, axis=-1, keepdims=True)
-        normed: Tensor = x / np.sqrt(mean_square + self.architecture.norm_epsilon) * weight
-        return normed
+        normed = x / np.sqrt(mean_square + self.architecture.norm_epsilon) * weight
+        return np.asarray(normed, np.float32)
 
     def _heads(self, x: Tensor, norm: Tensor | None) -> Tensor:
         """(token, head * dimension) to (head, token, dimension)."""
@@ -105,7 +105,7 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tens
     groups = queries.reshape(len(keys), -1, count, head_size) * np.float32(head_size**-0.5)
     scores = groups @ keys[:, None].swapaxes(-1, -2) + mask
     weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
-    mixed: Tensor = weights @ values[:, None] / weights.sum(axis=-1, keepdims=True)
+    mixed = np.asarray(weights @ values[:, None] / weights.sum(axis=-1, keepdims=True), np.float32)
     return mixed.reshape(heads, count, head_size).transpose(1, 0, 2).reshape(count, -1)
 
 

@@ -154,7 +154,9 @@ def _note_standings(hold: Hold, facts: Facts, counters: list[Counter], verdict: 
     for budget, counter in hold.counters.items():
         if (level := levels.get(counter)) is not None:
             subject, spent = budget.scope.subject(facts), level.spent + level.doubt
-            hold.standings.append(Standing(budget, subject, counter.window, spent, level.held))
+            hold.standings.append(
+                Standing(budget, subject, counter.window, spent, level.held, level.doubt)
+            )
     places, buckets = iter(verdict.levels[len(counters) :]), iter(verdict.used)
     for limit, wanted in hold.wanted.items():
         used = next(places).held if limit.rate is Rate.IN_FLIGHT else next(buckets)

@@ -119,7 +119,21 @@ async def check_counters(
             at = snapshot.positions.get(_AUDITOR, 0)
             advance = Advance(meter.name, snapshot.generation, at, at + 1, increments)
             check.repaired &= await store.settle(_AUDITOR, Settlement([advance]), now_ms())
+            await _uncount_lost_rows(store, database, meter, snapshot)
     return check
+
+
+async def _uncount_lost_rows(
+    store: Store, database: Database, meter: Meter, snapshot: Snapshot
+) -> None:
+    """A repair took out the rows that a forgotten gateway never stored. They may yet turn up."""
+    async with database.read() as connection:
+        gateways = (await list_gateways(connection)).values()
+    for gateway in gateways:
+        at = snapshot.positions.get(gateway.id, 0)
+        if gateway.closed_at and at > gateway.stored_sequence:
+            back = Advance(meter.name, snapshot.generation, at, gateway.stored_sequence)
+            await store.settle(gateway.id, Settlement([back]), now_ms())
 
 
 async def _snapshot(

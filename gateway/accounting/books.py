@@ -7,11 +7,11 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from gateway.accounting.accountant import Accountant
-from gateway.accounting.audit_requests import answer_if_asked
 from gateway.accounting.catch_up import now_ms
 from gateway.accounting.feed import Feed
+from gateway.accounting.peers import Peers
 from gateway.accounting.stores import open_store
-from gateway.accounting.upkeep import build_meter, recover_neighbours, retire
+from gateway.accounting.upkeep import build_meter, require_same_books
 from gateway.accounting.watch import Watch
 from gateway.budgets.budget import Budget
 from gateway.budgets.meter import Meter
@@ -22,10 +22,10 @@ from gateway.config.settings import Settings
 from gateway.database.connection import Database
 from gateway.errors import OperatorError
 from gateway.ledger.flusher import Flusher
-from gateway.ledger.folders import journal_folders, new_folder_name, owning
+from gateway.ledger.folders import new_folder_name, owning
 from gateway.ledger.journal import Journal
 from gateway.ledger.recovery import recover
-from gateway.ledger.roster import SEEN_EVERY_S, Gateway, check_in, list_gateways
+from gateway.ledger.roster import SEEN_EVERY_S, check_in
 from gateway.telemetry.alerts import Outbox
 from gateway.telemetry.destinations import Destinations
 
@@ -50,11 +50,9 @@ class Books:
         self._database = database
         self._zone = zone = config.timezone
         self._budgets = budgets
-        # A gateway that counts alone has the database to itself, so there is none to wait for.
+        self._alone = not shared
         self._wait_s = config.redis.rebuild_wait if shared else 0
         self._metered: tuple[Sequence[Budget], set[Meter]] = ((), set())
-        self._own: Gateway | None = None
-        self._retired: dict[str, tuple[int, set[str]]] = {}
 
         self.journal = Journal(folder)
         flusher = Flusher(self.journal, database)
@@ -62,16 +60,19 @@ class Books:
         self.accountant = Accountant(self.journal, store, self._feed, zone, config.redis)
         outbox = Outbox(database, Destinations(config.alerts))
         self.watch = Watch(self.accountant, outbox, budgets, config.alerts.thresholds, zone)
+        self.peers = Peers(folder, store, database, self._feed, self.watch, self._alone)
 
         self._flushing = Chore("Storing ledger rows", flusher.flush, 0.2)
         self._checking_in = Chore("Checking in with the database", self._check_in, SEEN_EVERY_S)
         self._building = Chore("Building counters", self._build_meters, 0.1, _LONG_S)
         self._feeding = Chore("Counting spend", self._feed.turn, 0)
-        self._tending = Chore("Recovering other gateways' work", self._tend_roster, 0.5, _LONG_S)
+        self._tending = Chore("Recovering other gateways' work", self.peers.tend, 0.5, _LONG_S)
         self._chores = [
             *(self._flushing, self._checking_in, self._building, self._feeding, self._tending),
             Chore("Syncing the journal", self.journal.sync, 0.5),
-            Chore("Checking counters", self._answer_audit, 0.2, _LONG_S),
+            Chore(
+                "Checking counters", lambda: self.peers.answer_audit(self._meters()), 0.2, _LONG_S
+            ),
             Chore("Watching budgets", self.watch.look, 0.5),
             Chore("Sending alerts", outbox.deliver, 0.5, _LONG_S),
         ]
@@ -91,15 +92,7 @@ class Books:
 
     async def open(self) -> None:
         """If Redis is down the gateway starts all the same, for the calls that do not need it."""
-        async with self._database.read() as connection:
-            known = await list_gateways(connection)
-        await recover_neighbours(self._database, self._folder.parent, known)
-        for folder in journal_folders(self._folder.parent):
-            if folder.name not in known and folder.name < self._folder.name:
-                log.warning(
-                    "%s is not a journal of this database. `tallygate ledger recover` stores it.",
-                    folder,
-                )
+        await self.peers.recover_at_start()
         for chore in (self._building, self._feeding, self._tending):
             await chore.once()
 
@@ -107,6 +100,9 @@ class Books:
     async def kept(self) -> AsyncIterator[None]:
         async with running(self._chores):
             try:
+                if not self._alone:
+                    own_id, zone = self._folder.name, str(self._zone)
+                    await require_same_books(self._store, self._database, own_id, zone)
                 yield
             finally:
                 self._feed.hurry()
@@ -116,7 +112,7 @@ class Books:
         try:
             async with asyncio.timeout(_CLOSE_WITHIN_S):
                 await recover(self._database, self._folder)
-                await self._tend_roster()
+                await self.peers.tend()
         except (OperatorError, OSError):
             if self._folder.exists():
                 log.warning("Some rows are only in %s. The next start stores them.", self._folder)
@@ -128,7 +124,7 @@ class Books:
 
     async def _check_in(self) -> None:
         async with self._database.write() as connection:
-            await check_in(connection, self._folder)
+            await check_in(connection, self._folder, str(self._zone))
 
     async def _build_meters(self) -> None:
         if self._feed.store_down:
@@ -137,30 +133,6 @@ class Books:
             if not (await self._store.view("", [meter.name], now_ms())).meters:
                 await build_meter(self._store, self._database, meter, self._wait_s)
             self._feed.look_soon()
-
-    async def _tend_roster(self) -> None:
-        async with self._database.read() as connection:
-            gateways = await list_gateways(connection)
-        await recover_neighbours(self._database, self._folder.parent, gateways)
-        if self._feed.store_down:
-            return
-        states = dict(self._feed.states)
-        generations = {state.generation for state in states.values()}
-        self._retired = {name: done for name, done in self._retired.items() if name in gateways}
-        for gateway in gateways.values():
-            # A forgotten gateway's journal can still turn up, and add rows.
-            work = gateway.stored_sequence, generations
-            if not gateway.closed_at:
-                self._retired.pop(gateway.id, None)
-            elif self._retired.get(gateway.id) != work:
-                await retire(self._store, self._database, gateway, states)
-                self._retired[gateway.id] = work
-        self._own = gateways.get(self._folder.name)
-
-    async def _answer_audit(self) -> None:
-        own, self._own = self._own, None
-        if own:
-            await answer_if_asked(self._store, self._database, own, self._meters())
 
 
 @asynccontextmanager
@@ -173,7 +145,7 @@ async def open_books(
         with owning(folder):
             try:
                 async with database.write() as connection:
-                    await check_in(connection, folder)
+                    await check_in(connection, folder, str(config.timezone))
             except OperatorError:
                 folder.rmdir()
                 raise

@@ -16,6 +16,7 @@ from gateway.budgets.meter import Meter
 from gateway.budgets.store import Entry, Settlement, Store, StoreUnavailable
 from gateway.database.connection import Database
 from gateway.ledger.flusher import Flusher
+from gateway.ledger.recovery import FIRST_INTERRUPTED
 
 LOOK_EVERY_S = 0.25
 MAX_PENDING = 5_000
@@ -93,7 +94,12 @@ class Feed:
         await self._store.heartbeat(self._id, now + self._lease_ms, now)
         view = await self._store.view(self._id, meters, now)
         self.store_down = False
-        self.states = {meters[name]: state for name, state in view.meters.items()}
+        # A position past our own rows means that we were taken for dead. Nothing would count.
+        self.states = {
+            meters[name]: state
+            for name, state in view.meters.items()
+            if state.position < FIRST_INTERRUPTED
+        }
         self.joined = {
             meter: state.generation
             for meter, state in self.states.items()

@@ -1,19 +1,23 @@
 """The work that falls to whichever gateway sees it first: meters to build, and the dead to bury."""
 
+import asyncio
 import logging
 import secrets
-from collections.abc import Collection
+import time
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from gateway.accounting.catch_up import Outdated, advances, apply, catch_up, now_ms
 from gateway.accounting.sums import as_increments, ledger_sums
 from gateway.budgets.meter import Meter
-from gateway.budgets.store import Build, Settlement, Store
+from gateway.budgets.store import Build, Settlement, Store, StoreUnavailable
 from gateway.database.connection import Database
+from gateway.database.tenancy import Occupied
 from gateway.ledger.folders import if_abandoned, journal_folders
 from gateway.ledger.recovery import recover
-from gateway.ledger.roster import Gateway, list_gateways
+from gateway.ledger.roster import ALIVE_WITHIN, Gateway, list_gateways
 
 log = logging.getLogger(__name__)
 
@@ -63,13 +67,44 @@ async def retire(
             continue  # Another gateway is doing the same.
 
 
-async def recover_neighbours(database: Database, place: Path, known: Collection[str]) -> None:
-    """Store the journals here whose gateways have died. One of another database is left alone."""
+async def recover_neighbours(
+    database: Database, place: Path, known: Mapping[str, Gateway], alone: bool
+) -> None:
+    """Store the journals here whose gateways have died. One of another database is left alone.
+
+    This disk may be a clone of a live gateway's, unless the caller has the database `alone`.
+    """
     for folder in journal_folders(place):
+        gateway = known.get(folder.name)
+        if gateway is None or not (alone or gateway.wrote(folder) or not gateway.may_be_alive):
+            continue
         with if_abandoned(folder) as abandoned:
-            if abandoned and folder.name in known:
+            if abandoned:
                 added = await recover(database, folder)
                 log.info("Recovered %d rows from the journal of gateway %s.", added, folder.name)
+
+
+async def require_same_books(store: Store, database: Database, own_id: str, timezone: str) -> None:
+    """Gateways with two Redis servers, or two time zones, would each count a budget apart."""
+    deadline = time.monotonic() + ALIVE_WITHIN.total_seconds() + 1
+    while True:
+        async with database.read() as connection:
+            others = [g for g in (await list_gateways(connection)).values() if g.id != own_id]
+        problem = None
+        for other in (gateway for gateway in others if gateway.may_be_alive):
+            if other.timezone not in ("", timezone):
+                problem = f"{other} has the time zone {other.timezone}, and this one {timezone}"
+            with suppress(StoreUnavailable):
+                if not (await store.view(other.id, [], now_ms())).leased:
+                    problem = f"{other} is not using this Redis"
+        if problem is None:
+            return
+        if time.monotonic() > deadline:  # By now, one that had just died would have gone quiet.
+            raise Occupied(
+                f"The running {problem}, so each would allow the whole of every budget. Give both "
+                "the same TALLYGATE_REDIS_URL and timezone. To change those, stop all gateways."
+            )
+        await asyncio.sleep(0.2)
 
 
 def how_to_recover(gateway: Gateway) -> str:

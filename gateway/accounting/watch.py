@@ -4,15 +4,16 @@ It looks at levels, not at the call that crossed, so a crash or an outage only d
 """
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime, tzinfo
 from itertools import islice
 
 from gateway.accounting.accountant import Accountant
 from gateway.accounting.hold import Hold
-from gateway.budgets.budget import Budget, Standing
+from gateway.accounting.sums import Spend
+from gateway.budgets.budget import Budget, Standing, in_force
 from gateway.budgets.meter import Counter, Meter
-from gateway.budgets.scope import Scope
+from gateway.budgets.scope import Scope, ScopeIndex
 from gateway.telemetry.alerts import Alert, Outbox
 
 SWEEP_EVERY_S = 60
@@ -44,15 +45,27 @@ class Watch:
         if len(self._touched) < MAX_WATCHED:
             self._touched.update(dict.fromkeys(hold.counters.items(), hold))
 
-    def refused(self, hold: Hold, standing: Standing) -> None:
+    def refused(self, hold: Hold, standing: Standing, needed: int) -> None:
         """A hard budget stops just short of 100%, so its first refusal stands for that.
 
-        Not so while most of it is left: then it is the call that is too large.
+        Not so while most of it is left, since then it is the call that is too large, nor when
+        what is in the way is a dead gateway's hold, which may yet be given back.
         """
-        if standing.left <= standing.spent and len(self._touched) < MAX_WATCHED:
+        spent = standing.spent - standing.doubt
+        left = standing.budget.amount - spent
+        if left < needed and left <= spent and len(self._touched) < MAX_WATCHED:
             pair = standing.budget, hold.counters[standing.budget]
             self._touched.setdefault(pair, None)
             self._refusing.add(pair)
+
+    def recovered(self, spends: Iterable[Spend]) -> None:
+        """A gateway has ended, maybe before it had looked at what these rows did."""
+        index = ScopeIndex(self._budgets())
+        for spend in spends:
+            for budget in in_force(index.matching(spend.facts)):
+                counter = Meter.of(budget, self._zone).counter(spend.facts, spend.started_at)
+                if counter and len(self._touched) < MAX_WATCHED:
+                    self._touched.setdefault((budget, counter), None)
 
     async def look(self) -> None:
         self._sweep()
@@ -89,7 +102,7 @@ class Watch:
         return [alert for alert in alerts if alert.id not in self._raised]
 
     def _sweep(self) -> None:
-        """A budget can also reach a threshold by being set, or by a journal's recovery."""
+        """A budget can also reach a threshold by being set."""
         budgets = self._budgets()
         if budgets is self._swept and time.monotonic() < self._sweep_at:
             return

@@ -1,7 +1,7 @@
 """A budget, and the amounts that count against it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -50,6 +50,13 @@ class Budget:
     """In nano-dollars, tokens or steps."""
     thresholds: tuple[int, ...] | None = None
     """The percentages that raise an alert. None means those of the config."""
+    meter_epoch: int = field(default=0, compare=False)
+    """Since when budgets of its shape have been set without a break. A meter that fell out of use
+    has missed rows, so after a break there is a new one."""
+
+    @property
+    def shape(self) -> tuple[tuple[str, ...], Period, Unit]:
+        return self.scope.dimensions, self.period, self.unit
 
     def __str__(self) -> str:
         return self.describe(self.scope)
@@ -61,14 +68,14 @@ class Budget:
 
 
 def in_force(matching: Sequence[Budget]) -> list[Budget]:
-    """A budget for one user or run takes the place of the like default for each of them."""
-    own = {
-        (name, budget.period, budget.unit, budget.hard)
-        for budget in matching
-        for name in ("user", "run")
-        if budget.scope.fixed.keys() == {"team", name}
-    }
-    return [b for b in matching if (b.scope.each, b.period, b.unit, b.hard) not in own]
+    """A budget for one user or run replaces the default for each that is otherwise the same."""
+
+    def terms(budget: Budget, name: str) -> tuple[object, ...]:
+        narrowed = [pair for pair in budget.scope.fixed.items() if pair[0] not in ("team", name)]
+        return name, budget.period, budget.unit, budget.hard, *narrowed
+
+    own = {terms(b, name) for b in matching for name in ("user", "run") if name in b.scope.fixed}
+    return [b for b in matching if not own or terms(b, b.scope.each) not in own]
 
 
 class Standing(NamedTuple):
@@ -80,6 +87,8 @@ class Standing(NamedTuple):
     window: Window
     spent: int
     held: int = 0
+    doubt: int = 0
+    """The part of `spent` that is only what dead gateways held."""
 
     @property
     def left(self) -> int:

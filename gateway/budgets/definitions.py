@@ -1,7 +1,7 @@
 """The budgets and rate limits that are set, as the database keeps them."""
 
 import hashlib
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import msgspec
 import sqlalchemy as sa
@@ -10,6 +10,7 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 from gateway.budgets.budget import Budget, Unit
 from gateway.budgets.rate_limit import Rate, RateLimit
 from gateway.budgets.scope import SCOPE_FIELDS, Scope
+from gateway.database.directory_changes import current_version
 from gateway.database.tables import budgets, rate_limits
 from gateway.periods import Period
 
@@ -21,8 +22,9 @@ def budget_id(budget: Budget) -> str:
 
 
 async def set_budget(connection: AsyncConnection, budget: Budget) -> None:
+    epochs = (b.meter_epoch for b in await list_budgets(connection) if b.shape == budget.shape)
+    values = asdict(replace(budget, meter_epoch=next(epochs, await current_version(connection))))
     await remove_budget(connection, budget)
-    values = asdict(budget)
     await connection.execute(
         budgets.insert().values(id=budget_id(budget), **values.pop("scope"), **values)
     )
@@ -42,6 +44,7 @@ async def list_budgets(connection: AsyncConnection) -> list[Budget]:
             row["hard"],
             row["amount"],
             None if row["thresholds"] is None else tuple(row["thresholds"]),
+            row["meter_epoch"],
         )
         for row in (await connection.execute(sa.select(budgets).order_by(*order))).mappings()
     ]

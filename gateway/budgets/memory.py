@@ -135,7 +135,7 @@ class MemoryStore(Store):
             for name in meters
             if (meter := self._meters.get(name))
         }
-        return View(states, set(self._entries.get(owner, ())))
+        return View(states, set(self._entries.get(owner, ())), owner in self._leases)
 
     async def install(self, build: Build) -> bool:
         if build.meter in self._meters:

@@ -26,14 +26,16 @@ class Meter:
     period: Period
     unit: Unit
     zone: tzinfo
+    epoch: int
 
     @staticmethod
     def of(budget: Budget, zone: tzinfo) -> "Meter":
-        return _meter(budget.scope.dimensions, budget.period, budget.unit, zone)
+        return _meter(*budget.shape, zone, budget.meter_epoch)
 
     @cached_property
     def name(self) -> str:
-        return f"{self.unit}/{self.period}/{'+'.join(self.dimensions) or 'all'}/{self.zone}"
+        by = "+".join(self.dimensions) or "all"
+        return f"{self.unit}/{self.period}/{by}/{self.zone}/{self.epoch}"
 
     @property
     def forgets(self) -> bool:

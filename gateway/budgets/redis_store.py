@@ -77,10 +77,13 @@ class RedisStore(Store):
         await self._run("heartbeat", owner=owner, lease_until=lease_until_ms, now=now_ms)
 
     async def view(self, owner: str, meters: Collection[str], now_ms: int) -> View:
-        states, entries = await self._run("view", owner=owner, meters=list(meters), now=now_ms)
+        states, entries, leased = await self._run(
+            "view", owner=owner, meters=list(meters), now=now_ms
+        )
         return View(
             {name: MeterState(gen, int(at), bool(ready)) for name, gen, at, ready in states},
             {Entry(*entry.split(" ", 1)) for entry in entries},
+            bool(leased),
         )
 
     async def install(self, build: Build) -> bool:

@@ -192,7 +192,8 @@ function operations.view()
       states[#states + 1] = {name, generation, position, ready and 1 or 0}
     end
   end
-  return {states, redis.call('HKEYS', holds(args.owner))}
+  local leased = redis.call('ZSCORE', prefix .. 'leases', args.owner) and 1 or 0
+  return {states, redis.call('HKEYS', holds(args.owner)), leased}
 end
 
 -- A build comes in parts. Its first leaves a mark, so that a flush between two parts is seen.

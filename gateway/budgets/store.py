@@ -108,6 +108,7 @@ class View(NamedTuple):
 
     meters: Mapping[str, MeterState]
     entries: Collection[Entry]
+    leased: bool
 
 
 class Build(NamedTuple):

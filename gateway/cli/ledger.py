@@ -57,7 +57,7 @@ def recover(
     async def work(database: "Database") -> None:
         for journal in journals:
             with if_abandoned(journal) as abandoned:
-                if abandoned:
+                if abandoned and await recovery.has_stopped(database, journal):
                     added = await recovery.recover(database, journal)
                     typer.echo(f"Recovered {added:,} rows of gateway {journal.name}.")
                 else:

@@ -9,6 +9,8 @@ import typer
 
 from gateway.budgets.scope import Scope
 from gateway.cli.options import load_settings
+from gateway.cli.output import note
+from gateway.text import suggest
 
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncConnection
@@ -86,7 +88,7 @@ class ScopeOptions:
 
 def _model(name: str, config: Path | None) -> dict[str, str]:
     """A name means what it would mean in a call."""
-    from gateway.catalog.families import undated
+    from gateway.catalog.families import family_of, undated
     from gateway.config.loader import load_outline
     from gateway.config.vendors import VENDORS
 
@@ -97,4 +99,9 @@ def _model(name: str, config: Path | None) -> dict[str, str]:
         return {"alias": name}
     if provider in providers:
         return {"provider": provider, "model": undated(model)}
+    routed = [d.model for alias in outline.models.values() if alias for d in alias.deployments]
+    named = {undated(each.partition("/")[2]) for each in (*routed, *outline.catalog)}
+    if undated(name) not in named and family_of(name).vendor is None:
+        hint = suggest(name, [*outline.models, *named])
+        note(f"Warning: the config has no model {name!r}, so this may match no call.{hint}")
     return {"model": undated(name)}

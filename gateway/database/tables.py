@@ -77,6 +77,7 @@ budgets = sa.Table(
     sa.Column("hard", sa.Boolean, nullable=False),
     sa.Column("amount", sa.BigInteger, nullable=False),
     sa.Column("thresholds", _JSON),
+    sa.Column("meter_epoch", sa.BigInteger, nullable=False),
 )
 
 rate_limits = sa.Table(
@@ -101,6 +102,7 @@ gateways = sa.Table(
     sa.Column("id", sa.Text, primary_key=True),
     sa.Column("host", sa.Text, nullable=False),
     sa.Column("journal", sa.Text, nullable=False),
+    sa.Column("timezone", sa.Text, nullable=False),
     sa.Column("seen_at", Instant, nullable=False),
     sa.Column("closed_at", Instant),
     sa.Column("stored_sequence", sa.BigInteger, nullable=False),

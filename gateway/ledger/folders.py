@@ -53,7 +53,8 @@ def journal_folders(place: Path) -> list[Path]:
     """`place` is a data folder, its `journal` folder, or one gateway's folder in that."""
     if place.resolve().match(_PATTERN):
         return [place.resolve()]
-    return sorted(path for path in [*place.glob(_PATTERN), *place.glob(f"journal/{_PATTERN}")])
+    place = place.absolute()
+    return sorted([*place.glob(_PATTERN), *place.glob(f"journal/{_PATTERN}")])
 
 
 def any_abandoned(place: Path) -> bool:

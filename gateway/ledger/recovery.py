@@ -7,13 +7,24 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from gateway.database.connection import Database
-from gateway.ledger.roster import check_in, close_gateway, list_gateways
+from gateway.ledger.roster import ALIVE_WITHIN, check_in, close_gateway, list_gateways
 from gateway.ledger.row import Row
 from gateway.ledger.segments import list_segments, read_batch
 from gateway.ledger.storage import store_rows
 
 FIRST_INTERRUPTED = 2**40
 """Interrupted rows are numbered from here, past any number that a power cut may have lost."""
+
+
+async def has_stopped(database: Database, folder: Path) -> bool:
+    """A folder's lock says nothing of its gateway if the folder is a copy."""
+    for wait_s in (0, ALIVE_WITHIN.total_seconds()):
+        await asyncio.sleep(wait_s)
+        async with database.read() as connection:
+            gateway = (await list_gateways(connection)).get(folder.name)
+        if gateway is None or gateway.wrote(folder) or not gateway.may_be_alive:
+            return True
+    return False
 
 
 async def recover(database: Database, folder: Path) -> int:
@@ -23,6 +34,8 @@ async def recover(database: Database, folder: Path) -> int:
         if folder.name not in (known := await list_gateways(connection)):
             await check_in(connection, folder)
     stored = known[folder.name].stored_sequence if folder.name in known else 0
+    if stored >= FIRST_INTERRUPTED:  # A copy of this journal was recovered, and may have had less.
+        stored = 0
 
     added, unsettled = 0, dict[str, Row]()
     for segment in segments:

@@ -13,8 +13,9 @@ from gateway.database.connection import upsert
 from gateway.database.tables import gateways
 from gateway.text import as_label
 
-SEEN_EVERY_S = 5
-SILENT_AFTER = timedelta(seconds=4 * SEEN_EVERY_S)
+SEEN_EVERY_S = 1
+ALIVE_WITHIN = timedelta(seconds=3)
+SILENT_AFTER = timedelta(seconds=20)
 CLOSED_KEPT = timedelta(days=2)
 """Longer than a store keeps a meter that nobody uses, which may yet need these gateways' rows."""
 
@@ -24,11 +25,20 @@ class Gateway:
     id: str
     host: str
     journal: str
+    timezone: str
     seen_at: datetime
     closed_at: datetime | None
     """Set once its whole journal is stored."""
     stored_sequence: int
     audit: dict[str, Any] | None
+
+    @property
+    def may_be_alive(self) -> bool:
+        return not self.closed_at and datetime.now(UTC) - self.seen_at < ALIVE_WITHIN
+
+    def wrote(self, folder: Path) -> bool:
+        """Whether this is its journal where it left it, and not a copy or a moved disk."""
+        return (self.host, self.journal) == (_host(), as_label(str(folder)))
 
     @property
     def silent(self) -> bool:
@@ -38,13 +48,14 @@ class Gateway:
         return f"gateway {self.id} on {self.host}"
 
 
-async def check_in(connection: AsyncConnection, journal: Path) -> None:
+async def check_in(connection: AsyncConnection, journal: Path, timezone: str = "") -> None:
     """Enrol the gateway that writes this journal, or note that it is still there."""
     now = datetime.now(UTC)
     insert = upsert(connection, gateways).values(
         id=journal.name,
-        host=as_label(socket.gethostname()),
+        host=_host(),
         journal=as_label(str(journal)),
+        timezone=timezone,
         seen_at=now,
         stored_sequence=0,
     )
@@ -61,3 +72,7 @@ async def close_gateway(connection: AsyncConnection, gateway_id: str) -> None:
 async def list_gateways(connection: AsyncConnection) -> dict[str, Gateway]:
     rows = (await connection.execute(sa.select(gateways).order_by(gateways.c.id))).mappings()
     return {row["id"]: Gateway(**row) for row in rows}
+
+
+def _host() -> str:
+    return as_label(socket.gethostname())

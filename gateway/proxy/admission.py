@@ -110,7 +110,7 @@ class Admission:
             return quote.amount(tokens).of(standing.budget.unit)
 
         if (fitted := fit_cap(cap, cost, standing.left)) is None:
-            self._services.books.watch.refused(refused, standing)
+            self._services.books.watch.refused(refused, standing, cost(cap.floor))
             allowed = self._sizing.size.allowed
             raise refusals.budget_exceeded(refused, standing, cost(cap.floor), allowed)
         return fitted

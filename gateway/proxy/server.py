@@ -49,7 +49,9 @@ async def serving(settings: Settings, config: Config, listener: Listener) -> Asy
         tenancy = Tenancy(server.database, shared=settings.redis_url is not None)
         await stack.enter_async_context(tenancy)
         services = await _start_services(stack, settings, config, server.database)
-        keeping = Chore("Keeping the database's lock", lambda: _keep(tenancy, server), 0.5)
+        keeping = Chore(
+            "Keeping the database's lock", lambda: _keep(tenancy, services, server), 0.5
+        )
         await stack.enter_async_context(running([keeping, services.directory.chore]))
 
         runner = web.AppRunner(
@@ -92,9 +94,14 @@ async def _start_services(
     return Services(config, database, directory, books, router, providers, catalog, counter)
 
 
-async def _keep(tenancy: Tenancy, server: Server) -> None:
+async def _keep(tenancy: Tenancy, services: Services, server: Server) -> None:
     """PostgreSQL forgets locks when it restarts. If another gateway gets there first, leave."""
     try:
+        if services.books.peers.taken_for_dead:
+            raise Occupied(
+                "A copy of this gateway's journal was recovered while it ran, so its spend would "
+                "no longer be counted. Start it again, then run `tallygate ledger verify --repair`."
+            )
         if not server.evicted:
             await tenancy.keep()
     except Occupied as error:

@@ -1,5 +1,6 @@
 """GET /v1/usage: a team's own spend this month, its budgets and its rate limits."""
 
+import asyncio
 from datetime import UTC, datetime
 
 import msgspec
@@ -18,6 +19,8 @@ from gateway.reports.formats import as_json
 from gateway.reports.spend import parse_groupings, report
 from gateway.text import as_label
 
+TIMEOUT_S = 10
+
 
 async def show_usage(services: Services, http: web.Request, client: Client) -> None:
     """`by` groups the spend. `user` and `run` narrow the spend and the budgets to one of them."""
@@ -33,12 +36,16 @@ async def show_usage(services: Services, http: web.Request, client: Client) -> N
     month = window_at(datetime.now(UTC), Period.MONTH, zone)
     budgets = [budget for budget in directory.budgets.all if _concerns(budget.scope, only)]
     try:
-        async with services.usage_readers, services.database.read() as connection:
+        async with (
+            asyncio.timeout(TIMEOUT_S),
+            services.usage_readers,
+            services.database.read() as connection,
+        ):
             spend = await report(connection, by, month, zone, only)
             standings = await ledger_standings(
                 connection, in_force(budgets) if len(only) > 1 else budgets, zone, only
             )
-    except DatabaseUnavailable:
+    except (DatabaseUnavailable, TimeoutError):
         message = "The ledger cannot be read just now. Calls to models are not affected."
         raise CallError(503, "ledger_unavailable", message, headers={"retry-after": "5"}) from None
     usage = {

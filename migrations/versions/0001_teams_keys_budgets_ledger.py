@@ -46,7 +46,7 @@ def upgrade() -> None:
         "budgets",
         *required(sa.Text, "id team key_id feature provider model alias user run each period unit"),
         *required(sa.Boolean, "hard"),
-        *required(sa.BigInteger, "amount"),
+        *required(sa.BigInteger, "amount meter_epoch"),
         *optional(JSON, "thresholds"),
         sa.PrimaryKeyConstraint("id", name="budgets_pkey"),
     )
@@ -62,7 +62,7 @@ def upgrade() -> None:
     op.bulk_insert(installation, [{"id": secrets.token_hex(6), "version": 0}])
     op.create_table(
         "gateways",
-        *required(sa.Text, "id host journal"),
+        *required(sa.Text, "id host journal timezone"),
         *required(INSTANT, "seen_at"),
         *optional(INSTANT, "closed_at"),
         *required(sa.BigInteger, "stored_sequence"),

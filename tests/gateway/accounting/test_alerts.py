@@ -2,12 +2,13 @@
 
 import asyncio
 import base64
+import signal
 
 import pytest
 from standardwebhooks import Webhook, WebhookVerificationError
 
-from tests.support.fake_provider import FakeProvider
-from tests.support.harness import until
+from tests.support.fake_provider import FOREVER, FakeProvider, chunk
+from tests.support.harness import CHAT, HELLO, until
 
 SECRET = "whsec_" + base64.b64encode(b"a secret of thirty-two bytes, ok").decode()
 
@@ -98,3 +99,29 @@ async def test_a_failed_delivery_is_retried_with_the_same_id_after_a_restart(
     assert await thresholds_once_quiet(receiver, failed + 1) == [100] * (failed + 1)
     assert len({seen.headers.get("webhook-id") for seen in receiver.seen} - {None}) == 1
     assert "private" not in caplog.text
+
+
+async def test_a_dead_gateways_hold_raises_no_alert(production, gateway, receiver, provider):
+    other = await gateway.replica()
+    await gateway.start(redis={"lease": "1s"})
+    await other.spawn()
+    await gateway.budget(steps=1)
+    provider.streams(chunk("Hi"), FOREVER)
+    async with other.open(CHAT, {"model": "openai/m", "messages": HELLO, "stream": True}):
+        await other.stop(signal.SIGKILL)
+    assert (await gateway.chat()).status == 402  # Once the hold has turned into spend.
+    await asyncio.sleep(1.2)
+    assert events(receiver) == []
+
+
+async def test_a_users_alert_that_died_with_its_gateway_is_raised_on_recovery(
+    on_postgres, gateway, receiver
+):
+    await gateway.spawn()
+    await gateway.budget(steps=1, each="user", thresholds=(100,))
+    await asyncio.to_thread(on_postgres.stop)
+    await gateway.chat(user="ann")
+    await gateway.stop(signal.SIGKILL)
+    await asyncio.to_thread(on_postgres.start)
+    await gateway.start()
+    assert await thresholds_once_quiet(receiver, 1) == [100]

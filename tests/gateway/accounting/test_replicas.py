@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 import signal
 import subprocess
 from collections import Counter
@@ -11,7 +12,9 @@ from decimal import Decimal
 import pytest
 from aiohttp import web
 
+from gateway.budgets.definitions import list_budgets, remove_budget
 from gateway.database.tables import gateways
+from gateway.ledger.roster import close_gateway
 from tests.support.fake_provider import FOREVER, chat_events, chat_reply, chat_usage, chunk
 from tests.support.harness import CHAT, HELLO, priced, total_cost, until
 
@@ -204,3 +207,75 @@ async def test_a_mistake_stops_the_workers_and_is_told_once(gateway, tallygate):
     assert (
         tallygate("serve", "--port", "0", "--workers", "3", status=1).stderr.count("modles'") == 1
     )
+
+
+async def test_a_copy_of_a_running_gateways_journal_is_not_recovered(pair, provider, tallygate):
+    here, other = pair
+    provider.streams(chunk("Hi"), FOREVER)
+    async with other.open(CHAT, STREAM):
+        clone = await here.replica()
+        shutil.copytree(other.data_dir, clone.data_dir)
+        said = await asyncio.to_thread(tallygate, "ledger", "recover", clone.data_dir)
+        await clone.start()
+        assert "is running" in said.stderr
+        assert await here.exported() == []
+
+
+async def test_a_gateway_that_was_taken_for_dead_stops_and_loses_no_row(pair, provider, tallygate):
+    here, other = pair
+    provider.streams(chunk("Hi"), FOREVER)
+    async with other.open(CHAT, STREAM):
+        provider.answer = provider.usual
+        shutil.copytree(other.data_dir, "copy")
+        await other.chat(max_tokens=5)
+        other.process.send_signal(signal.SIGSTOP)
+        await asyncio.to_thread(tallygate, "ledger", "recover", "copy")
+        other.process.send_signal(signal.SIGCONT)
+    assert await asyncio.wait_for(other.process.wait(), 30) == 1
+    assert "A copy of this gateway's journal" in other.log.read_text()
+    assert [row["status"] for row in await here.rows(2)] == ["interrupted", "ok"]
+
+
+@pytest.mark.parametrize("differs", ["Redis", "time zone"])
+async def test_a_gateway_that_would_count_apart_is_refused(
+    gateway, tallygate, on_redis, monkeypatch, differs
+):
+    await gateway.spawn()
+    if differs == "Redis":
+        monkeypatch.setenv("TALLYGATE_REDIS_URL", f"{on_redis.url}/1")
+    else:
+        await gateway.prepare(timezone="Asia/Tokyo")
+    said = tallygate("serve", "--port", "0", status=1).stderr
+    assert ("is not using this Redis" if differs == "Redis" else "has the time zone UTC") in said
+
+
+async def test_a_budget_that_is_removed_and_set_again_counts_what_was_spent_between(pair):
+    here, other = pair
+    await here.prepare(redis={"rebuild_wait": 0})
+    [budget] = await here.change(list_budgets)
+    await here.change(remove_budget, budget)
+    await other.settled()
+    await other.chat()
+    await here.rows(1)
+    await other.stop(signal.SIGKILL)
+    await here.stop()
+    await here.start()
+    await here.budget(usd="1")
+    assert await left(here) == Decimal("0.99997")
+
+
+async def test_rows_that_a_repair_wrote_off_count_again_when_they_turn_up(
+    pair, on_postgres, tallygate
+):
+    here, other = pair
+    await asyncio.to_thread(on_postgres.stop)
+    await other.chat()
+    await other.stop(signal.SIGKILL)
+    await asyncio.to_thread(on_postgres.start)
+    await here.database.close()
+    await here.change(close_gateway, other.segments[0].parent.name)
+    await here.until_ready("database", "ok")
+    await asyncio.to_thread(tallygate, "ledger", "verify", "--repair")
+    assert await left(here) == 1
+    await asyncio.to_thread(tallygate, "ledger", "recover", other.data_dir)
+    await until_left(here, Decimal("0.99997"))

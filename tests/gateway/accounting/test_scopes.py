@@ -78,6 +78,13 @@ async def test_each_user_has_the_default_unless_given_a_budget_of_their_own(gate
     assert "for team 'support', user 'cy'" in (await gateway.chat(who(user="cy"))).message
 
 
+async def test_a_users_own_budget_does_not_lift_a_default_for_one_model(gateway, sales):
+    await gateway.budget(steps=1, each="user", alias="smart")
+    await gateway.budget(steps=9, user="ann")
+    call = {"headers": who(user="ann"), "model": "smart"}
+    assert await statuses(gateway, call, call) == [200, 402]
+
+
 async def test_eight_first_calls_of_an_unseen_user_who_cannot_afford_one(gateway, provider):
     await gateway.start()
     await gateway.budget(usd="0.00001", each="user")

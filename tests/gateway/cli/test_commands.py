@@ -81,6 +81,8 @@ async def test_each_scope_is_set_listed_and_removed(database, tallygate):
     )
     tallygate("budget", "remove", "--team", "support", "--each", "user")
     assert len(tallygate.json("budget", "list")) == len(scopes) - 1
+    mistyped = tallygate("budget", "set", "--model", "smrt", "--usd", "1", "--period", "day")
+    assert "Did you mean 'smart'?" in mistyped.stderr
 
 
 def test_rate_limits(database, tallygate):
