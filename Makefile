@@ -4,7 +4,7 @@ SUPPORTED := import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 14)
 PYTHON ?= $(shell for p in python3 python3.14 python3.13 python3.12 python3.11; do \
 	$$p -c '$(SUPPORTED)' 2>/dev/null && echo $$p && break; done)
 
-.PHONY: run test lint drill bench check-decoder lock
+.PHONY: run test lint drill bench check-decoder check-agents lock
 
 run: $(VENV)/runtime.installed
 	@exec $(BIN)/tallygate serve $(ARGS)
@@ -30,6 +30,11 @@ check-decoder: $(VENV)/dev.installed
 	$(PYTHON) -m venv .venv-reference
 	.venv-reference/bin/pip install --quiet -r requirements/reference.txt
 	REFERENCE_PYTHON=.venv-reference/bin/python $(BIN)/pytest -s tests/reference/test_logits.py
+
+# Runs the real Claude Code and Codex CLI through a gateway. Needs npm.
+check-agents: $(VENV)/dev.installed
+	npm install --silent --no-save --prefix $(VENV)/agents $$(cat requirements/agents.txt)
+	$(BIN)/pytest -q tests/agents/test_coding_agents.py $(ARGS)
 
 # Needs uv.
 COMPILE := uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate

@@ -57,5 +57,17 @@ class ProviderError(CallError):
         return self.status in (408, 429) or self.status >= 500
 
 
+class Untranslatable(CallError):
+    """One model cannot take a part of the request. Another may."""
+
+    def __init__(self, path: str, what: str, fix: str = "Remove it") -> None:
+        message = f"This model cannot take {what}: `{path}`. {fix}, or call another model."
+        super().__init__(400, "unsupported_parameter", message, param=path)
+
+
+def bad_reply(what: str) -> ProviderError:
+    return ProviderError(502, "provider_bad_reply", f"The provider sent {what}.", may_bill=True)
+
+
 def invalid_request(message: str, param: str | None = None) -> CallError:
     return CallError(400, "invalid_request", message, param=param)

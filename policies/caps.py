@@ -40,6 +40,8 @@ class CapAsk:
     room: int | None = None
     """What the prompt leaves of the context window."""
     room_is_exact: bool = False
+    least: int = 0
+    """The provider refuses any cap below this."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ def choose_cap(ask: CapAsk, rule: CapRule) -> Cap:
     # A client's own cap is not lowered on a guess about the window. The provider knows better.
     if ask.room is not None and (ask.room_is_exact or tokens != ask.asked):
         tokens = min(tokens, ask.room if ask.room_is_exact else max(ask.room, floor))
-    return Cap(tokens, min(floor, tokens))
+    return Cap(max(tokens, ask.least), max(min(floor, tokens), ask.least))
 
 
 def fit_cap(cap: Cap, cost: Callable[[int], int], left: int) -> int | None:

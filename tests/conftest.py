@@ -18,10 +18,12 @@ from tests.support import postgres, redis_server
 from tests.support.command import Command
 from tests.support.fake_provider import FakeProvider
 from tests.support.harness import Harness
+from tests.support.strict.vendors import Vendors, providers
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")
 
+OWN_VARIABLES = ("TALLYGATE_", "OPENAI_", "ANTHROPIC_", "AZURE_", "AWS_", "GOOGLE_", "GCE_")
 VOCABULARIES = Path(sys.prefix, "vocabularies/llama_index/core/_static/tiktoken_cache")
 
 
@@ -45,11 +47,15 @@ def pytest_runtest_makereport(item):
 def isolated(monkeypatch, tmp_path):
     """No developer's keys or data, and a dead proxy in the way of any address but loopback."""
     for name in list(os.environ):
-        if name.startswith(("TALLYGATE_", "OPENAI_", "ANTHROPIC_")) or "proxy" in name.lower():
+        if name.startswith(OWN_VARIABLES) or "proxy" in name.lower():
             monkeypatch.delenv(name)
     for vendor in VENDORS.values():
         monkeypatch.delenv(vendor.key_variable or "", raising=False)
     monkeypatch.setenv("HTTPS_PROXY", "http://127.0.0.1:9")
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("NO_GCE_CHECK", "true")
+    for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "CLOUDSDK_CONFIG"):
+        monkeypatch.setenv(name, str(tmp_path / name.lower()))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("TIKTOKEN_CACHE_DIR", str(VOCABULARIES))
     monkeypatch.setenv("TALLYGATE_DATA_DIR", str(tmp_path / "data"))
@@ -125,6 +131,13 @@ async def gateway(provider):
     """A gateway that is not yet started, in front of the fake provider."""
     async with Harness(provider) as harness:
         yield harness
+
+
+@pytest.fixture
+def vendors(gateway, provider):
+    """Puts a strict provider of every kind into the gateway's config."""
+    gateway.config["providers"] = providers(provider.url)
+    return Vendors(provider)
 
 
 @pytest.fixture

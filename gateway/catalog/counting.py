@@ -120,11 +120,12 @@ class TokenCounter:
 
     def _allowed(self, survey: Survey, media: int) -> int:
         allowed = self._allowances
+        stored = allowed.stored_context if survey.stored_tokens is None else survey.stored_tokens
         return (
             media * allowed.media
             + survey.preambles * allowed.preamble
             + survey.provider_tools * allowed.provider_tool
-            + survey.stored_context * allowed.stored_context
+            + survey.stored_context * stored
         )
 
     def _count(

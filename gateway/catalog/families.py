@@ -26,6 +26,10 @@ class Family:
 
 
 _DATED = re.compile(r"-(\d{8}|\d{4}-\d\d-\d\d|latest)$")
+_ON_BEDROCK = re.compile(
+    r"(?:[a-z-]+\.)?(?:ai21|amazon|anthropic|cohere|deepseek|google|meta|minimax|mistral|moonshot"
+    r"|moonshotai|nvidia|openai|qwen|writer|zai)\.(.+?)(?:-v\d+(?::\w+)*)?$"
+)
 _CL100K, _O200K = "cl100k_base", "o200k_base"
 
 FAMILIES = [
@@ -51,15 +55,29 @@ FAMILIES = [
     Family(r"deepseek-", "deepseek", reasoning=True),
     Family(r"magistral", "mistral", reasoning=True),
     Family(r"(open-)?(mistral|mixtral|ministral|codestral|devstral|pixtral|voxtral)", "mistral"),
-    Family(r"gemini-(2\.5|[3-9])|grok-[4-9]|qwq|qwen3|.*(thinking|reasoning)", reasoning=True),
+    Family(r"gemini-embedding", "gemini"),
+    Family(r"gemini-(1|2\.0)", "gemini", 8_192),
+    Family(r"gemini-[23]", "gemini", 65_536, reasoning=True),
+    Family(r"gemini-", "gemini", reasoning=True),
+    Family(r"nova-(micro|lite|pro)", max_output_tokens=10_000),
+    Family(r"grok-[4-9]|qwq|qwen3|.*(thinking|reasoning)", reasoning=True),
     Family(r""),
 ]
 
 
 def family_of(model: str) -> Family:
-    """A reseller's `owner/` and a fine-tune's `ft:` do not hide the family."""
-    name = model.lower().removeprefix("ft:").rpartition("/")[2]
+    name = plain_name(model)
     return next(family for family in FAMILIES if re.match(family.pattern, name))
+
+
+def plain_name(model: str) -> str:
+    """The maker's own name, less what a reseller, a fine-tune, Bedrock or Vertex adds to it."""
+    name = model.lower().removeprefix("ft:").rpartition("/")[2].replace("@", "-")
+    return on_bedrock[1] if (on_bedrock := _ON_BEDROCK.match(name)) else name
+
+
+def is_bedrock_id(model: str) -> bool:
+    return bool(_ON_BEDROCK.match(model.lower()))
 
 
 def undated(model: str) -> str:

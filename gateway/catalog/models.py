@@ -1,9 +1,10 @@
 """Brings together what the config, the price list and the family table say about a model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import lru_cache
 
+from gateway.catalog.abilities import USUAL_EFFORTS, Abilities, abilities_of
 from gateway.catalog.families import Family, family_of, undated
 from gateway.catalog.price_list import Listing, PriceList
 from gateway.catalog.pricing import Bill, Item, price, restate
@@ -21,6 +22,7 @@ _LISTED_WINDOW_SLACK = 1.05  # The list rounds some windows down: 1,047,576 to a
 class ModelFacts:
     target: Target
     family: Family
+    abilities: Abilities
     tariff: Tariff
     price_id: str | None
     """The same for a model's dated and undated names. None if nothing prices it."""
@@ -109,9 +111,13 @@ class Catalog:
         return CatalogEntry()
 
     def _gather(self, target: Target) -> ModelFacts:
-        family = family_of(target.model)
         listing = self._listing(target)
         entry = self._entry(target, listing)
+        if entry.base_model:
+            listing = self._listing(Target(target.provider, entry.base_model))
+        name = entry.base_model or target.model
+        family = family_of(name)
+        reasoning = family.reasoning if entry.reasoning is None else entry.reasoning
         listed_window = listing.context_window if listing else None
         prices = entry.prices
         if target.provider not in self._hosted and all(price.since for price in prices):
@@ -119,11 +125,18 @@ class Catalog:
         return ModelFacts(
             target=target,
             family=family,
+            abilities=_configured(abilities_of(name), entry, reasoning),
             tariff=Tariff(listing, prices, family.usual_rates),
             price_id=listing.id if listing else str(target) if prices else None,
             context_window=entry.context_window or listed_window,
             max_output_tokens=entry.max_output_tokens or family.max_output_tokens,
-            reasoning=family.reasoning if entry.reasoning is None else entry.reasoning,
+            reasoning=reasoning,
             overflows_past=entry.context_window
             or (listed_window and int(listed_window * _LISTED_WINDOW_SLACK)),
         )
+
+
+def _configured(known: Abilities, entry: CatalogEntry, reasoning: bool) -> Abilities:
+    if reasoning and not known.efforts and not known.budgets:
+        known = replace(known, efforts=USUAL_EFFORTS)
+    return known if entry.images is None else replace(known, images=entry.images)

@@ -35,6 +35,7 @@ _CLASSES = {
     "output_reasoning_mtok": "reasoning",
     "output_audio_mtok": "output_audio",
     "web_searches_kcount": "web_search",
+    "storage_searches_kcount": "file_search",
 }
 
 

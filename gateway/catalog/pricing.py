@@ -12,7 +12,7 @@ Rates = Mapping[str, int]
 """Nano-dollars per million units, by class."""
 
 MILLION = 10**6
-FEES = frozenset({"web_search"})
+FEES = frozenset({"web_search", "file_search"})
 
 
 class Item(NamedTuple):
@@ -76,7 +76,8 @@ def _classes(tokens: Tokens, rates: Rates) -> list[tuple[str, int]]:
         tokens.input,
         cache_read=tokens.cache_read,
         cache_write_1h=tokens.cache_write_1h,
-        cache_write=max(0, tokens.cache_write - tokens.cache_write_1h),
+        cache_write_12h=tokens.cache_write_12h,
+        cache_write=max(0, tokens.cache_write - tokens.cache_write_1h - tokens.cache_write_12h),
         input_audio=tokens.input_audio if "input_audio" in rates else 0,
     )
     writing = _split(
@@ -85,7 +86,8 @@ def _classes(tokens: Tokens, rates: Rates) -> list[tuple[str, int]]:
         output_audio=tokens.output_audio if "output_audio" in rates else 0,
         reasoning=tokens.reasoning if "reasoning" in rates else 0,
     )
-    return [line for line in (*reading, *writing, ("web_search", tokens.web_searches)) if line[1]]
+    fees = ("web_search", tokens.web_searches), ("file_search", tokens.file_searches)
+    return [line for line in (*reading, *writing, *fees) if line[1]]
 
 
 def _split(rest_name: str, whole: int, **parts: int) -> list[tuple[str, int]]:

@@ -17,10 +17,14 @@ class Survey:
     provider_tools: int = 0
     """Tools that the provider runs, and whose results it bills as input."""
     stored_context: bool = False
+    stored_tokens: int | None = None
+    """The size of that context, where the ledger knows it."""
     web_search: bool = False
+    file_search: bool = False
     max_web_searches: int | None = None
     writes_cache: bool = False
     writes_cache_1h: bool = False
+    writes_cache_12h: bool = False
     audio_in: bool = False
     audio_out: bool = False
     terms: Terms = field(default_factory=Terms)

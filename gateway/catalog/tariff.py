@@ -98,7 +98,10 @@ def _with_cache(rates: DollarRates) -> DollarRates:
     if not rates:
         return rates
     write = rates.get("cache_write", rates["input"])
-    return {"cache_read": rates["input"], "cache_write": write, "cache_write_1h": write} | rates
+    # The list has no rate for OpenAI's 12 hours: twice the input, wherever a write costs extra.
+    for_12h = 2 * rates["input"] if write > rates["input"] else write
+    usual = {"cache_write": write, "cache_write_1h": write, "cache_write_12h": for_12h}
+    return {"cache_read": rates["input"], **usual, **rates}
 
 
 def _in_nanos(rates: DollarRates, factor: Decimal) -> Rates:

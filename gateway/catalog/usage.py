@@ -11,11 +11,13 @@ class Tokens(msgspec.Struct, frozen=True, kw_only=True):
     cache_write: int = 0
     cache_write_1h: int = 0
     """The part of `cache_write` that lives for an hour."""
+    cache_write_12h: int = 0
     input_audio: int = 0
     output: int = 0
     reasoning: int = 0
     output_audio: int = 0
     web_searches: int = 0
+    file_searches: int = 0
 
     def __add__(self, other: "Tokens") -> "Tokens":
         return Tokens(**{f: getattr(self, f) + getattr(other, f) for f in self.__struct_fields__})

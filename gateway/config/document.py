@@ -23,6 +23,12 @@ Location = Sequence[str | int]
 _VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
 
 
+class ConfigMistake(Exception):
+    def __init__(self, message: str, *location: str | int) -> None:
+        super().__init__(message)
+        self.location: Location = location
+
+
 def plain_key(key: str | int) -> str:
     """`Base-URL` and `base_url` are the same setting."""
     return str(key).strip().lower().replace("-", "_")

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from gateway.config.document import Location
+from gateway.config.clouds import CLOUDS, Account, is_placed
+from gateway.config.document import ConfigMistake
 from gateway.config.schema import ProviderEntry
 from gateway.config.vendors import UNKNOWN_VENDOR, VENDORS, Vendor
 from gateway.text import suggest
@@ -14,13 +15,16 @@ from gateway.text import suggest
 DEFAULT_LOCAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _KINDS = ["openai-compatible", "local", *VENDORS]
-_LOCAL_KEYS = {"model", "preload"}
-
-
-class ConfigMistake(Exception):
-    def __init__(self, message: str, *location: str | int) -> None:
-        super().__init__(message)
-        self.location: Location = location
+_HOSTED_KEYS = {"api_key", "base_url", "headers", "on_hangup", "max_tokens_field", "stream_usage"}
+_OWN_KEYS = {
+    "openai": {"apis"},
+    "openai-compatible": {"apis"},
+    "anthropic": {"betas"},
+    "azure": {"apis", "api_version"},
+    "vertex": {"project", "location", "credentials_file", "betas"},
+    "bedrock": {"region", "profile", "betas"},
+}
+_SAME = {"region": "location", "location": "region"}
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,7 @@ class HostedEndpoint:
     api_key: str | None = field(repr=False)
     headers: Mapping[str, str] = field(repr=False)
     finish_after_hangup: bool
+    account: Account
 
 
 @dataclass(frozen=True)
@@ -47,7 +52,11 @@ Endpoint = HostedEndpoint | LocalEndpoint
 
 
 def vendors_with_keys(environment: Mapping[str, str]) -> list[str]:
-    return [name for name, vendor in VENDORS.items() if _vendor_key(vendor, environment)]
+    return [
+        name
+        for name, vendor in VENDORS.items()
+        if _vendor_key(vendor, environment) and is_placed(vendor.kind, environment)
+    ]
 
 
 def _vendor_key(vendor: Vendor, environment: Mapping[str, str]) -> str | None:
@@ -67,36 +76,62 @@ def complete(
         problem = f"Unknown kind {kind!r}." if entry.kind else "This provider needs a `kind`."
         kinds = f"{suggest(kind, _KINDS)} The kinds are: {', '.join(_KINDS)}."
         raise _mistake(problem + kinds, name, "kind")
-    for key in sorted(entry.model_fields_set - {"kind"}):
-        if (key in _LOCAL_KEYS) != (kind == "local"):
-            raise _mistake(f"A provider of kind {kind} takes no `{key}`. Remove it.", name, key)
+    _check_keys(name, kind, entry)
     if kind == "local":
         return _local(name, entry, folder)
-    return _hosted(name, kind, entry, environment)
+    return _hosted(name, kind, entry, environment, folder)
+
+
+def _check_keys(name: str, kind: str, entry: ProviderEntry) -> None:
+    takes = {"model", "preload"}
+    if kind != "local":
+        takes = _HOSTED_KEYS | _OWN_KEYS.get(VENDORS.get(kind, UNKNOWN_VENDOR).kind, set())
+    for key in sorted(entry.model_fields_set - takes - {"kind"}):
+        fix = f"Write `{_SAME[key]}`." if _SAME.get(key) in takes else "Remove it."
+        raise _mistake(f"A provider of kind {kind} takes no `{key}`. {fix}", name, key)
 
 
 def _hosted(
-    name: str, kind: str, entry: ProviderEntry, environment: Mapping[str, str]
+    name: str, kind: str, entry: ProviderEntry, environment: Mapping[str, str], folder: Path
 ) -> HostedEndpoint:
     named = VENDORS.get(name)
     vendor_name = name if named and named.kind == kind else kind if kind in VENDORS else None
-    vendor = VENDORS.get(vendor_name or "", UNKNOWN_VENDOR)
+    vendor = _configured(VENDORS.get(vendor_name or "", UNKNOWN_VENDOR), entry)
+    # A vendor's key from the environment goes to no provider but the one that bears its name.
+    own_environment = environment if name == vendor_name and not entry.profile else {}
+    api_key = entry.api_key or _vendor_key(vendor, own_environment)
+    if place := CLOUDS.get(vendor.kind):
+        base_url, account = place(name, entry, api_key, environment, folder)
+    else:
+        base_url, account = _address(name, vendor, entry), Account()
+        if not api_key and vendor.key_variable and not entry.base_url:
+            variable = f", or set {vendor.key_variable}" if name == vendor_name else ""
+            raise _mistake(f"Add an `api_key`{variable}.", name)
+    finish = entry.on_hangup == "finish"
+    return HostedEndpoint(
+        name, vendor_name, vendor, base_url, api_key, entry.headers, finish, account
+    )
+
+
+def _address(name: str, vendor: Vendor, entry: ProviderEntry) -> str:
     base_url = entry.base_url or vendor.base_url
     if base_url is None:
         raise _mistake("Add the server's `base_url`, such as http://localhost:8000/v1.", name)
-    if vendor.kind == "anthropic" and base_url.endswith("/v1"):
-        raise _mistake("Leave out /v1, as the Anthropic SDK does.", name, "base_url")
-    # A vendor's key from the environment goes to no provider but the one that bears its name.
-    api_key = entry.api_key or (_vendor_key(vendor, environment) if name == vendor_name else None)
-    if not api_key and vendor.key_variable and not entry.base_url:
-        variable = f", or set {vendor.key_variable}" if name == vendor_name else ""
-        raise _mistake(f"Add an `api_key`{variable}.", name)
+    version = base_url.rpartition("/")[2]
+    if vendor.kind in ("anthropic", "gemini") and version in ("v1", "v1beta"):
+        sdk = vendor.kind.capitalize()
+        raise _mistake(f"Leave out /{version}, as the {sdk} SDK does.", name, "base_url")
+    return base_url
+
+
+def _configured(vendor: Vendor, entry: ProviderEntry) -> Vendor:
     if entry.max_tokens_field:
         vendor = replace(vendor, cap_fields=(entry.max_tokens_field,))
     if entry.stream_usage is not None:
         vendor = replace(vendor, ask_stream_usage=entry.stream_usage)
-    finish = entry.on_hangup == "finish"
-    return HostedEndpoint(name, vendor_name, vendor, base_url, api_key, entry.headers, finish)
+    if entry.betas is not None:
+        vendor = replace(vendor, betas=tuple(entry.betas))
+    return replace(vendor, apis=tuple(entry.apis)) if entry.apis else vendor
 
 
 def _local(name: str, entry: ProviderEntry, folder: Path) -> LocalEndpoint:

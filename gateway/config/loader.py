@@ -11,9 +11,8 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from gateway.config import schema
-from gateway.config.document import Document, plain_key, read_document
+from gateway.config.document import ConfigMistake, Document, plain_key, read_document
 from gateway.config.endpoints import (
-    ConfigMistake,
     Endpoint,
     LocalEndpoint,
     complete,

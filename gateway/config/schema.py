@@ -24,9 +24,11 @@ from gateway.config.values import (
     mistake,
     parse_thresholds,
 )
-from gateway.config.vendors import CapField
+from gateway.config.vendors import Api, CapField
 
 HeaderName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")]
+Word = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._:-]*$")]
+Region = Annotated[str, Field(pattern=r"^[a-z0-9-]+$"), AnyCase]
 
 
 class ProviderEntry(Section):
@@ -38,6 +40,15 @@ class ProviderEntry(Section):
     max_tokens_field: Annotated[CapField, AnyCase] | None = None
     stream_usage: bool | None = None
     on_hangup: Annotated[Literal["cancel", "finish"], AnyCase] = "cancel"
+    apis: Annotated[list[Annotated[Api, AnyCase]], Field(min_length=1), OneOrMany] | None = None
+
+    api_version: Word | None = None
+    region: Region | None = None
+    profile: str | None = None
+    project: Word | None = None
+    location: Region | None = None
+    credentials_file: str | None = None
+    betas: Annotated[list[str], OneOrMany] | None = None
 
     model: str | None = Field(None, min_length=1)
     preload: bool | None = None
@@ -62,17 +73,19 @@ class Alias(Section):
 
 
 class RateCard(Section):
-    """Dollars per million tokens; `web_search` is per thousand searches."""
+    """Dollars per million tokens; the two searches are per thousand."""
 
     input: Dollars
     output: Dollars | None = None
     cache_read: Dollars | None = None
     cache_write: Dollars | None = None
     cache_write_1h: Dollars | None = None
+    cache_write_12h: Dollars | None = None
     reasoning: Dollars | None = None
     input_audio: Dollars | None = None
     output_audio: Dollars | None = None
     web_search: Dollars | None = None
+    file_search: Dollars | None = None
 
 
 class LongContext(RateCard):
@@ -86,9 +99,11 @@ class Price(RateCard):
 
 
 class CatalogEntry(Section):
+    base_model: str | None = Field(None, min_length=1)
     context_window: PositiveCount | None = None
     max_output_tokens: PositiveCount | None = None
     reasoning: bool | None = None
+    images: bool | None = None
     prices: Annotated[list[Price], OneOrMany] = []
 
     @model_validator(mode="after")

@@ -3,6 +3,7 @@
 providers:
   # openai:    {api_key: "${OPENAI_API_KEY}"}
   # anthropic: {api_key: "${ANTHROPIC_API_KEY}"}
+  # bedrock:   {api_key: "${AWS_BEARER_TOKEN_BEDROCK}", region: us-east-1}
   # gpu:       {kind: openai-compatible, base_url: "http://localhost:8000/v1"}
   # local:     {model: HuggingFaceTB/SmolLM2-360M-Instruct}
 

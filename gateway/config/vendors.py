@@ -3,10 +3,13 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Kind = Literal["openai", "openai-compatible", "anthropic"]
+Kind = Literal["openai", "openai-compatible", "anthropic", "azure", "gemini", "vertex", "bedrock"]
+Api = Literal["chat", "responses"]
 CapField = Literal["max_tokens", "max_completion_tokens"]
 
 _EITHER_CAP: tuple[CapField, ...] = ("max_tokens", "max_completion_tokens")
+_OPENAIS_CAP: tuple[CapField, ...] = ("max_completion_tokens", "max_tokens")
+_CLOUD_BETAS = ("interleaved-thinking-*", "fine-grained-tool-streaming-*", "context-1m-*")
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,18 @@ class Vendor:
     """Whether `usage.cost` in a reply is the charge in dollars."""
     resells: bool = False
     """Whether it serves other vendors' models as `vendor/model`."""
+    apis: tuple[Api, ...] = ("chat",)
+    """Those of OpenAI's APIs that it serves, if it is of OpenAI's kind or a compatible one."""
+    whole_chat: bool = False
+    """It takes all of Chat. Others take no developer role, and no system message but the first."""
+    takes_cache_control: bool = False
+    """It takes Anthropic's cache markers in Chat."""
+    wants_reasoning_back: bool = False
+    """It refuses a tool call in the history that has no `reasoning_content`."""
+    short_call_ids: bool = False
+    """It takes no tool call id but nine letters and digits."""
+    betas: tuple[str, ...] = ()
+    """Patterns of the `anthropic-beta` values that it is sent."""
 
 
 VENDORS = {
@@ -32,9 +47,32 @@ VENDORS = {
         "https://api.openai.com/v1",
         "OPENAI_API_KEY",
         "openai",
-        cap_fields=("max_completion_tokens", "max_tokens"),
+        cap_fields=_OPENAIS_CAP,
+        apis=("chat", "responses"),
+        whole_chat=True,
     ),
-    "anthropic": Vendor("anthropic", "https://api.anthropic.com", "ANTHROPIC_API_KEY", "anthropic"),
+    "anthropic": Vendor(
+        "anthropic", "https://api.anthropic.com", "ANTHROPIC_API_KEY", "anthropic", betas=("*",)
+    ),
+    "azure": Vendor(
+        "azure",
+        key_variable="AZURE_OPENAI_API_KEY",
+        price_list="azure",
+        cap_fields=_OPENAIS_CAP,
+        apis=("chat", "responses"),
+        whole_chat=True,
+    ),
+    "gemini": Vendor(
+        "gemini", "https://generativelanguage.googleapis.com", "GEMINI_API_KEY", "google"
+    ),
+    "vertex": Vendor(
+        "vertex",
+        price_list="google",
+        betas=(*_CLOUD_BETAS, "context-management-*", "advanced-tool-use-*", "effort-*"),
+    ),
+    "bedrock": Vendor(
+        "bedrock", key_variable="AWS_BEARER_TOKEN_BEDROCK", price_list="aws", betas=_CLOUD_BETAS
+    ),
     "groq": Vendor(
         base_url="https://api.groq.com/openai/v1",
         key_variable="GROQ_API_KEY",
@@ -46,9 +84,13 @@ VENDORS = {
         key_variable="MISTRAL_API_KEY",
         price_list="mistral",
         ask_stream_usage=False,
+        short_call_ids=True,
     ),
     "deepseek": Vendor(
-        base_url="https://api.deepseek.com", key_variable="DEEPSEEK_API_KEY", price_list="deepseek"
+        base_url="https://api.deepseek.com",
+        key_variable="DEEPSEEK_API_KEY",
+        price_list="deepseek",
+        wants_reasoning_back=True,
     ),
     "together": Vendor(
         base_url="https://api.together.xyz/v1",
@@ -62,6 +104,7 @@ VENDORS = {
         cap_fields=_EITHER_CAP,
         states_cost=True,
         resells=True,
+        takes_cache_control=True,
     ),
     "ollama": Vendor(base_url="http://localhost:11434/v1"),
     "vllm": Vendor(base_url="http://localhost:8000/v1", cap_fields=_EITHER_CAP),

@@ -146,6 +146,7 @@ ledger_rows = sa.Table(
     sa.Column("charges", _JSON, nullable=False),
     sa.Column("service_tier", sa.Text),
     sa.Column("provider_request_id", sa.Text),
+    sa.Column("response_id", sa.Text),
     sa.Column("max_tokens", sa.BigInteger),
     sa.Column("cut_short", sa.Boolean, nullable=False),
     sa.Column("latency_ms", sa.BigInteger),
@@ -156,6 +157,23 @@ ledger_rows = sa.Table(
     sa.Index("ledger_rows_by_time", "started_at", "id"),
     sa.Index("ledger_rows_by_user", "user", "started_at"),
     sa.Index("ledger_rows_by_run", "run", "started_at"),
+    sa.Index(
+        "ledger_rows_by_response",
+        "response_id",
+        sqlite_where=sa.text("response_id IS NOT NULL"),
+        postgresql_where=sa.text("response_id IS NOT NULL"),
+    ),
+)
+
+# One row for each background response, from when it is queued until its true cost is stored.
+background_responses = sa.Table(
+    "background_responses",
+    metadata,
+    sa.Column("row_id", sa.Text, primary_key=True),
+    *(sa.Column(name, sa.Text, nullable=False) for name in ("response_id", "team", "provider")),
+    sa.Column("model", sa.Text, nullable=False),
+    sa.Column("due_at", Instant, nullable=False),
+    sa.Index("background_responses_by_id", "response_id"),
 )
 
 rollups = sa.Table(

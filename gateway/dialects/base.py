@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import TypeVar
 
@@ -12,7 +12,8 @@ from gateway.catalog.prompt import Prompt, Survey
 from gateway.catalog.usage import Usage
 from gateway.config.vendors import Vendor
 from gateway.dialects.body import Body
-from gateway.dialects.neutral import Conversation, Writer
+from gateway.dialects.neutral.conversation import Conversation
+from gateway.dialects.neutral.writer import Heading, Writer
 from gateway.dialects.sse import write_event
 from gateway.errors import CallError
 
@@ -32,6 +33,8 @@ class Request:
     """Whether the client expects to see usage in a stream."""
     cap: int | None = None
     cap_field: str | None = None
+    least_cap: int = 0
+    """The provider refuses any cap below this."""
     answers: int = 1
     """Each answer may use the whole cap. An embedding has none."""
     thinking_budget: int = 0
@@ -39,14 +42,32 @@ class Request:
     user: str = ""
     may_outgrow_window: bool = False
     """It asks the provider to shorten its history, or for a longer window than the usual one."""
+    previous_response: str | None = None
+    background: bool = False
+    """The provider goes on with it after the connection has closed."""
+
+    def after(self, tokens: int | None) -> "Request":
+        """With the size of the response that it continues, if that is all that it hides."""
+        if "prompt" in self.body or self.body.marks[b"item_reference"]:
+            return self
+        return replace(self, survey=replace(self.survey, stored_tokens=tokens))
 
 
 @dataclass(frozen=True)
 class Outgoing:
     """A request as it goes to a provider of the same dialect."""
 
-    content: bytes
+    fields: dict[str, object]
+    """Those to set, or to remove where the value is None."""
     changed: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Progress:
+    """How far a stream has come, for a dialect whose events must say so."""
+
+    reply_id: str = ""
+    events: int = 0
 
 
 class Meter(ABC):
@@ -61,6 +82,11 @@ class Meter(ABC):
         self.failed = False
         self.hit_cap = False
         self.reply_id = ""
+        self.stored = False
+        """The provider keeps the reply under `reply_id`."""
+        self.pending = False
+        """The provider is still at work on it, and will be whatever becomes of this connection."""
+        self.cancelled = False
         self._pieces = 0
         self._characters = 0
 
@@ -106,6 +132,10 @@ class Dialect(ABC):
     path: str
     """What its SDK adds to the base URL."""
     keep_alive = b": keep-alive\n\n"
+    overflow_lead = ""
+    """The words by which its clients know that a prompt was too long, if not by the code."""
+    passed_up: tuple[str, ...] = ()
+    """How the names begin of the headers that a provider of this dialect gets from the client."""
 
     @abstractmethod
     def read(self, body: Body, headers: Mapping[str, str]) -> Request: ...
@@ -116,7 +146,7 @@ class Dialect(ABC):
     def pass_through(
         self, request: Request, model: str, cap: int | None, vendor: Vendor
     ) -> Outgoing:
-        return Outgoing(request.body.rewrite({"model": model}))
+        return Outgoing({"model": model})
 
     @abstractmethod
     def meter(self, request: Request) -> Meter: ...
@@ -124,7 +154,7 @@ class Dialect(ABC):
     @abstractmethod
     def error_body(self, error: CallError, request_id: str) -> object: ...
 
-    def error_event(self, error: CallError, request_id: str) -> bytes:
+    def error_event(self, error: CallError, request_id: str, progress: Progress) -> bytes:
         return write_event(self.error_body(error, request_id))
 
     @abstractmethod
@@ -146,4 +176,4 @@ class ConversationDialect(Dialect):
         """Raises a CallError that names any part whose loss would change the meaning."""
 
     @abstractmethod
-    def writer(self, request_id: str, model: str, created_s: int) -> Writer: ...
+    def writer(self, request: Request, heading: Heading) -> Writer: ...

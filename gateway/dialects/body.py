@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from gateway.dialects.neutral.seals import STAMP
 from gateway.errors import invalid_request
 
 MAX_DEPTH = 128
@@ -18,6 +19,8 @@ MAX_FIELDS = 1_000
 _T = TypeVar("_T")
 
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_ITEMS = msgspec.json.Decoder(list[msgspec.Raw])
+_STAMP = STAMP.encode()
 _NULL = msgspec.Raw(b"null")
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'"[]{}')
@@ -50,8 +53,19 @@ class Body:
         """A field that is null counts as absent."""
         return name in self._fields and self._fields[name] != _NULL
 
+    def stamped(self, name: str) -> list[Any]:
+        """A list's items, if any bears the gateway's stamp. Only those that do are decoded."""
+        if _STAMP not in self._content or not bytes(self._fields.get(name, b"")).startswith(b"["):
+            return []
+        items = self.require(name, _ITEMS)
+        return [_decoded(item) if _STAMP in bytes(item) else item for item in items]
+
     def names(self) -> list[str]:
         return [name for name in self._fields if name in self]
+
+    def raw(self, name: str, otherwise: object = None) -> object:
+        """A field as it was sent, to be encoded inside another document."""
+        return self._fields[name] if name in self else otherwise
 
     def text(self, name: str) -> str:
         """A field as the JSON that was sent."""
@@ -84,6 +98,13 @@ class Body:
         """The body with these fields set, or removed where the value is None."""
         fields = {**self._fields, **changes}
         return msgspec.json.encode({k: v for k, v in fields.items() if v is not None})
+
+
+def _decoded(item: msgspec.Raw) -> Any:
+    try:
+        return msgspec.json.decode(item)
+    except msgspec.DecodeError:  # Such as a number out of range, which is the provider's to judge.
+        return item
 
 
 def _too_deep(content: bytes) -> bool:

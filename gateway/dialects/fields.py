@@ -13,6 +13,17 @@ class _Message(msgspec.Struct):
     role: str
 
 
+class Item(msgspec.Struct):
+    """Of a Responses request's input."""
+
+    type: str | None = None
+    role: str | None = None
+
+    @property
+    def is_reference(self) -> bool:
+        return self.type == "item_reference" or (self.type is None and self.role is None)
+
+
 class Tool(msgspec.Struct):
     type: str | None = None
     max_uses: Annotated[int, Meta(ge=0, le=10_000)] | None = None

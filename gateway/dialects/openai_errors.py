@@ -15,8 +15,9 @@ _TYPES = {
 
 class OpenAIDialect(Dialect):
     prompt_field: str
+    passed_up: tuple[str, ...] = ("openai-beta",)
 
-    def error_body(self, error: CallError, request_id: str) -> object:
+    def error_body(self, error: CallError, request_id: str) -> dict[str, object]:
         usual = "server_error" if error.status >= 500 else "invalid_request_error"
         kind = _TYPES.get(error.status, usual)
         detail = {"message": error.message, "type": kind, "param": error.param, "code": error.code}

@@ -1,16 +1,19 @@
 """Collects a body's text for counting. Both vendors build messages from the same kind of block."""
 
-import msgspec
-
 from gateway.catalog.prompt import Prompt
 from gateway.dialects.body import Body
 from gateway.dialects.fields import OBJECTS
+from gateway.dialects.neutral.toolbox import to_json
 
-MEDIA_TYPES = ("image", "image_url", "document", "file", "input_audio", "video_url")
+MEDIA_TYPES = (
+    *("image", "image_url", "input_image", "computer_screenshot", "video_url", "input_video"),
+    *("document", "file", "input_file", "input_audio"),
+)
 
 _SETTINGS = (
     *("messages", "model", "user", "safety_identifier", "metadata", "stream_options"),
     *("stop", "stop_sequences", "service_tier", "reasoning_effort", "thinking", "logit_bias"),
+    *("input", "include", "client_metadata", "prompt_cache_key", "previous_response_id"),
 )
 
 
@@ -19,16 +22,20 @@ def count_media(body: Body) -> int:
     return sum(body.marks[kind.encode()] for kind in MEDIA_TYPES)
 
 
-def read_prompt(body: Body, skip: str = "") -> Prompt:
-    """The text of `messages`. Any other field that is no mere setting may reach the model too."""
+def besides_messages(body: Body, skip: str = "") -> Prompt:
+    """Any field that is no mere setting may reach the model."""
     others = [body.text(name) for name in body.names() if name not in (*_SETTINGS, skip)]
-    prompt = Prompt(possible=[text for text in others if text[0] in '"[{'])
+    return Prompt(possible=[text for text in others if text[0] in '"[{'])
+
+
+def read_prompt(body: Body, skip: str = "") -> Prompt:
+    prompt = besides_messages(body, skip)
     for message in body.require("messages", OBJECTS):
         prompt.messages += 1
         add_content(prompt, message.get("content"))
         for name, value in message.items():
             if name not in ("role", "content") and value is not None:
-                prompt.possible.append(_json(value))
+                prompt.possible.append(to_json(value))
     return prompt
 
 
@@ -37,21 +44,17 @@ def add_content(prompt: Prompt, content: object) -> None:
         match block:
             case None:
                 pass
-            case str(text) | {"type": "text", "text": str(text)}:
+            case str(text) | {"type": "text" | "input_text" | "output_text", "text": str(text)}:
                 prompt.certain.append(text)
             case {"type": "tool_result", **result}:
                 prompt.messages += 1
                 add_content(prompt, result.get("content"))
-            case {"type": "image" | "image_url"}:
+            case {"type": "image" | "image_url" | "input_image" | "computer_screenshot"}:
                 prompt.media += 1  # Its tokens depend on its pixels, not on its bytes.
             case {"type": "document", "source": {"type": "text", "data": str(text)}}:
                 prompt.certain.append(text)
             case {"type": kind} if kind in MEDIA_TYPES:
                 prompt.media += 1
-                prompt.file_bytes += len(_json(block))
+                prompt.file_bytes += len(to_json(block))
             case _:
-                prompt.possible.append(_json(block))
-
-
-def _json(value: object) -> str:
-    return msgspec.json.encode(value).decode()
+                prompt.possible.append(to_json(block))

@@ -1,10 +1,24 @@
 """Server-sent events: cutting a byte stream into whole events, with every byte kept."""
 
 import re
+from typing import Protocol
 
 import msgspec
 
 _BLANK_LINE = re.compile(rb"\n\n|\n\r\n?|\r\r\n?")
+
+
+class Splitter(Protocol):
+    """Cuts a stream into frames."""
+
+    @property
+    def pending_bytes(self) -> int: ...
+
+    def feed(self, data: bytes) -> list[bytes]: ...
+
+    def rest(self) -> bytes: ...
+
+    def data(self, frame: bytes) -> bytes: ...
 
 
 class EventSplitter:
@@ -33,6 +47,9 @@ class EventSplitter:
     def rest(self) -> bytes:
         """What followed the last whole event."""
         return bytes(self._buffer)
+
+    def data(self, frame: bytes) -> bytes:
+        return data_of(frame)
 
 
 def data_of(event: bytes) -> bytes:

@@ -74,7 +74,7 @@ def _sums(row: Row) -> list[int]:
         int(row.kind == "usage"),
         *(getattr(row, name) for name in TOKEN_COUNTS),
         row.cost_nanos or 0,
-        int(row.cost_nanos is None),
+        int(row.cost_nanos is None and row.kind == "usage"),
         int(row.estimated),
         int(row.cut_short),
         row.overrun_nanos,

@@ -1,11 +1,12 @@
 """A ledger row: one attempt, who made it, and what it cost. It never holds a prompt's text."""
 
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
-from gateway.catalog.pricing import Charge
+from gateway.catalog.pricing import Bill, Charge
+from gateway.catalog.usage import Tokens
 
 Status = Literal["ok", "error", "cancelled", "interrupted", "refused", "cached"]
 
@@ -47,6 +48,8 @@ class Row(msgspec.Struct, frozen=True, kw_only=True):
     charges: list[Charge] = []
     service_tier: str | None = None
     provider_request_id: str | None = None
+    response_id: str | None = None
+    """Of a response that the provider stores. The row is the record of whose it is."""
 
     max_tokens: int | None = None
     cut_short: bool = False
@@ -57,3 +60,15 @@ class Row(msgspec.Struct, frozen=True, kw_only=True):
     gateway_id: str = ""
     sequence: int = 0
     """Its place among the rows that its gateway settled, from 1."""
+
+
+def usage_fields(tokens: Tokens, bill: Bill) -> dict[str, Any]:
+    return {
+        "input_tokens": tokens.input,
+        "cache_read_tokens": tokens.cache_read,
+        "cache_write_tokens": tokens.cache_write,
+        "output_tokens": tokens.output,
+        "reasoning_tokens": tokens.reasoning,
+        "cost_nanos": bill.cost_nanos,
+        "charges": bill.charges,
+    }

@@ -4,8 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from gateway.catalog.models import ModelFacts
 from gateway.dialects.base import Dialect, Request
-from gateway.errors import ProviderError
+from gateway.dialects.passage import Passage
+from gateway.errors import bad_reply
 
 MAX_REPLY_BYTES = 256 * 2**20
 
@@ -26,7 +28,7 @@ class ExactSize:
 
 
 class Reply(ABC):
-    """A successful reply in the caller's dialect."""
+    """A successful reply, as the provider sends it."""
 
     streamed: bool
     headers: Mapping[str, str] = {}
@@ -41,22 +43,23 @@ class Reply(ABC):
     def close(self) -> None:
         """Let go of the reply. If it is unfinished, that cancels the call."""
 
-    def redact(self, error: bytes) -> bytes:
-        """An error from inside the reply, less anything that is the operator's secret."""
-        return error
-
     async def read_all(self) -> bytes:
         parts, size = [], 0
-        while part := await self.read():
-            parts.append(part)
-            if (size := size + len(part)) > MAX_REPLY_BYTES:
-                raise bad_reply(f"a reply of more than {MAX_REPLY_BYTES // 2**20} MB")
+        try:
+            while part := await self.read():
+                parts.append(part)
+                if (size := size + len(part)) > MAX_REPLY_BYTES:
+                    raise bad_reply(f"a reply of more than {MAX_REPLY_BYTES // 2**20} MB")
+        finally:
+            self.close()
         return b"".join(parts)
 
 
 class Outbound(ABC):
     """One request, made ready for one model."""
 
+    request: Request
+    """As this provider will see it, which is what its hold must cover."""
     size: ExactSize | None = None
     """Known when the provider can count the prompt itself, for nothing."""
 
@@ -69,8 +72,12 @@ class Outbound(ABC):
         """Raises ProviderError, for an HTTP error too."""
 
     @abstractmethod
-    async def count_tokens(self) -> bytes:
-        """The reply to the same request as a count of its input."""
+    def passage(self, likely_input: int) -> Passage:
+        """The way for one reply. A client is told `likely_input` if the provider reports none."""
+
+    async def count_tokens(self) -> bytes | None:
+        """The provider's reply to the same request as a count of its input, if it has one."""
+        return None
 
 
 class Provider(ABC):
@@ -80,14 +87,11 @@ class Provider(ABC):
     def speaks(self, dialect: Dialect) -> bool: ...
 
     @abstractmethod
-    async def prepare(self, request: Request, model: str, envelope: Envelope) -> Outbound: ...
+    async def prepare(self, request: Request, model: ModelFacts, envelope: Envelope) -> Outbound:
+        """Raises Untranslatable if the model cannot take the request."""
 
     @abstractmethod
     async def list_models(self) -> list[str]: ...
 
     @abstractmethod
     async def close(self) -> None: ...
-
-
-def bad_reply(what: str) -> ProviderError:
-    return ProviderError(502, "provider_bad_reply", f"The provider sent {what}.", may_bill=True)

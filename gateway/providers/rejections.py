@@ -7,21 +7,24 @@ from collections.abc import Mapping
 import msgspec
 
 from gateway.config.endpoints import HostedEndpoint
+from gateway.dialects.base import Dialect
+from gateway.dialects.provider_errors import read_complaint
 from gateway.errors import ProviderError
 from gateway.text import as_label
 
 log = logging.getLogger(__name__)
 
 _SHORTEST_SECRET = 8
-_OUT_OF_FUNDS = re.compile(
+_ABOUT_THE_ACCOUNT = re.compile(
     rb"insufficient_quota|enforced_spend_limit_reached|credit balance is too low"
-    rb"|reached your specified (workspace )?API usage limits"
+    rb"|reached your specified (workspace )?API usage limits|API_KEY_INVALID|API key not valid"
 )
 _ACCOUNT_ID = re.compile(rb',\s*"user_id"\s*:\s*"[^"]*"|"user_id"\s*:\s*"[^"]*"\s*,?')
-_ABOUT_THE_CAP = re.compile(r"max[_ ](completion[_ ]|new[_ ]|output[_ ])?tokens|context length")
+_ABOUT_THE_CAP = re.compile(r"max(imum)?[_ ]?((completion|new|output)[_ ]?)?tokens|context length")
 _SUM_PAST = re.compile(r"(\d+) \+ \d+ > (\d+)", re.ASCII)  # Input + cap > window.
 _NAMED_LIMIT = re.compile(
-    r"(?:at most|less than or equal to|<=|\d >|\[1,) `?(\d+)\b(?: - (\d+))?", re.ASCII
+    r"(?:at most|less than or equal to|model limit of|<=|\d >|\[1,) `?(\d+)\b(?: - (\d+))?",
+    re.ASCII,
 )
 
 
@@ -33,7 +36,11 @@ def redact(content: bytes, endpoint: HostedEndpoint) -> bytes:
 
 
 def rejection(
-    endpoint: HostedEndpoint, status: int, content: bytes, headers: Mapping[str, str]
+    endpoint: HostedEndpoint,
+    status: int,
+    content: bytes,
+    headers: Mapping[str, str],
+    translated_for: Dialect | None = None,
 ) -> ProviderError:
     if 300 <= status < 400:
         log.error("Provider %s answered with a redirect. Check its base_url.", endpoint.name)
@@ -46,13 +53,10 @@ def rejection(
             endpoint.name,
             status,
         )
-        message = (
-            f"Provider {endpoint.name} refused the gateway's own credential or account. "
-            "Your key is fine. Tell the gateway's operator."
-        )
-        no_retry = {"x-should-retry": "false"}
-        return ProviderError(502, "provider_credential", message, headers=no_retry)
+        return credential_error(endpoint.name)
     content = redact(content, endpoint)
+    if translated_for:
+        return _reworded(endpoint.name, status, content, headers, translated_for)
     wording = content.decode(errors="replace")
     return ProviderError(
         status,
@@ -63,9 +67,27 @@ def rejection(
     )
 
 
+def failure_inside(endpoint: HostedEndpoint, dialect: Dialect, content: bytes) -> ProviderError:
+    """For an error that came in a reply whose status was 200."""
+    error = rejection(endpoint, read_complaint(content).status, content, {}, dialect)
+    if error.code.startswith("provider_http_"):
+        error.code = "provider_error"
+    return error
+
+
+def credential_error(provider: str, retry: bool = False) -> ProviderError:
+    message = (
+        f"Provider {provider} refused the gateway's own credential or account. "
+        "Your key is fine. Tell the gateway's operator."
+    )
+    headers = {} if retry else {"x-should-retry": "false"}
+    return ProviderError(502, "provider_credential", message, headers=headers)
+
+
 def lower_cap(error: ProviderError, cap: int) -> int | None:
     """If a provider turned down this cap: the limit that it names, or else a quarter."""
-    wording = (error.content or b"").decode(errors="replace").replace("\\u003e", ">")
+    wording = error.content.decode(errors="replace") if error.content else error.message
+    wording = wording.replace("\\u003e", ">")
     if error.status not in (400, 422) or not _ABOUT_THE_CAP.search(wording.lower()):
         return None
     limits = [
@@ -76,10 +98,26 @@ def lower_cap(error: ProviderError, cap: int) -> int | None:
     return next((limit for limit in named if 0 < limit < cap), cap // 4) or None
 
 
+def _reworded(
+    provider: str, status: int, content: bytes, headers: Mapping[str, str], dialect: Dialect
+) -> ProviderError:
+    """The provider's words, to be sent in the shape that the client's SDK reads."""
+    complaint = read_complaint(content)
+    message, code = f"Provider {provider}: {complaint.message}", f"provider_http_{status}"
+    if complaint.overflow and status in (400, 413, 422):
+        status, code, message = 400, "context_length_exceeded", dialect.overflow_lead + message
+    if complaint.retry_after_s:
+        headers = {"retry-after": str(complaint.retry_after_s), **headers}
+    # Bedrock's 424 is the model's failure, which an SDK would take for the caller's.
+    return ProviderError(502 if status == 424 else status, code, message, headers=headers)
+
+
 def _is_about_the_account(status: int, content: bytes) -> bool:
     if status == 403:  # OpenRouter also answers so when its moderation flags a prompt.
         return b"flagged_input" not in content
-    return status in (401, 402) or (status in (400, 429) and bool(_OUT_OF_FUNDS.search(content)))
+    return status in (401, 402) or (
+        status in (400, 429) and bool(_ABOUT_THE_ACCOUNT.search(content))
+    )
 
 
 def _is_json_object(content: bytes) -> bool:

@@ -10,8 +10,8 @@ from gateway.accounting.hold import Hold
 from gateway.budgets.budget import Budget, Standing, Unit
 from gateway.budgets.rate_limit import Rate, RateLimit
 from gateway.catalog.counting import PromptSize
-from gateway.config.loader import Target
-from gateway.providers.base import ExactSize
+from gateway.catalog.models import ModelFacts
+from gateway.providers.base import Outbound
 from gateway.proxy import refusals
 from gateway.proxy.call import Call
 from gateway.proxy.quote import Quote
@@ -35,11 +35,12 @@ class Ticket:
 
 
 class Admission:
-    def __init__(self, services: Services, call: Call, target: Target, exact: ExactSize | None):
+    def __init__(self, services: Services, call: Call, model: ModelFacts, outbound: Outbound):
         self._services = services
         self._call = call
-        self._facts = call.facts(target)
-        self._sizing = Sizing(services, call, target, exact)
+        self._facts = call.facts(model.target)
+        self._request = outbound.request
+        self._sizing = Sizing(services, call, model, outbound)
         self.model = self._sizing.model
 
     async def reserve(self, ceiling: int | None = None) -> Ticket:
@@ -82,7 +83,7 @@ class Admission:
         hard = [budget for budget in budgets if budget.hard]
         # With no ceiling to keep, an attempt in doubt is better charged its likely input.
         tokens = self._sizing.most if hard else self._sizing.size.likely
-        quote = Quote(self._call.request, self.model, tokens, self._services.config.allowances, now)
+        quote = Quote(self._request, self.model, tokens, self._services.config.allowances, now)
         for budget in hard:
             if budget.unit is Unit.USD and not quote.priced:
                 raise refusals.model_unpriced(self.model.target, budget)

@@ -4,23 +4,20 @@ import asyncio
 import logging
 import time
 from contextlib import suppress
-from typing import Any
-from urllib.parse import quote
 
 from msgspec.structs import replace
 
 from gateway.accounting.sums import Spend
 from gateway.catalog.models import ModelFacts
-from gateway.catalog.pricing import Bill
 from gateway.catalog.usage import Tokens, Usage
 from gateway.config.loader import Target
 from gateway.errors import CallError, ProviderError
-from gateway.ledger.row import Row, Status
+from gateway.ledger.row import Row, Status, usage_fields
 from gateway.money import usd
 from gateway.providers.base import Outbound, Reply
 from gateway.proxy.admission import Ticket
 from gateway.proxy.call import Call
-from gateway.proxy.client import Client
+from gateway.proxy.client import Client, header_safe
 from gateway.proxy.limit_headers import budget_headers, rate_headers
 from gateway.proxy.relay import Relay
 from gateway.proxy.services import Services
@@ -28,16 +25,21 @@ from gateway.text import as_label
 
 log = logging.getLogger(__name__)
 
-_MAX_CHANGED_CHARS = 1_024
-
 
 class Attempt:
     def __init__(
-        self, services: Services, call: Call, client: Client, model: ModelFacts, ticket: Ticket
+        self,
+        services: Services,
+        call: Call,
+        client: Client,
+        outbound: Outbound,
+        model: ModelFacts,
+        ticket: Ticket,
     ) -> None:
         self._services = services
         self._call = call
         self._client = client
+        self._outbound = outbound
         self._model = model
         self._ticket = ticket
         self._cap = ticket.cap if call.request.answers else None
@@ -46,33 +48,34 @@ class Attempt:
             call.next_row("interrupted", model.target, ticket.hold.started_at),
             estimated=True,
             max_tokens=self._cap,
-            **_usage_fields(worst.tokens(ticket.cap), worst.bill(ticket.cap)),
+            **usage_fields(worst.tokens(ticket.cap), worst.bill(ticket.cap)),
         )
-        self._meter = call.request.dialect.meter(call.request)
-        self._relay = Relay(client, self._meter, self._answered)
+        self._passage = outbound.passage(ticket.size.likely)
+        self._meter = self._passage.meter
+        self._relay = Relay(client, self._passage, self._stored, self._answered)
         self._answered_by = model.target
         self._reply: Reply | None = None
         self._sent_at = time.monotonic()
-        self._settled = False
+        self._ended = False
 
-    async def run(self, outbound: Outbound) -> None:
+    async def run(self) -> None:
         try:
-            self._announce(outbound.set_cap(self._cap))
+            self._announce(self._outbound.set_cap(self._cap))
             self._journal()
-            self._reply = await outbound.send()
+            self._reply = await self._outbound.send()
             await self._relay.run(self._reply, self._call.request.stream)
         except asyncio.CancelledError:
-            self._settle("interrupted" if self._services.calls.cut_off else "cancelled")
+            self._end("interrupted" if self._services.calls.cut_off else "cancelled")
             raise
         except CallError as error:
             if isinstance(error, ProviderError):
-                self._settle("error", error.code, billed=error.may_bill)
+                self._end("error", error.code, billed=error.may_bill)
             else:
-                self._settle("refused", error.code, billed=False)
-            await self._services.books.accountant.released(self._ticket.hold)
+                self._end("refused", error.code, billed=False)
+            await self._released()
             raise
         finally:
-            self._settle("error", "internal_error")
+            self._end("error", "internal_error")
             if self._reply:
                 self._reply.close()
 
@@ -83,17 +86,15 @@ class Attempt:
 
     def _announce(self, changed: list[str]) -> None:
         request, target = self._call.request, self._model.target
-        headers = {"x-tallygate-model": _header_safe(str(target))}
+        headers = {"x-tallygate-model": header_safe(str(target))}
         if self.own_cap:
             headers["x-tallygate-max-tokens"] = str(self._cap)
             if request.cap is not None and request.cap_field:
                 changed = [request.cap_field, *changed]
-        if changed:
-            names = ",".join(map(_header_safe, dict.fromkeys(changed)))
-            headers["x-tallygate-changed"] = names[:_MAX_CHANGED_CHARS]
         hold = self._ticket.hold
         headers |= budget_headers(hold) | rate_headers(hold, request.dialect, granted=True)
         self._client.headers = headers
+        self._client.report(changed)
 
     def _journal(self) -> None:
         try:
@@ -103,19 +104,46 @@ class Attempt:
             retry = {"retry-after": "5"}
             raise CallError(503, "journal_unavailable", message, headers=retry) from None
 
+    async def _stored(self) -> None:
+        """The client is about to learn the id of a response that the provider keeps."""
+        self._in_doubt = replace(self._in_doubt, response_id=as_label(self._meter.reply_id))
+        self._services.stored.note(self._in_doubt)
+        if self._meter.pending:
+            await self._services.background.announce(self._in_doubt)
+
     async def _answered(self) -> None:
         """The relay has the reply's last bytes in hand, and has not yet sent them."""
-        if self._meter.failed:
-            self._settle("error", "provider_error", billed=self._meter.output_seen > 0)
-        else:
-            self._settle("cancelled" if self._relay.abandoned else "ok")
-        await self._services.books.accountant.released(self._ticket.hold)
+        self._client.report(self._passage.changed)
+        self._end(*self._outcome(self._relay.abandoned))
+        await self._released()
 
-    def _settle(self, status: Status, error: str | None = None, billed: bool = True) -> None:
+    def _outcome(self, abandoned: bool) -> tuple[Status, str | None, bool]:
+        if self._meter.failed:
+            return "error", "provider_error", self._meter.output_seen > 0
+        return "cancelled" if abandoned or self._meter.cancelled else "ok", None, True
+
+    async def _released(self) -> None:
+        if not self._meter.pending:
+            await self._services.books.accountant.released(self._ticket.hold)
+
+    def _end(self, status: Status, error: str | None = None, billed: bool = True) -> None:
         """With no await in it, so that no cancellation can split it."""
-        if self._settled:
+        if self._ended:
             return
-        self._settled = True
+        self._ended = True
+        if self._meter.pending:  # The provider works on, so the hold stays.
+            provider = self._services.providers[self._model.target.provider]
+            self._services.background.follow(provider, self._in_doubt, self._meter, self._followed)
+        else:
+            self._settle(status, error, billed)
+
+    def _followed(self) -> None:
+        if self._meter.pending:  # Its worst case stands until some gateway learns better.
+            self._services.books.accountant.settle(self._in_doubt, self._ticket.hold)
+        else:
+            self._settle(*self._outcome(abandoned=False))
+
+    def _settle(self, status: Status, error: str | None, billed: bool) -> None:
         row, hold = self._in_doubt, self._ticket.hold
         try:
             row = self._final_row(status, error, billed)
@@ -123,7 +151,7 @@ class Attempt:
             self._services.books.accountant.settle(row, hold)
         if not self._client.committed:
             self._client.headers |= budget_headers(hold, since=Spend.of(row).amount)
-            self._client.headers["x-tallygate-model"] = _header_safe(str(self._answered_by))
+            self._client.headers["x-tallygate-model"] = header_safe(str(self._answered_by))
             if row.cost_nanos is not None:
                 self._client.headers["x-tallygate-cost-usd"] = usd(row.cost_nanos)
         self._inspect(row)
@@ -131,8 +159,10 @@ class Attempt:
     def _inspect(self, row: Row) -> None:
         if row.overrun_nanos:
             log.warning("Attempt %s was billed $%s past its hold.", row.id, usd(row.overrun_nanos))
+        if row.response_id:
+            self._services.stored.note(row)
         if self._meter.usage and self._meter.final:
-            survey, reported = self._call.request.survey, self._meter.usage.tokens.input
+            survey, reported = self._outbound.request.survey, self._meter.usage.tokens.input
             self._services.counter.learn(survey, self._model, self._ticket.size, reported)
         self._services.books.watch.spent(self._ticket.hold)
 
@@ -155,12 +185,12 @@ class Attempt:
             cut_short=meter.hit_cap and self.own_cap,
             latency_ms=self._ms_until(time.monotonic()),
             ttft_ms=None if first_event_at is None else self._ms_until(first_event_at),
-            **_usage_fields(usage.total, priced.bill),
+            **usage_fields(usage.total, priced.bill),
         )
 
     def _usage(self, billed: bool) -> tuple[Usage, bool]:
         """What the provider reported, completed by estimates. The flag says if it had to be."""
-        meter, size, request = self._meter, self._ticket.size, self._call.request
+        meter, size, request = self._meter, self._ticket.size, self._outbound.request
         if meter.usage and meter.final:
             return meter.usage, False
         if not billed and meter.usage is None:
@@ -178,19 +208,3 @@ class Attempt:
 
     def _ms_until(self, moment: float) -> int:
         return round((moment - self._sent_at) * 1000)
-
-
-def _usage_fields(tokens: Tokens, bill: Bill) -> dict[str, Any]:
-    return {
-        "input_tokens": tokens.input,
-        "cache_read_tokens": tokens.cache_read,
-        "cache_write_tokens": tokens.cache_write,
-        "output_tokens": tokens.output,
-        "reasoning_tokens": tokens.reasoning,
-        "cost_nanos": bill.cost_nanos,
-        "charges": bill.charges,
-    }
-
-
-def _header_safe(text: str) -> str:
-    return quote(text, safe="/:@+[]")

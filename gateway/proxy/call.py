@@ -21,6 +21,7 @@ from gateway.providers.base import Envelope
 from gateway.text import MAX_LABEL_CHARS, TAG_NAME, as_label, is_label
 
 MAX_TAGS = 16
+_AGENT_SESSIONS = ("x-claude-code-session-id", "session-id", "session_id")  # The last two: Codex.
 _PARSE_OFF_LOOP_BYTES = 2**20
 
 
@@ -89,7 +90,7 @@ async def read_call(
         request,
         user=_label(headers, "x-tallygate-user") or as_label(request.user),
         feature=_label(headers, "x-tallygate-feature"),
-        run=_label(headers, "x-tallygate-run"),
+        run=_label(headers, "x-tallygate-run") or _agent_session(headers),
         tags=_tags(",".join(headers.getall("x-tallygate-tags", []))),
     )
 
@@ -113,6 +114,11 @@ async def _read_content(http: web.Request, max_bytes: int, timeout_s: float) -> 
 
 def _label(headers: Mapping[str, str], name: str) -> str:
     return _checked(headers.get(name, ""), name)
+
+
+def _agent_session(headers: Mapping[str, str]) -> str:
+    """These headers are not the gateway's own, so an odd value is no reason to refuse a call."""
+    return as_label(next(filter(None, map(headers.get, _AGENT_SESSIONS)), "").strip())
 
 
 def _checked(value: str, header: str) -> str:

@@ -6,14 +6,17 @@ import secrets
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from urllib.parse import quote
 
 import msgspec
 from aiohttp import web
 
 from gateway.config.schema import Timeouts
-from gateway.dialects.base import Dialect
+from gateway.dialects.base import Dialect, Progress
 from gateway.errors import CallError, ProviderError
 
+_CHANGED = "x-tallygate-changed"
+_MAX_CHANGED_CHARS = 1_024
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache",
@@ -26,6 +29,10 @@ def new_request_id() -> str:
     return f"req_{time.time_ns() // 1_000_000:011x}{secrets.token_hex(9)}"
 
 
+def header_safe(text: str) -> str:
+    return quote(text, safe="/:@+[]")
+
+
 class Client:
     def __init__(self, http: web.Request, dialect: Dialect) -> None:
         self.request_id = new_request_id()
@@ -33,6 +40,7 @@ class Client:
         """What the reply will say besides its id. They can change until it is committed."""
         self.response: web.StreamResponse | None = None
         self.gone = False
+        self.progress = Progress()
         self.linger_s = 0.0
         """How long the work goes on after a hang-up."""
         self._http = http
@@ -44,6 +52,13 @@ class Client:
     def committed(self) -> bool:
         """Once it is, nothing can be retried, and a failure has to travel as an event."""
         return self.response is not None
+
+    def report(self, changed: list[str]) -> None:
+        """Add to the fields that the reply names as changed."""
+        if changed:
+            earlier = filter(None, self.headers.get(_CHANGED, "").split(","))
+            names = dict.fromkeys([*earlier, *map(header_safe, changed)])
+            self.headers[_CHANGED] = ",".join(names)[:_MAX_CHANGED_CHARS]
 
     def reply(self, content: bytes, status: int = 200) -> web.StreamResponse:
         self.response = web.Response(
@@ -73,7 +88,7 @@ class Client:
 
     async def fail(self, error: CallError) -> None:
         if self.committed:
-            await self.send(self._dialect.error_event(error, self.request_id))
+            await self.send(self._dialect.error_event(error, self.request_id, self.progress))
             return
         self.headers |= error.headers
         if isinstance(error, ProviderError) and error.content:

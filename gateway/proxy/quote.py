@@ -39,15 +39,18 @@ class Quote:
             cache_read=True,
             cache_write=survey.writes_cache,
             cache_write_1h=survey.writes_cache_1h,
+            cache_write_12h=survey.writes_cache_12h,
             input_audio=survey.audio_in,
         )
         self._writing = _dearest(rates, "output", reasoning=True, output_audio=survey.audio_out)
         self._counts = {"input": input_tokens, reading: input_tokens}
-        if reading == "cache_write_1h":
+        if reading in ("cache_write_1h", "cache_write_12h"):
             self._counts["cache_write"] = input_tokens
         if survey.web_search:
             searches = survey.max_web_searches
             self._counts["web_searches"] = allowances.web_searches if searches is None else searches
+        if survey.file_search:
+            self._counts["file_searches"] = allowances.web_searches
 
     def tokens(self, cap: int) -> Tokens:
         output = cap * self._answers

@@ -3,6 +3,7 @@
 import logging
 import traceback
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -11,12 +12,14 @@ from gateway.dialects.anthropic.dialect import MESSAGES
 from gateway.dialects.base import Dialect
 from gateway.dialects.openai_chat.dialect import CHAT
 from gateway.dialects.openai_embeddings import EMBEDDINGS
+from gateway.dialects.openai_responses.dialect import RESPONSES
 from gateway.errors import CallError
-from gateway.proxy.call import read_call
 from gateway.proxy.client import Client, new_request_id
 from gateway.proxy.model_list import list_models, show_model
 from gateway.proxy.pipeline import answer
 from gateway.proxy.services import Services
+from gateway.proxy.stored_routes import serve_stored
+from gateway.proxy.token_count import count_tokens
 from gateway.proxy.usage import show_usage
 from gateway.text import as_label, suggest
 
@@ -37,6 +40,9 @@ def make_app(services: Services) -> web.Application:
     for path, (method, route, dialect) in _ROUTES.items():
         app.router.add_route(method, path, _handler(services, route, dialect))
     app.router.add_get("/v1/models/{name:.+}", _handler(services, show_model, None))
+    for method, action in _ABOUT_A_RESPONSE:
+        handler = _handler(services, partial(serve_stored, action), RESPONSES)
+        app.router.add_route(method, f"/v1/responses/{{id}}{action}", handler)
     app.router.add_route("*", "/{path:(?s:.*)}", _handler(services, _no_route, None))
     return app
 
@@ -74,16 +80,6 @@ def _model_call(dialect: Dialect) -> tuple[str, Route, Dialect]:
     return "POST", lambda services, http, client: answer(services, dialect, http, client), dialect
 
 
-async def _count_tokens(services: Services, http: web.Request, client: Client) -> None:
-    """Counting is free, so it takes no hold and leaves no row."""
-    key = await services.directory.authenticate(http.headers)
-    call = await read_call(http, client.request_id, key, MESSAGES, services.config)
-    target = services.router.targets(call.request.model, MESSAGES)[0]
-    provider = services.providers[target.provider]
-    outbound = await provider.prepare(call.request, target.model, call.envelope)
-    client.reply(await outbound.count_tokens())
-
-
 async def _no_route(_: Services, http: web.Request, client: Client) -> None:
     if known := _ROUTES.get(http.path):
         message = f"{http.path} takes {known[0]}, not {http.method}."
@@ -119,12 +115,15 @@ def _status(state: dict[str, str], status: int) -> web.Response:
     return web.json_response(state, status=status, headers=headers)
 
 
+_ABOUT_A_RESPONSE = [("GET", ""), ("DELETE", ""), ("POST", "/cancel"), ("GET", "/input_items")]
 _RETRY_ELSEWHERE = {"retry-after": "1", "connection": "close"}
 _ROUTES: dict[str, tuple[str, Route, Dialect | None]] = {
     "/v1/chat/completions": _model_call(CHAT),
     "/v1/embeddings": _model_call(EMBEDDINGS),
     "/v1/messages": _model_call(MESSAGES),
-    "/v1/messages/count_tokens": ("POST", _count_tokens, MESSAGES),
+    "/v1/messages/count_tokens": ("POST", partial(count_tokens, MESSAGES), MESSAGES),
+    "/v1/responses": _model_call(RESPONSES),
+    "/v1/responses/input_tokens": ("POST", partial(count_tokens, RESPONSES), RESPONSES),
     "/v1/models": ("GET", list_models, None),
     "/v1/usage": ("GET", show_usage, None),
 }

@@ -2,8 +2,9 @@
 
 import random
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-from gateway.catalog.families import family_of
+from gateway.catalog.families import family_of, is_bedrock_id
 from gateway.config.endpoints import HostedEndpoint
 from gateway.config.loader import Config, Route, Target
 from gateway.dialects.base import Dialect
@@ -13,7 +14,14 @@ from gateway.text import is_label, suggest
 
 MAX_TARGETS = 8
 
-_RESOLD_AS = {"mistral": "mistralai"}
+_RESOLD_AS = {"mistral": "mistralai", "gemini": "google"}
+_ON_VERTEX = ("gemini", "anthropic")
+
+
+class Targets(NamedTuple):
+    deployments: list[Target]
+    """In weighted random order."""
+    fallbacks: list[Target]
 
 
 class Router:
@@ -27,18 +35,20 @@ class Router:
         self._hosted = {n: e for n, e in config.providers.items() if isinstance(e, HostedEndpoint)}
         self._by_model = {target.model.lower(): target for target in reversed(config.targets)}
 
-    def targets(self, name: str, dialect: Dialect) -> list[Target]:
-        """Deployments in weighted random order, then fallbacks, less any of another dialect."""
+    def targets(self, name: str, dialect: Dialect) -> Targets:
+        """Those without this API are left out."""
         route = self.route(name)
         # A fallback is for a failure. It never stands in for a model that cannot be called at all.
         if not any(self._providers[t.provider].speaks(dialect) for t in route.deployments):
             message = (
                 f"The model {name!r} is served by provider {route.deployments[0].provider}, which "
-                f"does not take the {dialect.api} API. Call it with that provider's own SDK."
+                f"does not take the {dialect.api} API. Call another model."
             )
             raise CallError(400, "unsupported_api", message, param="model")
         found = dict.fromkeys(self._expand(route, {name.lower()}))
-        return [t for t in found if self._providers[t.provider].speaks(dialect)][:MAX_TARGETS]
+        able = [t for t in found if self._providers[t.provider].speaks(dialect)][:MAX_TARGETS]
+        first = sum(target in route.deployments for target in able)
+        return Targets(able[:first], able[first:])
 
     def route(self, name: str) -> Route:
         if alias := self._config.aliases.get(name.lower()):
@@ -70,24 +80,33 @@ class Router:
 
     def _bare(self, name: str) -> Target | None:
         """The vendor's own API, then a provider that the config has it at, then a reseller."""
-        vendor = None if "/" in name else family_of(name).vendor
-        own = [n for n, endpoint in self._hosted.items() if endpoint.vendor_name == vendor]
-        if vendor and own:
-            return Target(vendor if vendor in own else own[0], name)
-        if configured := self._by_model.get(name.lower()):
-            return configured
+        vendor = _vendor_of(name)
+        if found := self._at(vendor, name) or self._by_model.get(name.lower()):
+            return found
+        if vendor in _ON_VERTEX and (found := self._at("vertex", name)):
+            return found
         resellers = [n for n, endpoint in self._hosted.items() if endpoint.vendor.resells]
-        if vendor and resellers:
+        if vendor and vendor != "bedrock" and resellers:
             return Target(resellers[0], f"{_RESOLD_AS.get(vendor, vendor)}/{name}")
         return None
+
+    def _at(self, vendor: str | None, name: str) -> Target | None:
+        own = [n for n, endpoint in self._hosted.items() if endpoint.vendor_name == vendor]
+        return Target(vendor if vendor in own else own[0], name) if vendor and own else None
 
     def _unknown(self, name: str) -> CallError:
         listed = [f"{p}/{model}" for p, models in self._listed.items() for model in models]
         known = [*self._config.aliases, *map(str, self._config.targets), *listed]
-        vendor = family_of(name).vendor
+        vendor = _vendor_of(name.rpartition("/")[2])
         if vendor and vendor not in self._hosted:
             hint = f" This gateway has no {vendor} provider."
         else:
             hint = suggest(name, known, most=3)
         message = f"There is no model {name!r}.{hint} GET /v1/models lists the models."
         return CallError(404, "model_not_found", message, param="model")
+
+
+def _vendor_of(bare_name: str) -> str | None:
+    if "/" in bare_name:
+        return None
+    return "bedrock" if is_bedrock_id(bare_name) else family_of(bare_name).vendor

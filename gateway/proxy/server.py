@@ -23,11 +23,14 @@ from gateway.database.tenancy import Occupied, Tenancy
 from gateway.providers.base import Provider
 from gateway.providers.hosted import HostedProvider
 from gateway.providers.local import LocalProvider
+from gateway.proxy.background import Background
+from gateway.proxy.corrections import Corrections
 from gateway.proxy.directory import Directory
 from gateway.proxy.listener import BACKLOG, Listener
 from gateway.proxy.routes import make_app
 from gateway.proxy.routing import Router
 from gateway.proxy.services import Services
+from gateway.proxy.stored import StoredResponses
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +55,8 @@ async def serving(settings: Settings, config: Config, listener: Listener) -> Asy
         keeping = Chore(
             "Keeping the database's lock", lambda: _keep(tenancy, services, server), 0.5
         )
-        await stack.enter_async_context(running([keeping, services.directory.chore]))
+        chores = [keeping, services.directory.chore, Corrections(services).chore]
+        await stack.enter_async_context(running(chores))
 
         runner = web.AppRunner(
             make_app(services),
@@ -91,7 +95,11 @@ async def _start_services(
     for provider in providers.values():
         stack.push_async_callback(provider.close)
     router = Router(config, providers, catalog.listed)
-    return Services(config, database, directory, books, router, providers, catalog, counter)
+    stored, background = StoredResponses(database), Background(database)
+    stack.push_async_callback(background.close)
+    return Services(
+        config, database, directory, books, router, providers, catalog, counter, stored, background
+    )
 
 
 async def _keep(tenancy: Tenancy, services: Services, server: Server) -> None:

@@ -9,9 +9,11 @@ from gateway.catalog.models import Catalog
 from gateway.config.loader import Config
 from gateway.database.connection import Database
 from gateway.providers.base import Provider
+from gateway.proxy.background import Background
 from gateway.proxy.directory import Directory
 from gateway.proxy.in_flight import InFlight
 from gateway.proxy.routing import Router
+from gateway.proxy.stored import StoredResponses
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class Services:
     providers: dict[str, Provider]
     catalog: Catalog
     counter: TokenCounter
+    stored: StoredResponses
+    background: Background
     calls: InFlight = field(default_factory=InFlight)
     usage_readers: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(2))
     """Teams that read their usage must not take the connections that the ledger needs."""

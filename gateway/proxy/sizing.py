@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from gateway.catalog.counting import PromptSize
-from gateway.config.loader import Target
+from gateway.catalog.models import ModelFacts
 from gateway.errors import CallError
-from gateway.providers.base import ExactSize
+from gateway.providers.base import Outbound
 from gateway.proxy.call import Call
 from gateway.proxy.services import Services
 from policies.caps import Cap, CapAsk, CapRule, CapTooLow, choose_cap
@@ -16,13 +16,13 @@ _CREDIBLE_ROOM = 1_024
 class Sizing:
     """It starts from the body's bytes, and counts tokens only when asked to."""
 
-    def __init__(self, services: Services, call: Call, target: Target, exact: ExactSize | None):
+    def __init__(self, services: Services, call: Call, model: ModelFacts, outbound: Outbound):
         self._services = services
         self._call = call
-        self._request = call.request
-        self._exact = exact is not None
-        self.model = model = services.catalog.facts(target)
-        if exact:
+        self._request = outbound.request
+        self._exact = outbound.size is not None
+        self.model = model
+        if exact := outbound.size:
             window = min(exact.context_window, model.context_window or exact.context_window)
             self.model = replace(model, context_window=window, overflows_past=window - 1)
             self.size = PromptSize.exact(exact.input_tokens)
@@ -75,6 +75,7 @@ class Sizing:
             output_limit=ceiling or model.max_output_tokens,
             room=room,
             room_is_exact=self._exact,
+            least=request.least_cap,
         )
         try:
             return choose_cap(ask, CapRule(configured.default, configured.limit, configured.floor))

@@ -19,7 +19,7 @@ FIELDS = (
     *("input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tokens"),
     *("reasoning_tokens", "cost_usd", "overrun_usd", "max_tokens", "cut_short"),
     *("latency_ms", "ttft_ms", "id", "kind", "corrects", "recorded_at", "key_id"),
-    *("provider_request_id", "service_tier", "charges"),
+    *("provider_request_id", "response_id", "service_tier", "charges"),
 )
 
 

@@ -153,7 +153,9 @@ def summed_columns() -> list[sa.ColumnElement[Any]]:
     derived = {
         "requests": sa.case((row.kind == "usage", 1), else_=0),
         "cost_nanos": sa.func.coalesce(row.cost_nanos, 0),
-        "unpriced_requests": sa.case((row.cost_nanos.is_(None), 1), else_=0),
+        "unpriced_requests": sa.case(
+            (row.cost_nanos.is_(None) & (row.kind == "usage"), 1), else_=0
+        ),
         "estimated_requests": sa.case((row.estimated, 1), else_=0),
         "cut_short_requests": sa.case((row.cut_short, 1), else_=0),
     }

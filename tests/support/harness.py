@@ -40,6 +40,7 @@ from gateway.reports.export import export_jsonl
 PROVIDER_KEY = "sk-provider-secret-0123456789"
 HELLO = [{"role": "user", "content": "Hello"}]
 CHAT, MESSAGES, EMBEDDINGS = "/v1/chat/completions", "/v1/messages", "/v1/embeddings"
+RESPONSES = "/v1/responses"
 
 
 async def until(condition, within_s=20):
@@ -74,6 +75,10 @@ class Answer:
     @property
     def error(self):
         return self.status, self.headers.get("x-tallygate-error")
+
+    @property
+    def changed(self):
+        return set(filter(None, self.headers.get("x-tallygate-changed", "").split(",")))
 
     @property
     def message(self):
@@ -228,6 +233,9 @@ class Harness:
     async def message(self, headers=None, **body):
         usual = {"model": "anthropic/m", "messages": HELLO, "max_tokens": 100}
         return await self.post(MESSAGES, usual | body, headers)
+
+    async def respond(self, headers=None, **body):
+        return await self.post(RESPONSES, {"model": "openai/m", "input": "Hello"} | body, headers)
 
     def openai(self, **options):
         client = openai.AsyncOpenAI(base_url=f"{self.url}/v1", **{"api_key": self.key} | options)

@@ -14,10 +14,13 @@ from gateway.catalog.usage import Terms
 from gateway.config.vendors import Vendor
 from gateway.dialects import fields
 from gateway.dialects.anthropic.meter import MessagesMeter
-from gateway.dialects.anthropic.translation import MessagesWriter, read_conversation
-from gateway.dialects.base import ConversationDialect, Meter, Outgoing, Request
+from gateway.dialects.anthropic.read_request import read_conversation
+from gateway.dialects.anthropic.unsealing import without_seals
+from gateway.dialects.anthropic.write_reply import MessagesWriter
+from gateway.dialects.base import ConversationDialect, Meter, Outgoing, Progress, Request
 from gateway.dialects.body import Body
-from gateway.dialects.neutral import Conversation, Writer
+from gateway.dialects.neutral.conversation import Conversation
+from gateway.dialects.neutral.writer import Heading, Writer
 from gateway.dialects.prompts import add_content, count_media, read_prompt
 from gateway.dialects.sse import write_event
 from gateway.errors import CallError
@@ -54,6 +57,8 @@ class Messages(ConversationDialect):
     api = "anthropic-messages"
     path = "/v1/messages"
     keep_alive = write_event({"type": "ping"}, "ping")
+    overflow_lead = "prompt is too long: "
+    passed_up = ("anthropic-",)
 
     def read(self, body: Body, headers: Mapping[str, str]) -> Request:
         model = body.require("model", fields.MODEL)
@@ -84,7 +89,8 @@ class Messages(ConversationDialect):
     def pass_through(
         self, request: Request, model: str, cap: int | None, vendor: Vendor
     ) -> Outgoing:
-        return Outgoing(request.body.rewrite({"model": model, "max_tokens": cap}))
+        unsealed = without_seals(request)
+        return Outgoing({"model": model, "max_tokens": cap, **unsealed.fields}, unsealed.changed)
 
     def meter(self, request: Request) -> Meter:
         return MessagesMeter()
@@ -98,7 +104,7 @@ class Messages(ConversationDialect):
         }
         return {"type": "error", "error": detail, "request_id": request_id}
 
-    def error_event(self, error: CallError, request_id: str) -> bytes:
+    def error_event(self, error: CallError, request_id: str, progress: Progress) -> bytes:
         return write_event(self.error_body(error, request_id), "error")
 
     def rate_headers(
@@ -109,14 +115,14 @@ class Messages(ConversationDialect):
         return {f"anthropic-ratelimit-{kind}-{name}": str(value) for name, value in values.items()}
 
     def overflow(self, tokens: int, window: int) -> CallError:
-        message = f"prompt is too long: {tokens} tokens > {window} maximum"
+        message = f"{self.overflow_lead}{tokens} tokens > {window} maximum"
         return CallError(400, "context_length_exceeded", message)
 
     def conversation(self, request: Request) -> Conversation:
         return read_conversation(request.body)
 
-    def writer(self, request_id: str, model: str, created_s: int) -> Writer:
-        return MessagesWriter(request_id, model, created_s)
+    def writer(self, request: Request, heading: Heading) -> Writer:
+        return MessagesWriter(heading)
 
 
 def _survey(body: Body) -> Survey:

@@ -12,9 +12,11 @@ from gateway.config.vendors import Vendor
 from gateway.dialects import fields
 from gateway.dialects.base import ConversationDialect, Meter, Outgoing, Request
 from gateway.dialects.body import Body
-from gateway.dialects.neutral import Conversation, Writer
+from gateway.dialects.neutral.conversation import Conversation
+from gateway.dialects.neutral.writer import Heading, Writer
 from gateway.dialects.openai_chat.meter import ChatMeter
-from gateway.dialects.openai_chat.translation import ChatWriter, read_conversation
+from gateway.dialects.openai_chat.read_request import read_conversation, without_seals
+from gateway.dialects.openai_chat.write_reply import ChatWriter
 from gateway.dialects.openai_errors import OpenAIDialect
 from gateway.dialects.prompts import count_media, read_prompt
 
@@ -65,7 +67,10 @@ class Chat(OpenAIDialect, ConversationDialect):
             options = request.body.get("stream_options", fields.OBJECT) or {}
             changes["stream_options"] = options | {"include_usage": True}
         moved = [name for name in _CAP_FIELDS if name in request.body and name != cap_field]
-        return Outgoing(request.body.rewrite(changes), moved)
+        if messages := without_seals(request.body):
+            changes["messages"] = messages
+            moved.append("messages.reasoning_details")
+        return Outgoing(changes, moved)
 
     def meter(self, request: Request) -> Meter:
         return ChatMeter(request)
@@ -73,8 +78,8 @@ class Chat(OpenAIDialect, ConversationDialect):
     def conversation(self, request: Request) -> Conversation:
         return read_conversation(request.body)
 
-    def writer(self, request_id: str, model: str, created_s: int) -> Writer:
-        return ChatWriter(request_id, model, created_s)
+    def writer(self, request: Request, heading: Heading) -> Writer:
+        return ChatWriter(heading, request.stream_usage)
 
 
 def _survey(body: Body, model: str) -> Survey:
@@ -93,6 +98,7 @@ def _survey(body: Body, model: str) -> Survey:
         web_search=searches,
         writes_cache=True,  # OpenAI writes to its cache unasked.
         writes_cache_1h=body.marks[b"1h"] > 0,
+        writes_cache_12h=body.marks[b"12h"] > 0,
         audio_in=body.marks[b"input_audio"] > 0,
         audio_out="audio" in (body.get("modalities", _NAMES) or []),
         terms=Terms(body.get("service_tier", fields.TEXT)),

@@ -137,9 +137,8 @@ class ChatMeter(Meter):
         if usage is None or not (usage.prompt_tokens or usage.completion_tokens):
             return False
         tokens = _tokens(usage, self._writes_for_1h)
-        self.usage = Usage(
-            tokens, self._model, terms=Terms(self._tier), stated_nanos=_stated(usage)
-        )
+        stated = stated_nanos(usage.cost, usage.is_byok)
+        self.usage = Usage(tokens, self._model, terms=Terms(self._tier), stated_nanos=stated)
         # Some servers report a running count with every chunk.
         self.final = self._unfinished <= 0 or self.failed or not choices
         return not choices and not reply.error
@@ -167,9 +166,9 @@ def _tokens(usage: _Usage, writes_for_1h: bool) -> Tokens:
     )
 
 
-def _stated(usage: _Usage) -> int | None:
+def stated_nanos(stated: msgspec.Raw, is_byok: bool | None) -> int | None:
     """With the operator's own upstream key, `cost` is only the reseller's fee."""
-    cost = tolerant(_DOLLARS, usage.cost)
-    if cost is None or usage.is_byok or not cost.is_finite() or not 0 <= cost < _MAX_STATED_USD:
+    cost = tolerant(_DOLLARS, stated)
+    if cost is None or is_byok or not cost.is_finite() or not 0 <= cost < _MAX_STATED_USD:
         return None
     return to_nanos(cost)

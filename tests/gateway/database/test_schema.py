@@ -1,12 +1,20 @@
 """Migrations, and connecting."""
 
+import json
+from datetime import datetime
+
+import msgspec
 import pytest
 import sqlalchemy as sa
+from alembic import command
 from alembic.autogenerate import compare_metadata
+from alembic.config import Config
 from alembic.migration import MigrationContext
 
 from gateway.database import schema, tables
+from gateway.database.connection import Database
 from tests.support.postgres import free_port
+from tests.support.rows import make_row
 
 
 async def test_the_migrations_build_exactly_the_tables_that_the_code_uses(database):
@@ -16,6 +24,30 @@ async def test_the_migrations_build_exactly_the_tables_that_the_code_uses(databa
         )
     assert differences == []
     assert await schema.schema_version(database) == schema.LATEST
+
+
+async def test_a_database_of_the_first_version_opens_whole(either_database, tallygate):
+    def upgrade_to_first(connection):
+        config = Config(attributes={"connection": connection})
+        config.set_main_option("script_location", "migrations:.")
+        command.upgrade(config, "0001")
+        old = sa.Table("ledger_rows", sa.MetaData(), autoload_with=connection)
+        values = msgspec.to_builtins(row, builtin_types=[datetime]) | {
+            "recorded_at": row.started_at
+        }
+        connection.execute(old.insert().values({name: values[name] for name in old.c.keys()}))  # noqa: SIM118
+
+    row, database = make_row(cost_nanos=1234), Database(either_database)
+    async with database.write() as connection:
+        await connection.run_sync(upgrade_to_first)
+    await database.close()
+    tallygate("db", "upgrade")
+    exported = json.loads(tallygate("export", "--format", "jsonl").stdout)
+    assert (exported["id"], exported["cost_usd"], exported["response_id"]) == (
+        row.id,
+        "0.000001234",
+        None,
+    )
 
 
 async def test_a_database_of_a_newer_version_is_refused(database, tallygate):

@@ -11,6 +11,7 @@ import pytest
 
 from gateway.config.endpoints import DEFAULT_LOCAL_MODEL
 from tests.support.harness import CHAT, EMBEDDINGS, priced, until
+from tests.support.sdk_clients import TALKS
 from tests.support.tiny_model import write_tiny_model
 
 FRANCE = [{"role": "user", "content": "What is the capital of France?"}]
@@ -96,6 +97,20 @@ async def test_hosted_calls_flow_while_the_model_loads_and_a_local_call_waits(ti
         assert not local.done()
         await asyncio.to_thread(pipe.write, content)
     assert (await local).status == 200
+
+
+async def test_each_sdk_holds_the_same_two_turns(tiny):
+    await tiny.start(max_tokens={"default": 16, "limit": 16})
+    talks = []
+    for kind in TALKS.values():
+        for stream in (False, True):
+            talk = kind(tiny, "local", extra_body={"temperature": 0})
+            talks.append([await talk.ask(words, stream) for words in ("Hello", "Go on")])
+    first, second = talks[0]
+    assert all(talk == talks[0] for talk in talks)
+    assert (second.stop, second.usage["output_tokens"]) == ("length", 16)
+    assert second.usage["input_tokens"] > first.usage["input_tokens"]
+    assert not any(row["estimated"] for row in await tiny.rows(12))
 
 
 async def test_a_hang_up_frees_the_engine_and_is_charged(tiny):

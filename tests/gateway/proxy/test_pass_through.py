@@ -173,3 +173,14 @@ async def test_calls_are_attributed_by_their_headers(gateway):
         "tags": {"env": "prod", "query": "a=b"},
     }
     assert (second["user"], third["user"]) == ("from\ufffdbody", "u" * 256)
+
+
+async def test_a_coding_agents_session_is_the_run_and_codexs_headers_pass(gateway, provider):
+    await gateway.start()
+    await gateway.message({"x-claude-code-session-id": "s-1"})
+    await gateway.message({"x-claude-code-session-id": "s-1", "x-tallygate-run": "mine"})
+    provider.replies({"id": "resp_1", "output": []}, headers={"x-codex-turn-state": "sticky"})
+    headers = {"session-id": "s-2", "x-codex-turn-state": "before", "x-codex-exclude": "usage"}
+    assert (await gateway.respond(headers)).headers["x-codex-turn-state"] == "sticky"
+    assert headers.keys() - provider.seen[-1].headers.keys() == {"x-codex-exclude"}
+    assert [row["run"] for row in await gateway.rows(3)] == ["s-1", "mine", "s-2"]

@@ -1,20 +1,33 @@
-"""Recorded exchanges with real providers are relayed intact, and metered to their known counts."""
+"""Recorded exchanges with real providers are metered to known counts, and read by each SDK."""
 
+import base64
 import json
 import random
 from itertools import pairwise
 from pathlib import Path
+from urllib.parse import unquote
 
+import anthropic
+import openai
 import pytest
 
 from tests.support.fake_provider import stream
-from tests.support.harness import CHAT, EMBEDDINGS, MESSAGES, PROVIDER_KEY
+from tests.support.harness import CHAT, EMBEDDINGS, HELLO, MESSAGES, PROVIDER_KEY, RESPONSES
+from tests.support.sdk_clients import TALKS
 
 FOLDER = Path(__file__).parents[4] / "shared" / "recordings"
-ROUTES = {"openai-chat": CHAT, "openai-embeddings": EMBEDDINGS, "anthropic-messages": MESSAGES}
-FILES = [file for api in ROUTES for file in sorted(FOLDER.glob(f"{api}/*.json"))]
+ROUTES = {
+    "openai-chat": CHAT,
+    "openai-embeddings": EMBEDDINGS,
+    "openai-responses": RESPONSES,
+    "anthropic-messages": MESSAGES,
+}
+OWN_SDK = {"openai-chat": "chat", "openai-responses": "responses", "anthropic-messages": "messages"}
+FILES = sorted(FOLDER.glob("*/*.json"))
+CHATS = [file for file in FILES if file.parent.name != "openai-embeddings"]
 KNOWN_VENDORS = ("openai", "anthropic", "groq", "mistral", "deepseek", "together", "openrouter")
-SET_BY_THE_GATEWAY = ("max_tokens", "max_completion_tokens", "stream_options")
+SET_BY_THE_GATEWAY = ("max_tokens", "max_completion_tokens", "max_output_tokens", "stream_options")
+QUEUED = "openai_background-mode-with-tool-vcr_2"
 
 pytestmark = [
     pytest.mark.recordings,
@@ -22,37 +35,121 @@ pytestmark = [
 ]
 
 
-def split_at_random(content, seed):
-    """Each piece is followed by a pause, so that it arrives by itself."""
-    cuts = random.Random(seed).sample(range(1, len(content)), 40)
-    edges = [0, *sorted(cuts), len(content)]
-    return [part for start, end in pairwise(edges) for part in (content[start:end], 0.001)]
+class Recording:
+    def __init__(self, file):
+        recorded = json.loads(file.read_text())
+        response, self.request = recorded["response"], recorded["request"]["body"]
+        self.api, self.vendor, self.usage = recorded["api"], recorded["provider"], recorded["usage"]
+        self.stream, self.status, self.type = (
+            recorded["stream"],
+            response["status"],
+            response["content_type"],
+        )
+        self.content = response.get("body", "").encode() or base64.b64decode(
+            response["body_base64"]
+        )
+        in_path = (
+            recorded["request"]["path"].replace("/model/", "/models/").rpartition("/models/")[2]
+        )
+        model = self.request.get("model") or unquote(in_path.split("/")[0].split(":")[0])
+        self.model = f"recorded/{model}"
+
+    async def serve(self, gateway, provider):
+        entry = {"base_url": provider.url, "api_key": PROVIDER_KEY}
+        if self.api in ("gemini-generate", "bedrock-converse"):
+            entry["kind"] = self.vendor
+        else:
+            entry["kind"] = self.vendor if self.vendor in KNOWN_VENDORS else "openai-compatible"
+        if self.api in ("openai-chat", "openai-responses"):
+            entry["apis"] = self.api.removeprefix("openai-")
+        await gateway.start(providers={"recorded": entry})
+
+    def answer(self, seed):
+        """Whole, or in pieces with a pause after each, so that they arrive one by one."""
+        cuts = random.Random(seed).sample(range(1, len(self.content)), 40) if seed else []
+        edges = [0, *sorted(cuts), len(self.content)]
+        parts = [part for a, b in pairwise(edges) for part in (self.content[a:b], 0.001)]
+        return lambda request, _: stream(request, parts, self.status, self.type)
+
+    def check(self, row):
+        if self.usage:
+            assert {name: row[name] for name in self.usage} == self.usage
+            assert not row["estimated"]
+        elif self.status == 200:
+            assert row["estimated"] and row["input_tokens"] > 0 and row["output_tokens"] > 0
+        else:
+            assert (row["status"], row["input_tokens"], row["cost_usd"]) == ("error", 0, "0")
+
+    def said(self):
+        """The text and the names of the calls, found without the gateway's help."""
+        if self.api == "bedrock-converse" and self.stream:
+            from botocore.eventstream import EventStreamBuffer
+
+            frames = EventStreamBuffer()
+            frames.add_data(self.content)
+            documents = [json.loads(frame.payload) for frame in frames]
+        elif self.stream:
+            lines = self.content.decode().splitlines()
+            documents = [json.loads(line[5:]) for line in lines if line.startswith("data: {")]
+        else:
+            documents = [json.loads(self.content)]
+        found = [each for document in documents for each in parts_of(document)]
+        names = [name for kind, name in found if kind == "call"]
+        return "".join(text for kind, text in found if kind == "text"), names
+
+
+def is_no_answer(value):
+    kinds = ("server_tool_use", "thinking", "reasoning", "_result")
+    return (
+        value.get("thought") or "sequence_number" in value or value.get("type", "").endswith(kinds)
+    )
+
+
+def parts_of(value):
+    match value:
+        case list():
+            for each in value:
+                yield from parts_of(each)
+        case {"type": "response.output_item.done", "item": item}:
+            yield from parts_of(item)
+        case dict() if is_no_answer(value):
+            pass
+        case {"type": "tool_use" | "function_call", "name": name} | {"function": {"name": name}}:
+            yield "call", name
+        case {"functionCall": {"name": name}} | {"toolUseId": _, "name": name}:
+            yield "call", name
+        case {"text": str(text)} | {"content": str(text)}:
+            yield "text", text
+            yield from parts_of(value.get("tool_calls"))
+        case dict():
+            inner = ("choices", "candidates", "output", "message", "delta", "start", "content")
+            for name in (*inner, "parts", "content_block", "tool_calls", "toolUse"):
+                yield from parts_of(value.get(name))
 
 
 async def replay(gateway, provider, file, seeds):
-    """Returns the recording, its reply's bytes, and the gateway's answer for each seed."""
-    recorded = json.loads(file.read_text())
-    vendor, response = recorded["provider"], recorded["response"]
-    kind = vendor if vendor in KNOWN_VENDORS else "openai-compatible"
-    entry = {"kind": kind, "base_url": provider.url, "api_key": PROVIDER_KEY}
-    await gateway.start(providers={"recorded": entry})
-    content, body = response["body"].encode(), recorded["request"]["body"]
+    recording = Recording(file)
+    await recording.serve(gateway, provider)
     answers = []
     for seed in seeds:
-        parts = [content] if seed is None else split_at_random(content, seed)
-        provider.answer = lambda request, _, parts=parts: stream(
-            request, parts, response["status"], response["content_type"]
-        )
-        request = body | {"model": f"recorded/{body['model']}"}
-        answers.append(await gateway.post(ROUTES[recorded["api"]], request))
-    return recorded, content, answers
+        provider.answer = recording.answer(seed)
+        request = recording.request | {"model": recording.model}
+        answers.append(await gateway.post(ROUTES[recording.api], request))
+    return recording, answers
 
 
-@pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
+def test_every_recording_is_used():
+    assert len(FILES) == 104
+
+
+@pytest.mark.parametrize(
+    "file",
+    [file for file in FILES if file.parent.name in ROUTES and file.stem != QUEUED],
+    ids=lambda file: file.stem,
+)
 async def test_an_exchange_is_relayed_and_metered_whole_and_split(gateway, provider, file):
-    seeds = [None, 1, 2]
-    recorded, content, answers = await replay(gateway, provider, file, seeds)
-    status, sent = recorded["response"]["status"], recorded["request"]["body"]
+    recording, answers = await replay(gateway, provider, file, [None, 1, 2])
+    status, sent, content = recording.status, recording.request, recording.content
 
     for seen, answer, row in zip(provider.seen, answers, await gateway.rows(3), strict=True):
         for name in seen.body.keys() | sent.keys():
@@ -65,14 +162,69 @@ async def test_an_exchange_is_relayed_and_metered_whole_and_split(gateway, provi
             assert (answer.status, answer.json) == (status, {"error": json.loads(content)["error"]})
         else:
             assert (answer.status, answer.content) == (status, content)
+        recording.check(row)
 
-        if usage := recorded["usage"]:
-            assert {name: row[name] for name in usage} == usage
-            assert not row["estimated"]
-        elif status == 200:
-            assert row["estimated"] and row["input_tokens"] > 0 and row["output_tokens"] > 0
+
+@pytest.mark.parametrize(
+    "file", [file for file in CHATS if file.stem != QUEUED], ids=lambda file: file.stem
+)
+async def test_a_reply_is_read_by_each_sdk_and_metered(gateway, provider, file):
+    recording = Recording(file)
+    await recording.serve(gateway, provider)
+    fails = recording.status != 200 or (recording.stream and b'"error":{' in recording.content)
+    for seed, (name, kind) in enumerate(TALKS.items()):
+        provider.answer = recording.answer(seed)
+        translated = OWN_SDK.get(recording.api) != name
+        # Real providers' own replies do not all meet the SDKs' types.
+        talk = kind(gateway, recording.model, tools=True, checked=translated)
+        if fails:
+            with pytest.raises((openai.APIError, anthropic.APIError)) as raised:
+                await talk.ask("Hello", recording.stream)
+            assert recording.status == 200 or raised.value.status_code == recording.status
+        elif translated:
+            said = await talk.ask("Hello", recording.stream)
+            assert (said.text, [name for name, _ in said.calls]) == recording.said()
+            assert recording.usage is None or said.usage == recording.usage
         else:
-            assert (row["status"], row["input_tokens"], row["cost_usd"]) == ("error", 0, "0")
+            assert await read_by_its_own_sdk(talk, name, recording.stream)
+    for row in await gateway.rows(3):
+        recording.check(row)
+
+
+async def read_by_its_own_sdk(talk, name, stream):
+    asked = talk.options | {"stream": stream}
+    if name == "chat":
+        reply = await talk.sdk.chat.completions.create(**asked, messages=HELLO)
+    elif name == "responses":
+        reply = await talk.sdk.responses.create(**asked, input="Hello")
+    else:
+        reply = await talk.sdk.messages.create(**asked, messages=HELLO, max_tokens=4096)
+    return [event async for event in reply] if stream else reply.to_dict(warnings=False)
+
+
+async def test_a_queued_response_is_charged_when_it_is_done(gateway, provider):
+    file = FOLDER / f"openai-responses/{QUEUED}.json"
+    recording, [answer] = await replay(gateway, provider, file, [None])
+    assert answer.content == recording.content
+    assert await gateway.exported() == []
+    usage = {"input_tokens": 80, "output_tokens": 20}
+    provider.replies(answer.json | {"status": "completed", "usage": usage})
+    assert usage.items() < (await gateway.row()).items()
+
+
+async def test_a_file_search_and_a_web_search_are_fees(gateway, provider):
+    names = (
+        "stream_openai-responses-model-file-search-tool-stream_3",
+        "openai-responses-model-web-search-tool_1",
+    )
+    for name in names:
+        await replay(gateway, provider, FOLDER / f"openai-responses/openai_{name}.json", [None])
+        await gateway.stop()
+    fees = [row["charges"][-1] for row in await gateway.rows(2)]
+    assert [(fee["class"], fee["cost_usd"]) for fee in fees] == [
+        ("file_search", "0.0025"),
+        ("web_search", "0.01"),
+    ]
 
 
 async def test_an_advisor_is_a_line_of_its_own_at_its_own_price(gateway, provider):

@@ -46,10 +46,30 @@ async def test_an_unknown_model_is_a_404_with_the_nearest_names(gateway):
     assert (row["status"], row["requested_model"], row["model"]) == ("refused", "smrat", "")
 
 
-async def test_a_model_of_another_dialect_is_refused_rather_than_replaced(gateway, provider):
+async def test_a_model_that_cannot_take_a_call_is_not_replaced_by_its_fallback(gateway, provider):
     await gateway.start(models={"smart": {"deployments": "anthropic/m", "fallback": "openai/m"}})
-    assert (await gateway.chat(model="smart")).error == (400, "unsupported_api")
+    assert (await gateway.chat(model="smart", n=2)).error == (400, "unsupported_parameter")
+    embedding = await gateway.post("/v1/embeddings", {"model": "smart", "input": "Hi"})
+    assert embedding.error == (400, "unsupported_api")
     assert provider.seen == []
+
+
+async def test_a_deployment_that_cannot_take_a_call_is_passed_over(gateway):
+    deployments = [{"model": "anthropic/m", "weight": 1000}, "openai/m"]
+    await gateway.start(models={"smart": {"deployments": deployments}})
+    assert (await gateway.chat(model="smart", n=2)).headers["x-tallygate-model"] == "openai/m"
+    assert (await gateway.row())["status"] == "ok"
+
+
+async def test_a_bare_name_finds_its_cloud(gateway, vendors):
+    del gateway.config["providers"]["anthropic"], gateway.config["catalog"]
+    await gateway.start()
+    for name, provider in [
+        ("gemini-2.5-flash", "gemini"),
+        ("claude-opus-4-7", "vertex"),
+        ("us.anthropic.claude-sonnet-4-6", "bedrock"),
+    ]:
+        assert (await gateway.chat(model=name)).headers["x-tallygate-model"] == f"{provider}/{name}"
 
 
 async def test_deployments_share_calls_by_weight(gateway, provider):

@@ -1,0 +1,86 @@
+"""What each line of models takes in a request. The first row that matches a name applies.
+
+Only a translated request consults this: one in the provider's own dialect is the client's affair.
+"""
+
+import re
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from gateway.catalog.families import plain_name
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+EFFORTS: tuple[Effort, ...] = get_args(Effort)
+USUAL_EFFORTS: tuple[Effort, ...] = ("low", "medium", "high")
+
+
+@dataclass(frozen=True)
+class Abilities:
+    efforts: tuple[Effort, ...] = ()
+    """The levels of reasoning that it knows by name."""
+    budgets: range | None = None
+    """The thinking budgets that it takes."""
+    always_thinks: bool = False
+    sampling: bool = True
+    """Whether it takes `temperature` and its like."""
+    images: bool = True
+    schemas: bool = True
+    """Whether it can be held to a JSON schema."""
+    cache_markers: bool = False
+    signs_calls: bool = False
+    """It refuses a tool call in its history that bears no signature."""
+    media_in_results: bool = True
+    phases: bool = False
+    """It tells its remarks between tool calls from its final answer."""
+    responses_only: bool = False
+
+
+def _levels(lowest: Effort, highest: Effort) -> tuple[Effort, ...]:
+    """No model has both `none` and `minimal`."""
+    levels = EFFORTS[EFFORTS.index(lowest) : EFFORTS.index(highest) + 1]
+    return tuple(level for level in levels if (lowest, level) != ("none", "minimal"))
+
+
+_CLAUDE_BUDGETS = range(1_024, 128_000)
+_FLASH_BUDGETS, _PRO_BUDGETS = range(512, 24_577), range(128, 32_769)
+_LOW_TO_MAX = _levels("low", "max")
+
+_ROWS = {
+    r"claude-3[-.]7|claude-\w+-4([-.]0\b|-\d{8}|$)": Abilities(
+        budgets=_CLAUDE_BUDGETS, schemas=False, cache_markers=True
+    ),
+    r"claude-3": Abilities(schemas=False, cache_markers=True),
+    r"claude-\w+-4[-.][15]": Abilities(budgets=_CLAUDE_BUDGETS, cache_markers=True),
+    r"claude-\w+-4[-.]6": Abilities((*USUAL_EFFORTS, "max"), _CLAUDE_BUDGETS, cache_markers=True),
+    r"claude-\w+-4": Abilities(_LOW_TO_MAX, sampling=False, cache_markers=True),
+    r"claude-": Abilities(_LOW_TO_MAX, always_thinks=True, sampling=False, cache_markers=True),
+    r"gpt-3\.5|gpt-4(-0\d+|-32k.*)?$": Abilities(images=False, schemas=False),
+    r"(chat)?gpt-4|gpt-[.\d]+-chat": Abilities(),
+    r"gpt-oss": Abilities(USUAL_EFFORTS, images=False),
+    r"o[13]-mini": Abilities(USUAL_EFFORTS, sampling=False, images=False),
+    r"(o\d|gpt-\d).*-(pro|codex|deep-research)\b|codex-": Abilities(
+        USUAL_EFFORTS, sampling=False, responses_only=True
+    ),
+    r"o\d+(-|$)": Abilities(USUAL_EFFORTS, sampling=False),
+    r"gpt-5(-|$)": Abilities(_levels("minimal", "high"), sampling=False),
+    r"gpt-5\.1\b": Abilities(_levels("none", "high"), sampling=False),
+    r"gpt-5\.[23]\b": Abilities(_levels("none", "xhigh"), sampling=False),
+    r"gpt-5\.[45]\b": Abilities(_levels("none", "xhigh"), sampling=False, phases=True),
+    r"gpt-5": Abilities(_levels("none", "max"), sampling=False, cache_markers=True, phases=True),
+    r"gpt-": Abilities(_LOW_TO_MAX, sampling=False, cache_markers=True, phases=True),
+    r"gemini-(1|2\.0)": Abilities(media_in_results=False),
+    r"gemini-2\.5-pro": Abilities(budgets=_PRO_BUDGETS, always_thinks=True, media_in_results=False),
+    r"gemini-2": Abilities(budgets=_FLASH_BUDGETS, media_in_results=False),
+    r"gemini-3-pro": Abilities(("low", "high"), signs_calls=True),
+    r"gemini-3(\.[1-6])?-flash": Abilities(_levels("minimal", "high"), signs_calls=True),
+    r"gemini-": Abilities(USUAL_EFFORTS, signs_calls=True),
+    r"nova-micro": Abilities(images=False, cache_markers=True),
+    r"nova-": Abilities(cache_markers=True),
+    r"deepseek-(chat|reasoner|r1|v3)": Abilities(images=False),
+    r"": Abilities(),
+}
+
+
+def abilities_of(model: str) -> Abilities:
+    name = plain_name(model)
+    return next(row for pattern, row in _ROWS.items() if re.match(pattern, name))

@@ -1,0 +1,220 @@
+"""A Messages request, into the neutral form."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Literal
+
+from gateway.catalog.abilities import Effort
+from gateway.dialects.body import Body
+from gateway.dialects.neutral import seals
+from gateway.dialects.neutral.conversation import (
+    Conversation,
+    Format,
+    Media,
+    Message,
+    Part,
+    Reasoning,
+    Text,
+    Thinking,
+    Tool,
+    ToolCall,
+    ToolChoice,
+    ToolResult,
+)
+from gateway.dialects.neutral.reading import (
+    Node,
+    media_type_of,
+    read_marker,
+    read_sampling,
+    read_stop,
+)
+from gateway.dialects.neutral.seals import CLAUDE, Seal
+from gateway.dialects.neutral.toolbox import Declared, to_json
+from gateway.errors import Untranslatable, invalid_request
+
+_SPELLINGS = {
+    "format": "output_config.format",
+    "effort": "output_config.effort",
+    "reasoning_history": "messages.thinking",
+    "late_system": "messages.role",
+    "user": "metadata.user_id",
+    "one_call_at_a_time": "tool_choice.disable_parallel_tool_use",
+    "call_id": "messages.content.id",
+    "strict": "tools.strict",
+    "stop": "stop_sequences",
+    "result_media": "messages.content.tool_result",
+    "tool_history": "messages.content.tool_use",
+}
+_IDLE: dict[str, Sequence[object]] = {
+    "mcp_servers": [[]],
+    "container": [],
+    "thread": [],
+}
+_MODES: dict[str, Literal["auto", "none", "required"]] = {
+    "auto": "auto",
+    "none": "none",
+    "any": "required",
+    "tool": "required",
+}
+
+
+def read_conversation(body: Body) -> Conversation:
+    root, conversation = Node.of(body), Conversation([], _SPELLINGS)
+    root.skip("model", "stream", "max_tokens")
+    root.refuse_unless_idle(_IDLE)
+    for tool in root.children("tools"):
+        _add_tool(tool, conversation)
+    if "system" in root:
+        system = _parts(root, "system", conversation)
+        conversation.messages.append(Message("system", system, "system"))
+    for node in root.children("messages"):
+        role = node.need("role", Literal["user", "assistant", "system"])
+        if "content" not in node:
+            raise invalid_request(f"`{node.path}` needs `content`.", node.path)
+        conversation.messages.append(
+            Message(role, _parts(node, "content", conversation), node.path)
+        )
+    last = conversation.messages[-1]
+    conversation.continues = last.role == "assistant" and bool(last.text)
+    _read_tool_choice(root.child("tool_choice"), conversation)
+    _read_output(root, conversation)
+    conversation.sampling = read_sampling(root)
+    conversation.stop = read_stop(root, "stop_sequences")
+    conversation.marker = read_marker(root)
+    if root.peek("inference_geo") not in (None, "global"):
+        conversation.safeguards.append("inference_geo")
+    conversation.user = root.child("metadata").take("user_id", str) or ""
+    conversation.changed = root.changes()
+    return conversation
+
+
+def _add_tool(node: Node, conversation: Conversation) -> None:
+    """A deferred tool is loaded from the start, so there is none to search for."""
+    kind = node.take("type", str) or "custom"
+    if kind.startswith("tool_search_tool"):
+        node.drop(kind)
+        return
+    if kind != "custom":
+        raise node.unknown("a tool", kind)
+    name = conversation.toolbox.flat(Declared(node.need("name", str)))
+    description, schema = node.take("description", str) or "", node.need("input_schema", dict)
+    tool = Tool(name, description, schema, bool(node.take("strict", bool)), read_marker(node))
+    if all(known.name != name for known in conversation.tools):
+        conversation.tools.append(tool)
+
+
+def _read_tool_choice(node: Node, conversation: Conversation) -> None:
+    kind = node.take("type", Literal["auto", "none", "any", "tool"]) or "auto"
+    name = conversation.toolbox.flat(Declared(node.need("name", str))) if kind == "tool" else None
+    conversation.tool_choice = ToolChoice(_MODES[kind], name)
+    conversation.one_call_at_a_time = bool(node.take("disable_parallel_tool_use", bool))
+
+
+def _read_output(root: Node, conversation: Conversation) -> None:
+    output, thinking = root.child("output_config"), root.child("thinking")
+    older = "output_format" in root
+    if older or "format" in output:
+        form = root.child("output_format") if older else output.child("format")
+        form.need("type", Literal["json_schema"])
+        conversation.format = Format(form.need("schema", dict), strict=True)
+        conversation.spellings = {**_SPELLINGS, "format": form.path}
+    kind, display = thinking.take("type", str), thinking.take("display", str)
+    enabled = None if kind is None else kind != "disabled"
+    budget = thinking.take("budget_tokens", int) if enabled else None
+    summary = display != "omitted" if enabled else None
+    conversation.thinking = Thinking(enabled, output.take("effort", Effort), budget, summary)
+    # A client that asked for neither expects its text in the first block.
+    conversation.shows_reasoning = bool(enabled or conversation.tools)
+
+
+def _parts(node: Node, name: str, conversation: Conversation) -> list[Part]:
+    content = node.text_or_children(name)
+    if isinstance(content, str):
+        return [Text(content)]
+    parts: list[Part] = []
+    for block in content:
+        marker = read_marker(block)
+        parts += _block(block, conversation)
+        if marker and parts and not isinstance(parts[-1], Reasoning):
+            parts[-1] = replace(parts[-1], marker=marker)
+        elif marker:
+            block.report(marker.field)
+    return parts
+
+
+def _block(node: Node, conversation: Conversation) -> Iterator[Part]:
+    match kind := node.need("type", str):
+        case "text":
+            yield Text(node.need("text", str))
+        case "image" | "document":
+            yield from _media(node, kind, conversation)
+        case "thinking":
+            signature = node.take("signature", str) or ""
+            seal = seals.unwrap(signature, Seal(CLAUDE, signature) if signature else Seal())
+            yield Reasoning(node.take("thinking", str) or "", seal)
+        case "redacted_thinking":
+            data = node.need("data", str)
+            yield Reasoning("", seals.unwrap(data, Seal(CLAUDE, data, redacted=True)))
+        case "tool_use":
+            node.skip("caller")
+            name = conversation.toolbox.flat(Declared(node.need("name", str)))
+            yield ToolCall(node.need("id", str), name, to_json(node.need("input", dict)))
+        case "tool_result":
+            yield _result(node, conversation)
+        case _:
+            yield from _about_tools(node, kind, conversation)
+
+
+def _about_tools(node: Node, kind: str, conversation: Conversation) -> Iterator[Part]:
+    """Changes to the set of tools are put in words. What Anthropic's own tools did is left out."""
+    if kind in ("tool_reference", "tool_addition", "tool_removal"):
+        tool = node if kind == "tool_reference" else node.child("tool")
+        tool.skip("type")
+        if "definition" in tool:
+            name = (definition := tool.child("definition")).peek("name")
+            _add_tool(definition, conversation)
+        else:
+            name = tool.need("tool_name" if tool is node else "name", str)
+        node.report(kind)
+        state = "no longer" if kind == "tool_removal" else "now"
+        yield Text(f"The tool {name} is {state} available.")
+    elif kind.endswith(("_tool_use", "_tool_result")):
+        node.drop(kind)
+    else:
+        raise node.unknown("content", kind)
+
+
+def _result(node: Node, conversation: Conversation) -> ToolResult:
+    content, marker = [], None
+    for part in _parts(node, "content", conversation):
+        if not isinstance(part, Text | Media):
+            raise Untranslatable(node.at("content"), "anything but text and media in a tool result")
+        marker = part.marker or marker
+        content.append(replace(part, marker=None))
+    failed = bool(node.take("is_error", bool))
+    return ToolResult(node.need("tool_use_id", str), node.path, content, failed, marker)
+
+
+def _media(node: Node, kind: str, conversation: Conversation) -> Iterator[Part]:
+    source, title = node.child("source"), node.take("title", str)
+    what: Literal["image", "document"] = "image" if kind == "image" else "document"
+    if node.child("citations").take("enabled", bool):
+        node.report("citations")
+    if context := node.take("context", str):
+        yield Text(context)
+    match source.need("type", str):
+        case "base64":
+            data = source.need("data", str)
+            yield Media(what, node.path, source.need("media_type", str), data, name=title)
+        case "url":
+            url = source.need("url", str)
+            usual = "image/jpeg" if what == "image" else "application/pdf"
+            yield Media(what, node.path, media_type_of(url) or usual, url=url, name=title)
+        case "text":
+            source.skip("media_type")
+            yield Text("\n\n".join(filter(None, (title, source.need("data", str)))))
+        case "content":
+            yield from [Text(title)] if title else []
+            yield from _parts(source, "content", conversation)
+        case _:
+            raise Untranslatable(source.path, "a file that Anthropic stores", "Send its data")

@@ -1,0 +1,102 @@
+"""An answer, as Messages writes it."""
+
+import msgspec
+
+from gateway.catalog.usage import Tokens
+from gateway.dialects.neutral.conversation import Json
+from gateway.dialects.neutral.events import Finished
+from gateway.dialects.neutral.seals import CLAUDE
+from gateway.dialects.neutral.toolbox import as_object
+from gateway.dialects.neutral.writer import Block, Writer
+from gateway.dialects.sse import write_event
+
+_REASONS = {
+    "end": "end_turn",
+    "length": "max_tokens",
+    "window": "model_context_window_exceeded",
+    "stop_sequence": "stop_sequence",
+    "tool_calls": "tool_use",
+    "refusal": "refusal",
+}
+_DELTAS = {
+    "text": ("text_delta", "text"),
+    "reasoning": ("thinking_delta", "thinking"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+class MessagesWriter(Writer):
+    def _start(self, input_tokens: int) -> bytes:
+        return _event("message_start", message=self._message([], None, Tokens(input=input_tokens)))
+
+    def _open(self, block: Block) -> bytes:
+        empty = _block(block) | ({"signature": ""} if _is_signed(block) else {})
+        return _event("content_block_start", index=block.index, content_block=empty)
+
+    def _delta(self, block: Block, text: str) -> bytes:
+        kind, name = _DELTAS[block.kind]
+        return _event("content_block_delta", index=block.index, delta={"type": kind, name: text})
+
+    def _close(self, block: Block) -> bytes:
+        closing = _event("content_block_stop", index=block.index)
+        if not _is_signed(block):
+            return closing
+        delta = {"type": "signature_delta", "signature": _seal(block)}
+        return _event("content_block_delta", index=block.index, delta=delta) + closing
+
+    def _finish(self, end: Finished) -> bytes:
+        delta = _event("message_delta", delta=_stop(end), usage=_usage(end.tokens))
+        return delta + _event("message_stop")
+
+    def _whole(self, end: Finished) -> bytes:
+        content = list(map(_block, self._blocks)) or [{"type": "text", "text": ""}]
+        return msgspec.json.encode(self._message(content, end, end.tokens))
+
+    def _message(self, content: list[Json], end: Finished | None, tokens: Tokens) -> Json:
+        head = {"id": f"msg_{self._heading.request_id}", "type": "message", "role": "assistant"}
+        said = {"model": self._heading.model, "content": content}
+        return {**head, **said, **_stop(end), "usage": _usage(tokens)}
+
+
+def _block(block: Block) -> Json:
+    if block.kind == "text":
+        return {"type": "text", "text": block.text}
+    if block.kind == "call":
+        call = {"id": block.call_id, "name": block.tool.name, "input": as_object(block.text)}
+        return {"type": "tool_use", **call}
+    if block.seal.redacted:
+        return {"type": "redacted_thinking", "data": _seal(block)}
+    return {"type": "thinking", "thinking": block.text, "signature": _seal(block)}
+
+
+def _is_signed(block: Block) -> bool:
+    return block.kind == "reasoning" and not block.seal.redacted
+
+
+def _seal(block: Block) -> str:
+    return block.seal.data if block.seal.issuer == CLAUDE else block.seal.wrapped()
+
+
+def _event(kind: str, **parts: object) -> bytes:
+    return write_event({"type": kind, **parts}, kind)
+
+
+def _stop(end: Finished | None) -> Json:
+    if end is None:
+        return {"stop_reason": None, "stop_sequence": None}
+    return {"stop_reason": _REASONS[end.reason], "stop_sequence": end.stop_sequence}
+
+
+def _usage(tokens: Tokens) -> Json:
+    for_1h = min(tokens.cache_write_1h, tokens.cache_write)
+    return {
+        "input_tokens": max(0, tokens.input - tokens.cache_read - tokens.cache_write),
+        "cache_creation_input_tokens": tokens.cache_write,
+        "cache_read_input_tokens": tokens.cache_read,
+        "cache_creation": {
+            "ephemeral_5m_input_tokens": tokens.cache_write - for_1h,
+            "ephemeral_1h_input_tokens": for_1h,
+        },
+        "output_tokens": tokens.output,
+        "output_tokens_details": {"thinking_tokens": tokens.reasoning},
+    }

@@ -1,0 +1,177 @@
+"""A conversation, as a Converse request."""
+
+import base64
+import re
+from collections.abc import Iterable, Iterator
+from itertools import count
+
+from gateway.dialects.claude import ClaudeDraft, is_not_blank
+from gateway.dialects.neutral.conversation import (
+    Json,
+    Marker,
+    Media,
+    Part,
+    Reasoning,
+    Text,
+    Tool,
+    ToolCall,
+    ToolResult,
+)
+from gateway.dialects.neutral.toolbox import as_object, to_json
+from gateway.dialects.wire import present
+from gateway.errors import Untranslatable
+
+_FORMATS = {
+    **{f"image/{kind}": kind for kind in ("png", "jpeg", "gif", "webp")},
+    "application/pdf": "pdf",
+    "text/plain": "txt",
+    "text/markdown": "md",
+    "text/csv": "csv",
+    "text/html": "html",
+}
+
+
+class ConverseDraft(ClaudeDraft):
+    """Claude's own settings go in `additionalModelRequestFields`. Other models get none."""
+
+    def _compose(self) -> Json:
+        conversation = self._conversation
+        system, turns = self._prepare()
+        self._report_unsent()
+        self._documents = count(1)
+        self._format = self._schema()
+        # Converse has no way to list tools and forbid them, nor a history of tools with no list.
+        self._with_tools = bool(conversation.tools) and conversation.tool_choice.mode != "none"
+        tools = self._tool_config() if self._with_tools else None
+        instructions = list(self._blocks(system))
+        messages: list[Json] = [
+            {"role": turn.role, "content": list(self._blocks(turn.parts))} for turn in turns
+        ]
+        if "cachePoint" not in (last := messages[-1]["content"])[-1]:
+            last += self._point(conversation.marker)
+        names_stop = conversation.stop and self._to.is_claude
+        return {
+            "toolConfig": tools,
+            "system": instructions or None,
+            "messages": messages,
+            "additionalModelResponseFieldPaths": ["/stop_sequence"] if names_stop else None,
+        }
+
+    def _capped(self, cap: int) -> Json:
+        own: Json = {}
+        if self._to.is_claude:
+            thinking, effort = self._thinking(cap)
+            sampling = self._claudes_sampling(thinks=thinking is not None)
+            own = {
+                "thinking": thinking,
+                "output_config": effort and {"effort": effort},
+                "top_k": sampling.get("top_k"),
+                "anthropic_beta": self._to.betas or None,
+            }
+        else:
+            self._report_thinking()
+            sampling = self._within_one(self._sampling({n: n for n in ("temperature", "top_p")}))
+        inference = {
+            "maxTokens": cap,
+            "temperature": sampling.get("temperature"),
+            "topP": sampling.get("top_p"),
+            "stopSequences": self._conversation.stop or None,
+        }
+        return {
+            "inferenceConfig": present(inference),
+            "outputConfig": self._format,
+            "additionalModelRequestFields": present(own) or None,
+        }
+
+    def _schema(self) -> Json | None:
+        if (wanted := self._conversation.format) is None:
+            return None
+        if wanted.schema is None:
+            raise self._refusal("format", "JSON mode with no schema", "Give a schema")
+        schema = {
+            "name": wanted.name,
+            "description": wanted.description,
+            "schema": to_json(wanted.schema),
+        }
+        return {"textFormat": {"type": "json_schema", "structure": {"jsonSchema": present(schema)}}}
+
+    def _tool_config(self) -> Json:
+        tools, choice = [], self._conversation.tool_choice
+        for tool in self._conversation.tools:
+            tools.append({"toolSpec": self._tool(tool)})
+            if self._to.is_claude:
+                tools += self._point(tool.marker)
+            elif tool.marker:
+                self.report(tool.marker.field)
+        forced = {"tool": {"name": choice.name}} if choice.name else {"any": {}}
+        return present(
+            {"tools": tools, "toolChoice": forced if choice.mode == "required" else None}
+        )
+
+    def _tool(self, tool: Tool) -> Json:
+        strict = tool.strict and self._to.is_claude and self._can.schemas
+        if tool.strict and not strict:
+            self.report("strict")
+        schema = {"json": {"type": "object"} | tool.schema}
+        described = {"name": tool.name, "description": tool.description or None}
+        return present({**described, "inputSchema": schema, "strict": strict or None})
+
+    def _point(self, marker: Marker | None) -> list[Json]:
+        if (marker := self._allowed(marker)) is None:
+            return []
+        for_an_hour = marker.long and self._to.is_claude
+        if marker.long and not for_an_hour:
+            self.report(f"{marker.field}.ttl")
+        return [{"cachePoint": present({"type": "default", "ttl": "1h" if for_an_hour else None})}]
+
+    def _blocks(self, parts: Iterable[Part]) -> Iterator[Json]:
+        for part in parts:
+            if isinstance(part, ToolCall | ToolResult) and not self._with_tools:
+                self.report("tool_history")
+                yield from map(self._block, _in_words(part))
+            else:
+                yield self._block(part)
+            yield from self._point(part.marker)
+
+    def _block(self, part: Part) -> Json:
+        match part:
+            case Text(text):
+                return {"text": text}
+            case Media():
+                return self._media(part)
+            case Reasoning(_, seal) if seal.redacted:
+                as_text = self._to.is_claude
+                data = base64.b64encode(seal.data.encode()).decode() if as_text else seal.data
+                return {"reasoningContent": {"redactedContent": data}}
+            case Reasoning(text, seal):
+                return {
+                    "reasoningContent": {"reasoningText": {"text": text, "signature": seal.data}}
+                }
+            case ToolCall(call_id, name, arguments):
+                return {
+                    "toolUse": {"toolUseId": call_id, "name": name, "input": as_object(arguments)}
+                }
+            case ToolResult(call_id, _, content, failed):
+                blocks = [self._block(each) for each in content if is_not_blank(each)]
+                result = {"toolUseId": call_id, "content": blocks or [{"text": "(no output)"}]}
+                return {"toolResult": result | ({"status": "error"} if failed else {})}
+
+    def _media(self, media: Media) -> Json:
+        if (kind := _FORMATS.get(media.media_type)) is None:
+            raise Untranslatable(media.path, f"media of type {media.media_type[:40]!r}")
+        if media.url:
+            raise Untranslatable(media.path, "media by its address", "Send its data")
+        source = {"bytes": media.data}
+        if media.kind == "image":
+            return {"image": {"format": kind, "source": source}}
+        # A name must be unique, and have nothing but words and single spaces.
+        words = re.findall(r"[A-Za-z0-9-]+", (media.name or "document")[:150])
+        name = " ".join([*words, str(next(self._documents))])
+        return {"document": {"format": kind, "name": name, "source": source}}
+
+
+def _in_words(part: ToolCall | ToolResult) -> list[Part]:
+    if isinstance(part, ToolCall):
+        return [Text(f"[Tool call {part.id}: {part.name} {part.arguments}]")]
+    outcome = "Error from" if part.failed else "Result of"
+    return [Text(f"[{outcome} tool call {part.call_id}]\n{part.text}"), *part.media]

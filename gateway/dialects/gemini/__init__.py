@@ -1,0 +1,1 @@
+"""Gemini, at Google and on Vertex AI."""

@@ -1,0 +1,109 @@
+"""A Gemini reply, into the pieces of its answer. A chunk of a stream has the shape of a reply."""
+
+from collections.abc import Iterator
+from itertools import count
+from typing import Any
+
+import msgspec
+from msgspec.json import Decoder
+
+from gateway.dialects.neutral.conversation import Json
+from gateway.dialects.neutral.events import (
+    ArgumentsDelta,
+    CallEnd,
+    CallStart,
+    Piece,
+    ReasoningDelta,
+    ReasoningEnd,
+    TextDelta,
+)
+from gateway.dialects.neutral.seals import Seal
+from gateway.dialects.neutral.toolbox import to_json
+from gateway.dialects.wire import Destination, Reader
+
+_CUT_SHORT = ("MAX_TOKENS", "CONTINUATION")
+
+
+class _Call(msgspec.Struct):
+    name: str
+    id: str = ""
+    args: Json | None = None
+
+
+class _Part(msgspec.Struct, rename="camel"):
+    text: str | None = None
+    thought: bool = False
+    thought_signature: str = ""
+    function_call: _Call | None = None
+
+
+class _Content(msgspec.Struct):
+    parts: list[Json] = []
+
+
+class _Candidate(msgspec.Struct, rename="camel"):
+    content: _Content | None = None
+    finish_reason: str | None = None
+    grounding_metadata: object = None
+
+
+class _Reply(msgspec.Struct, rename="camel"):
+    candidates: list[_Candidate] = []
+    prompt_feedback: dict[str, Any] = {}
+
+
+_REPLY = Decoder(_Reply)
+
+
+class GeminiReader(Reader):
+    def __init__(self, to: Destination) -> None:
+        super().__init__(to)
+        self._keys = count()
+        self._thinking = False
+
+    def whole(self, content: bytes) -> Iterator[Piece]:
+        reply = _REPLY.decode(content)
+        if not reply.candidates and not reply.prompt_feedback:
+            raise msgspec.DecodeError("It has no candidate.")
+        return self._read(reply)
+
+    def event(self, data: bytes) -> Iterator[Piece]:
+        return self._read(_REPLY.decode(data))
+
+    def end(self) -> Iterator[Piece]:
+        return self._seal("")
+
+    def _read(self, reply: _Reply) -> Iterator[Piece]:
+        if reply.prompt_feedback.get("blockReason"):
+            self.reason = "refusal"
+        for candidate in reply.candidates[:1]:
+            for part in (candidate.content or _Content()).parts:
+                yield from self._part(part)
+            self.skipped += ["groundingMetadata"] if candidate.grounding_metadata else []
+            # The meter has taken the failures. Every other reason is a kind of filter.
+            if candidate.finish_reason not in (None, "STOP"):
+                self.reason = "length" if candidate.finish_reason in _CUT_SHORT else "refusal"
+
+    def _part(self, given: Json) -> Iterator[Piece]:
+        part = msgspec.convert(given, _Part)
+        if part.thought:
+            self._thinking = True
+            yield ReasoningDelta(part.text or "")
+            yield from self._seal(part.thought_signature) if part.thought_signature else ()
+        elif call := part.function_call:
+            yield from self._seal(part.thought_signature)
+            yield CallStart(key := next(self._keys), call.id, call.name)
+            yield ArgumentsDelta(key, to_json(call.args or {}))
+            yield CallEnd(key)
+        elif part.text or given.keys() <= {"text", "thoughtSignature"}:
+            yield from (
+                self._seal(part.thought_signature) if part.text or part.thought_signature else ()
+            )
+            yield TextDelta(part.text or "")
+        else:
+            self.skipped += [name for name in given if name != "thoughtSignature"]
+
+    def _seal(self, signature: str) -> Iterator[Piece]:
+        if signature or self._thinking:
+            self._thinking = False
+            yield ReasoningEnd(Seal(self._to.issuer, signature))

@@ -1,0 +1,196 @@
+"""A conversation, as a Gemini request."""
+
+import re
+from collections.abc import Iterator
+
+from gateway.dialects.neutral.conversation import (
+    Json,
+    Media,
+    Message,
+    Part,
+    Reasoning,
+    Text,
+    ToolCall,
+    ToolResult,
+)
+from gateway.dialects.neutral.schemas import subschemas
+from gateway.dialects.neutral.toolbox import as_object
+from gateway.dialects.wire import BUDGETS, Draft, present
+from gateway.errors import Untranslatable
+
+UNSIGNED = "skip_thought_signature_validator"
+"""Google's stand-in for the signature of a call that no Gemini model made."""
+
+_SAMPLING = {
+    "temperature": "temperature",
+    "top_p": "topP",
+    "top_k": "topK",
+    "seed": "seed",
+}
+# Google would read these with the operator's credentials, not the caller's.
+_OPERATORS_FILES = re.compile(r"(?!https?://)|https?://generativelanguage\.", re.IGNORECASE)
+_MODES = {"auto": "AUTO", "none": "NONE", "required": "ANY"}
+_IGNORED_KEYWORDS = (
+    *("pattern", "minLength", "maxLength", "multipleOf", "exclusiveMinimum", "exclusiveMaximum"),
+    *("const", "allOf", "not", "if", "uniqueItems", "contains", "patternProperties"),
+)
+
+
+class GeminiDraft(Draft):
+    call_ids = re.compile(r".+")
+
+    def _compose(self) -> Json:
+        conversation = self._conversation
+        system, turns = self._turns(_is_not_empty)
+        self._report_unsent()
+        self._report_markers()
+        self._names: dict[str, str] = {}
+        self._settings = {
+            **self._sampling(_SAMPLING),
+            "stopSequences": conversation.stop or None,
+            **self._format(),
+            "thinkingConfig": self._thinking() or None,
+        }
+        instructions = [{"text": part.text} for part in system if isinstance(part, Text)]
+        return {
+            "systemInstruction": {"parts": instructions} if instructions else None,
+            "contents": list(filter(None, map(self._content, turns))),
+            **self._tools(),
+        }
+
+    def _capped(self, cap: int) -> Json:
+        return {"generationConfig": present({**self._settings, "maxOutputTokens": cap})}
+
+    def _content(self, turn: Message) -> Json | None:
+        if turn.role == "assistant":
+            parts = self._said(turn)
+            return {"role": "model", "parts": parts} if parts else None
+        results = [part for part in turn.parts if isinstance(part, ToolResult)]
+        order = {call_id: place for place, call_id in enumerate(self._names)}
+        results.sort(key=lambda result: order.get(result.call_id, 0))  # Older models go by order.
+        beside = [] if self._can.media_in_results else [m for r in results for m in r.media]
+        if beside:
+            self.report("result_media")
+        rest = [part for part in (*beside, *turn.parts) if isinstance(part, Text | Media)]
+        return {"role": "user", "parts": [*map(self._result, results), *map(_part, rest)]}
+
+    def _said(self, turn: Message) -> list[Json]:
+        parts = list(self._signed(turn))
+        calls = [part for part in parts if "functionCall" in part]
+        self._names = {call["functionCall"]["id"]: call["functionCall"]["name"] for call in calls}
+        if calls and self._can.signs_calls and "thoughtSignature" not in calls[0]:
+            calls[0]["thoughtSignature"] = UNSIGNED
+            self.report("reasoning_history")
+        return parts
+
+    def _signed(self, turn: Message) -> Iterator[Json]:
+        """A signature travels just before the part that bore it. An empty part bore the others."""
+        signature: Json = {}
+        for part in turn.parts:
+            if isinstance(part, Reasoning) and part.seal.data:
+                yield from [{"text": "", **signature}] if signature else []
+                signature = {"thoughtSignature": part.seal.data}
+            elif isinstance(part, ToolCall):
+                call = {"id": part.id, "name": part.name, "args": as_object(part.arguments)}
+                yield {"functionCall": call, **signature}
+                signature = {}
+            elif isinstance(part, Text | Media):
+                yield _part(part) | signature
+                signature = {}
+        yield from [{"text": "", **signature}] if signature else []
+
+    def _result(self, result: ToolResult) -> Json:
+        inside = result.media if self._can.media_in_results else []
+        answer = {
+            "id": result.call_id,
+            "name": self._names.get(result.call_id, ""),
+            "response": {"error" if result.failed else "output": result.text},
+            "parts": list(map(_part, inside)) or None,
+        }
+        return {"functionResponse": present(answer)}
+
+    def _tools(self) -> Json:
+        tools, choice = self._conversation.tools, self._conversation.tool_choice
+        if not tools:
+            return {}
+        declared = [
+            {
+                "name": tool.name,
+                "description": tool.description,
+                "parametersJsonSchema": tool.schema,
+            }
+            for tool in tools
+        ]
+        strict = [tool for tool in tools if tool.strict]
+        if any(_ignored_keyword(tool.schema) for tool in strict):
+            self.report("strict")
+        mode = "VALIDATED" if strict and choice.mode == "auto" else _MODES[choice.mode]
+        calling = present({"mode": mode, "allowedFunctionNames": choice.name and [choice.name]})
+        return {
+            "tools": [{"functionDeclarations": declared}],
+            "toolConfig": {"functionCallingConfig": calling},
+        }
+
+    def _format(self) -> Json:
+        if (wanted := self._conversation.format) is None:
+            return {}
+        schema = wanted.schema
+        if schema and (keyword := _ignored_keyword(schema)):
+            if wanted.strict:
+                raise self._refusal("format", f"a schema with `{keyword}`, which it would ignore")
+            self.report("format")
+        if schema is not None:
+            schema = present({"description": wanted.description}) | schema
+        return {"responseMimeType": "application/json", "responseJsonSchema": schema}
+
+    def _thinking(self) -> Json:
+        asked, budgets = self._conversation.thinking, self._can.budgets
+        if budgets is None:
+            effort = self._effort()
+            shown = asked.summary and self._can.efforts
+            return present(
+                {
+                    "thinkingLevel": effort and effort.upper(),
+                    "includeThoughts": True if shown else None,
+                }
+            )
+        return present(
+            {"thinkingBudget": self._budget(budgets), "includeThoughts": asked.summary or None}
+        )
+
+    def _budget(self, budgets: range) -> int | None:
+        asked = self._conversation.thinking
+        if asked.enabled is False and not self._can.always_thinks:
+            return 0
+        wanted = (
+            0
+            if asked.enabled is False
+            else asked.budget or BUDGETS.get(asked.effort or "none") or None
+        )
+        if wanted is None:
+            return -1 if asked.enabled else None
+        budget = min(max(wanted, budgets.start), budgets.stop - 1)
+        if budget != wanted:
+            self.report("thinking")
+        if asked.budget and asked.effort:
+            self.report("effort")
+        return budget
+
+
+def _is_not_empty(part: Part) -> bool:
+    return not isinstance(part, Text) or bool(part.text)
+
+
+def _part(part: Text | Media) -> Json:
+    if isinstance(part, Text):
+        return {"text": part.text}
+    if part.url:
+        if _OPERATORS_FILES.match(part.url):
+            raise Untranslatable(part.path, "a file that Google stores", "Send its data")
+        return {"fileData": {"mimeType": part.media_type, "fileUri": part.url}}
+    return {"inlineData": {"mimeType": part.media_type, "data": part.data}}
+
+
+def _ignored_keyword(schema: Json) -> str | None:
+    used = (word for each in subschemas(schema) for word in _IGNORED_KEYWORDS if word in each)
+    return next(used, None)

@@ -1,0 +1,1 @@
+"""The one form that every dialect reads into and writes from: a conversation, and its events."""

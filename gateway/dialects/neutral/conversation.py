@@ -1,0 +1,176 @@
+"""A request, in terms that belong to no vendor. A `path` is where the client wrote a thing."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from gateway.catalog.abilities import Effort
+from gateway.dialects.neutral.seals import Seal
+from gateway.dialects.neutral.toolbox import Toolbox
+
+Role = Literal["system", "developer", "user", "assistant"]
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Marker:
+    """Asks for the prompt up to here to be cached."""
+
+    field: str
+    """The client's name for it."""
+    lifetime: str | None = None
+    """As the client wrote it, such as `1h`."""
+
+    @property
+    def long(self) -> bool:
+        return self.lifetime in ("1h", "12h")
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+    marker: Marker | None = None
+
+
+@dataclass(frozen=True)
+class Media:
+    kind: Literal["image", "document", "audio"]
+    path: str
+    media_type: str
+    data: str | None = None
+    """In base64. Without it there is a `url`."""
+    url: str | None = None
+    name: str | None = None
+    detail: str | None = None
+    marker: Marker | None = None
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    text: str
+    seal: Seal
+    marker: None = None
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str
+    """JSON, unless the model that wrote it erred."""
+    marker: Marker | None = None
+
+
+@dataclass(frozen=True)
+class ToolResult:
+    call_id: str
+    path: str
+    content: list[Text | Media]
+    failed: bool = False
+    marker: Marker | None = None
+
+    @property
+    def text(self) -> str:
+        return "\n".join(part.text for part in self.content if isinstance(part, Text))
+
+    @property
+    def media(self) -> list[Media]:
+        return [part for part in self.content if isinstance(part, Media)]
+
+
+Part = Text | Media | Reasoning | ToolCall | ToolResult
+
+
+@dataclass(frozen=True)
+class Message:
+    role: Role
+    parts: list[Part]
+    path: str = ""
+
+    @property
+    def instructs(self) -> bool:
+        return self.role in ("system", "developer")
+
+    @property
+    def text(self) -> str:
+        return "\n".join(part.text for part in self.parts if isinstance(part, Text))
+
+
+@dataclass(frozen=True)
+class Tool:
+    """Always a function. The toolbox knows what the client had declared."""
+
+    name: str
+    description: str
+    schema: Json
+    strict: bool = False
+    marker: Marker | None = None
+
+
+@dataclass(frozen=True)
+class ToolChoice:
+    mode: Literal["auto", "none", "required"] = "auto"
+    name: str | None = None
+    """The one tool that is required."""
+
+
+@dataclass(frozen=True)
+class Format:
+    """The answer must be JSON, and follow the schema if there is one."""
+
+    schema: Json | None = None
+    name: str = "answer"
+    description: str | None = None
+    strict: bool = False
+
+
+@dataclass(frozen=True)
+class Thinking:
+    """None leaves a choice to the provider."""
+
+    enabled: bool | None = None
+    effort: Effort | None = None
+    budget: int | None = None
+    summary: bool | None = None
+
+
+@dataclass
+class Conversation:
+    messages: list[Message]
+    spellings: Mapping[str, str]
+    """The client's names for settings, where they differ from those that writers use."""
+    tools: list[Tool] = field(default_factory=list)
+    toolbox: Toolbox = field(default_factory=Toolbox)
+    tool_choice: ToolChoice = ToolChoice()
+    one_call_at_a_time: bool = False
+    format: Format | None = None
+    thinking: Thinking = Thinking()
+    shows_reasoning: bool = True
+    """False if the client would be surprised by reasoning in the answer."""
+    sampling: dict[str, float] = field(default_factory=dict)
+    stop: tuple[str, ...] = ()
+    continues: bool = False
+    """The last message is the start of the answer, for the model to go on with."""
+    marker: Marker | None = None
+    """It follows the end of the conversation as that grows."""
+    user: str = ""
+    openai_settings: Json = field(default_factory=dict)
+    """Those that Chat and Responses share, and that no other dialect has."""
+    safeguards: list[str] = field(default_factory=list)
+    """Fields that only the client's own vendor can honour, such as where it may compute."""
+    changed: list[str] = field(default_factory=list)
+    """The client's fields that have no place here, or not quite the same meaning."""
+
+    def parts(self) -> Iterator[Part]:
+        """Those inside tool results too."""
+        for message in self.messages:
+            for part in message.parts:
+                yield part
+                if isinstance(part, ToolResult):
+                    yield from part.content
+
+    @property
+    def markers(self) -> list[Marker]:
+        """Those on tools and parts, in the order of the prompt."""
+        marked: list[Tool | Part] = [*self.tools, *self.parts()]
+        return [each.marker for each in marked if each.marker]

@@ -1,0 +1,111 @@
+"""An answer as it unfolds. An unstreamed reply is the same events, all at once."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from gateway.catalog.usage import Tokens
+from gateway.dialects.neutral.seals import Seal
+from gateway.dialects.neutral.toolbox import parse_object
+
+Reason = Literal["end", "length", "window", "stop_sequence", "tool_calls", "refusal"]
+
+
+@dataclass(frozen=True)
+class Started:
+    input_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class TextDelta:
+    text: str
+
+
+@dataclass(frozen=True)
+class ReasoningDelta:
+    text: str
+
+
+@dataclass(frozen=True)
+class ReasoningEnd:
+    """It may come with no text before it."""
+
+    seal: Seal
+
+
+@dataclass(frozen=True)
+class CallStart:
+    key: int
+    id: str
+    name: str
+
+
+@dataclass(frozen=True)
+class ArgumentsDelta:
+    key: int
+    text: str
+
+
+@dataclass(frozen=True)
+class CallEnd:
+    """Not every provider says so."""
+
+    key: int
+
+
+@dataclass(frozen=True)
+class Finished:
+    reason: Reason
+    tokens: Tokens
+    stop_sequence: str | None = None
+
+
+Piece = TextDelta | ReasoningDelta | ReasoningEnd | CallStart | ArgumentsDelta | CallEnd
+Event = Started | Piece | Finished
+
+
+class Sequencer:
+    """A provider may interleave tool calls. Writers get each one whole before whatever follows."""
+
+    def __init__(self) -> None:
+        self._live: int | None = None
+        self._arguments: list[str] = []
+        self._waiting: list[Piece] = []
+
+    def feed(self, piece: Piece) -> list[Piece]:
+        if self._live is None:
+            return self._pass(piece)
+        if isinstance(piece, CallEnd) and piece.key == self._live:
+            return self._end_call()
+        if isinstance(piece, ArgumentsDelta) and piece.key == self._live:
+            self._arguments.append(piece.text)
+            return [piece]
+        self._waiting.append(piece)
+        is_whole = len(self._waiting) == 1 and parse_object("".join(self._arguments)) is not None
+        return self._end_call() if is_whole else []
+
+    def flush(self) -> list[Piece]:
+        return [] if self._live is None else self._end_call(last=True)
+
+    def _pass(self, piece: Piece) -> list[Piece]:
+        if isinstance(piece, CallStart):
+            self._live, self._arguments = piece.key, []
+        return [] if isinstance(piece, ArgumentsDelta | CallEnd) else [piece]
+
+    def _end_call(self, last: bool = False) -> list[Piece]:
+        """Lets through what waited, each call with its arguments, up to an unfinished one."""
+        assert self._live is not None
+        ready: list[Piece] = [CallEnd(self._live)]
+        waiting, self._waiting, self._live = self._waiting, [], None
+        rest: dict[int, list[Piece]] = {}
+        for piece in waiting:
+            if isinstance(piece, ArgumentsDelta | CallEnd):
+                rest.setdefault(piece.key, []).append(piece)
+        for piece in waiting:
+            if isinstance(piece, ArgumentsDelta | CallEnd):
+                continue
+            own = rest.get(piece.key, []) if isinstance(piece, CallStart) else []
+            for each in (piece, *own):
+                ready += self.feed(each)
+            if last and self._live is not None:
+                ready += self._end_call()
+        return ready

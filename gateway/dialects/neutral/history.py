@@ -1,0 +1,68 @@
+"""Reshapes a history to what providers insist on.
+
+What happens to a message depends only on the messages up to its own turn, so a conversation that
+grows keeps its prefix, and with that its place in the provider's cache.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from itertools import takewhile
+
+from gateway.dialects.neutral.conversation import Message, Part, Text, ToolCall, ToolResult
+from gateway.dialects.neutral.toolbox import digest
+from gateway.errors import invalid_request
+
+
+def leading_instructions(messages: Sequence[Message]) -> tuple[list[Part], list[Message]]:
+    """The system prompt, and the messages after it."""
+    leading = list(takewhile(lambda message: message.instructs, messages))
+    return [part for message in leading for part in message.parts], list(messages[len(leading) :])
+
+
+def as_user(message: Message) -> Message:
+    """A late system message stays in its place. Moving it to the top would lose the cache."""
+    parts = [
+        replace(part, text=f"<system>\n{part.text}\n</system>") if isinstance(part, Text) else part
+        for part in message.parts
+    ]
+    return replace(message, role="user", parts=parts)
+
+
+def merged(messages: Iterable[Message]) -> list[Message]:
+    """Neighbours of one role become one turn, in which tool results come first."""
+    turns: list[Message] = []
+    for message in messages:
+        if turns and turns[-1].role == message.role:
+            turns[-1].parts.extend(message.parts)
+        elif message.parts:
+            turns.append(replace(message, parts=list(message.parts)))
+    for turn in turns:
+        turn.parts.sort(key=lambda part: not isinstance(part, ToolResult))
+    return turns
+
+
+def with_call_ids(
+    messages: Iterable[Message], good: re.Pattern[str], report: Callable[[str], None]
+) -> list[Message]:
+    """Each call gets an id that is `good` and its own, and each result that of its call."""
+    used: set[str] = set()
+    latest: dict[str, str] = {}
+
+    def renamed(part: Part) -> Part:
+        if isinstance(part, ToolCall):
+            new = part.id
+            if new in used or not good.fullmatch(new):
+                new = digest(f"{part.id} {len(used)}", 9)
+                report("call_id")
+            used.add(new)
+            latest[part.id] = new
+            return replace(part, id=new)
+        if isinstance(part, ToolResult):
+            if part.call_id not in latest:
+                problem = f"`{part.path}` is the result of a tool call that no earlier message has."
+                raise invalid_request(f"{problem} Send the call too.", part.path)
+            return replace(part, call_id=latest[part.call_id])
+        return part
+
+    return [replace(message, parts=list(map(renamed, message.parts))) for message in messages]

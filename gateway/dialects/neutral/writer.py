@@ -1,0 +1,133 @@
+"""Assembles events into blocks, for a dialect to write as a stream or as one reply."""
+
+import re
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from gateway.dialects.neutral import events
+from gateway.dialects.neutral.conversation import Conversation, ToolCall
+from gateway.dialects.neutral.events import Event, Finished
+from gateway.dialects.neutral.seals import Seal
+from gateway.dialects.neutral.toolbox import Declared, digest
+
+_GOOD_ANYWHERE = re.compile(r"[A-Za-z0-9_-]{1,40}")
+
+
+@dataclass(frozen=True)
+class Heading:
+    """What a writer knows before the answer starts."""
+
+    request_id: str
+    model: str
+    created_s: int
+    conversation: Conversation
+
+
+@dataclass
+class Block:
+    kind: Literal["text", "reasoning", "call"]
+    index: int
+    pieces: list[str] = field(default_factory=list)
+    seal: Seal = field(default_factory=Seal)
+    call_id: str = ""
+    tool: Declared = Declared("")  # noqa: RUF009
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+class Writer(ABC):
+    """One block is open at a time. Each hook returns its part of the stream."""
+
+    def __init__(self, heading: Heading) -> None:
+        self._heading = heading
+        self._blocks: list[Block] = []
+        self._current: Block | None = None
+        earlier = heading.conversation.parts()
+        self._call_ids = {part.id for part in earlier if isinstance(part, ToolCall)}
+        self._end: Finished | None = None
+
+    def write(self, event: Event) -> bytes:
+        match event:
+            case events.Started(input_tokens):
+                return self._start(input_tokens)
+            case events.TextDelta(text):
+                return self._extend("text", text)
+            case events.ReasoningDelta(text):
+                return self._extend("reasoning", text)
+            case events.ReasoningEnd(seal):
+                return self._sealed(seal)
+            case events.CallStart(_, call_id, name):
+                tool = self._heading.conversation.toolbox.declared(name)
+                call = Block("call", len(self._blocks), call_id=self._call_id(call_id), tool=tool)
+                return self._begin(call)
+            case events.ArgumentsDelta(_, text):
+                return self._extend("call", text)
+            case events.CallEnd():
+                return self._conclude()
+            case Finished():
+                # Some providers end a turn of tool calls as they end any other.
+                calls = event.reason == "end" and any(b.kind == "call" for b in self._blocks)
+                self._end = replace(event, reason="tool_calls") if calls else event
+                return self._conclude() + self._finish(self._end)
+
+    def whole(self) -> bytes:
+        """The unstreamed reply, once every event is written."""
+        assert self._end is not None
+        return self._whole(self._end)
+
+    def _extend(self, kind: Literal["text", "reasoning", "call"], text: str) -> bytes:
+        if not text:
+            return b""
+        opening = b""
+        if self._current is None or self._current.kind != kind:
+            opening = self._begin(Block(kind, len(self._blocks)))
+        block = self._blocks[-1]
+        block.pieces.append(text)
+        return opening + self._delta(block, text)
+
+    def _sealed(self, seal: Seal) -> bytes:
+        if self._current and self._current.kind == "reasoning" and not seal.redacted:
+            self._current.seal = seal
+            return self._conclude()
+        return self._begin(Block("reasoning", len(self._blocks), seal=seal)) + self._conclude()
+
+    def _begin(self, block: Block) -> bytes:
+        closing = self._conclude()
+        self._blocks.append(block)
+        self._current = block
+        return closing + self._open(block)
+
+    def _conclude(self) -> bytes:
+        if (block := self._current) is None:
+            return b""
+        empty = self._extend("call", "{}") if block.kind == "call" and not block.pieces else b""
+        self._current = None
+        return empty + self._close(block)
+
+    def _call_id(self, given: str) -> str:
+        """Some providers give no id, or repeat one, and the next turn may go to a stricter one."""
+        if not _GOOD_ANYWHERE.fullmatch(given) or given in self._call_ids:
+            given = f"call_{digest(f'{self._heading.request_id} {len(self._blocks)}', 24)}"
+        self._call_ids.add(given)
+        return given
+
+    @abstractmethod
+    def _start(self, input_tokens: int) -> bytes: ...
+
+    @abstractmethod
+    def _open(self, block: Block) -> bytes: ...
+
+    @abstractmethod
+    def _delta(self, block: Block, text: str) -> bytes: ...
+
+    @abstractmethod
+    def _close(self, block: Block) -> bytes: ...
+
+    @abstractmethod
+    def _finish(self, end: Finished) -> bytes: ...
+
+    @abstractmethod
+    def _whole(self, end: Finished) -> bytes: ...

@@ -1,0 +1,172 @@
+"""A Chat request, into the neutral form."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Literal
+
+from gateway.dialects import openai_reading as shared
+from gateway.dialects.body import Body
+from gateway.dialects.neutral import seals
+from gateway.dialects.neutral.conversation import (
+    Conversation,
+    Media,
+    Message,
+    Part,
+    Reasoning,
+    Text,
+    Tool,
+    ToolCall,
+    ToolResult,
+)
+from gateway.dialects.neutral.reading import Node, read_marker, read_stop
+from gateway.dialects.neutral.toolbox import Declared, Toolbox
+from gateway.errors import Untranslatable, invalid_request
+
+_SPELLINGS = {
+    "format": "response_format",
+    "thinking": "reasoning_effort",
+    "effort": "reasoning_effort",
+    "reasoning_history": "messages.reasoning_details",
+    "late_system": "messages.role",
+    "detail": "messages.content.image_url.detail",
+    "call_id": "messages.tool_calls.id",
+    "tool_history": "messages.tool_calls",
+}
+_IDLE: dict[str, Sequence[object]] = {
+    "n": [1],
+    "functions": [[]],
+    "logprobs": [False],
+    "top_logprobs": [0],
+    "logit_bias": [{}],
+    "modalities": [["text"]],
+    "audio": [],
+    "web_search_options": [],
+}
+_Role = Literal["system", "developer", "user", "assistant", "tool", "function"]
+
+
+def read_conversation(body: Body) -> Conversation:
+    root, conversation = Node.of(body), Conversation([], _SPELLINGS)
+    root.skip("model", "stream", "stream_options", "max_tokens", "max_completion_tokens")
+    root.refuse_unless_idle(_IDLE)
+    toolbox = conversation.toolbox
+    conversation.tools = [_tool(tool, toolbox) for tool in root.children("tools")]
+    conversation.messages = [_message(message, toolbox) for message in root.children("messages")]
+    shared.read_tool_choice(root, conversation)
+    shared.read_settings(root, conversation)
+    form = root.child("response_format")
+    kind = form.take("type", str)
+    described = form.child("json_schema") if kind == "json_schema" else form
+    conversation.format = shared.read_format(kind, described)
+    conversation.thinking = shared.read_thinking(root, "reasoning_effort")
+    conversation.stop = read_stop(root, "stop")
+    conversation.changed = root.changes()
+    return conversation
+
+
+def without_seals(body: Body) -> list[Any] | None:
+    """The messages less the reasoning that the gateway brought from another dialect, if any."""
+    messages, found = body.stamped("messages"), False
+    for message in messages:
+        details = message.get("reasoning_details") if isinstance(message, dict) else None
+        if isinstance(details, list) and any(map(_is_sealed, details)):
+            found = True
+            del message["reasoning_details"]
+            message.pop("reasoning_content", None)
+    return messages if found else None
+
+
+def _is_sealed(detail: object) -> bool:
+    return isinstance(detail, dict) and seals.is_wrapped(detail.get("data"))
+
+
+def _tool(node: Node, toolbox: Toolbox) -> Tool:
+    kind = node.take("type", str) or "function"
+    if kind not in ("function", "custom"):
+        raise node.unknown("a tool", kind)
+    inner = node.child(kind)
+    if kind == "custom":
+        tool = shared.read_freeform(
+            inner, toolbox, Declared(inner.need("name", str), None, "custom")
+        )
+    else:
+        tool = shared.read_function(inner, toolbox, Declared(inner.need("name", str)))
+    return replace(tool, marker=read_marker(node) or read_marker(inner))
+
+
+def _message(node: Node, toolbox: Toolbox) -> Message:
+    role = node.need("role", _Role)
+    if role == "function" or "function_call" in node:
+        raise Untranslatable(node.path, "the older form of function calls", "Use `tools`")
+    if "audio" in node:
+        raise Untranslatable(node.at("audio"), "a sound that OpenAI stores")
+    if role != "assistant" and "content" not in node:
+        raise invalid_request(f"`{node.path}` needs `content`.", node.path)
+    content = _content(node)
+    parts: list[Part] = list(content)
+    if role == "assistant":
+        parts = _said(node, parts, toolbox)
+    elif role == "tool":
+        node.skip("name")  # The call has it.
+        marker = next((part.marker for part in reversed(content) if part.marker), None)
+        content = [replace(part, marker=None) for part in content]
+        call_id = node.need("tool_call_id", str)
+        role, parts = "user", [ToolResult(call_id, node.path, content, marker=marker)]
+    marker = read_marker(node)
+    if marker and parts and not isinstance(parts[-1], Reasoning):
+        parts[-1] = replace(parts[-1], marker=marker)
+    return Message(role, parts, node.path)
+
+
+def _content(node: Node) -> list[Text | Media]:
+    content = node.text_or_children("content")
+    if isinstance(content, str):
+        return [Text(content)]
+    return [replace(_part(part), marker=read_marker(part)) for part in content]
+
+
+def _part(node: Node) -> Text | Media:
+    match kind := node.need("type", str):
+        case "text" | "refusal":
+            return Text(node.need(kind, str))
+        case "image_url" if isinstance(node.peek(kind), dict):
+            return shared.read_image(node.child(kind), "url", node.path)
+        case "image_url":
+            return shared.read_image(node, kind, node.path)
+        case "file":
+            return shared.read_file(node.child(kind), node.path)
+        case "input_audio":
+            sound = node.child(kind)
+            media_type = f"audio/{sound.need('format', str)}"
+            return Media("audio", node.path, media_type, sound.need("data", str))
+    raise node.unknown("content", kind)
+
+
+def _said(node: Node, content: list[Part], toolbox: Toolbox) -> list[Part]:
+    """An assistant's turn. Each piece of reasoning goes back to the place that it came from."""
+    node.skip("parsed")  # This and `parsed_arguments` are the SDK's own additions.
+    parts = [part for part in content if part != Text("")]
+    if refusal := node.take("refusal", str):
+        parts.append(Text(refusal))
+    texts = len(parts)
+    parts += [_call(call, toolbox) for call in node.children("tool_calls")]
+    details = node.peek("reasoning_details")
+    if not isinstance(details, list) or not all(map(_is_sealed, details)):
+        return parts
+    node.skip("reasoning_content")
+    for detail in reversed(node.children("reasoning_details")):
+        detail.skip("type", "index", "format", "id")
+        seal = seals.unwrap(detail.need("data", str), seals.Seal())
+        calls = detail.take("after_calls", int)
+        place = 0 if calls is None else texts + max(calls, 0)
+        parts.insert(place, Reasoning(detail.take("text", str) or "", seal))
+    return parts
+
+
+def _call(node: Node, toolbox: Toolbox) -> ToolCall:
+    node.skip("index")
+    is_custom = node.take("type", str) == "custom"
+    inner = node.child("custom" if is_custom else "function")
+    inner.skip("parsed_arguments")
+    tool = Declared(inner.need("name", str), None, "custom" if is_custom else "function")
+    return shared.read_call(inner, node.need("id", str), toolbox, tool)

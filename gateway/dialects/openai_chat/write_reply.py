@@ -1,0 +1,116 @@
+"""An answer, as Chat writes it. Reasoning takes the two fields that compatible servers use."""
+
+import msgspec
+
+from gateway.catalog.usage import Tokens
+from gateway.dialects.neutral.conversation import Json
+from gateway.dialects.neutral.events import Finished
+from gateway.dialects.neutral.toolbox import freeform_input
+from gateway.dialects.neutral.writer import Block, Heading, Writer
+from gateway.dialects.sse import write_event
+
+_REASONS = {
+    "end": "stop",
+    "stop_sequence": "stop",
+    "length": "length",
+    "window": "length",
+    "tool_calls": "tool_calls",
+    "refusal": "content_filter",
+}
+
+
+class ChatWriter(Writer):
+    def __init__(self, heading: Heading, shows_usage: bool) -> None:
+        super().__init__(heading)
+        self._shows_usage = shows_usage
+        self._calls: list[Json] = []
+        self._details: list[Json] = []
+        self._spoke = False
+
+    def _start(self, input_tokens: int) -> bytes:
+        return self._chunk({"role": "assistant", "content": ""})
+
+    def _open(self, block: Block) -> bytes:
+        self._spoke |= block.kind != "reasoning"
+        if block.kind != "call" or block.tool.kind == "custom":
+            return b""
+        return self._call_chunk(_call(block))
+
+    def _delta(self, block: Block, text: str) -> bytes:
+        if block.kind != "call":
+            return self._chunk({"content" if block.kind == "text" else "reasoning_content": text})
+        if block.tool.kind == "custom":
+            return b""  # Its input is known only once the JSON around it is whole.
+        return self._call_chunk({"function": {"arguments": text}})
+
+    def _close(self, block: Block) -> bytes:
+        if block.kind == "call":
+            written = self._call_chunk(_call(block)) if block.tool.kind == "custom" else b""
+            self._calls.append(_call(block))
+            return written
+        if block.kind == "text":
+            return b""
+        detail = {"type": "reasoning.encrypted", "index": len(self._details)}
+        detail |= {"text": block.text, "data": block.seal.wrapped()}
+        self._details.append(detail | ({"after_calls": len(self._calls)} if self._spoke else {}))
+        return self._chunk({"reasoning_details": self._details[-1:]})
+
+    def _finish(self, end: Finished) -> bytes:
+        usage = self._object("chat.completion.chunk", choices=[], usage=_usage(end.tokens))
+        shown = write_event(usage) if self._shows_usage else b""
+        return self._chunk({}, _REASONS[end.reason]) + shown + b"data: [DONE]\n\n"
+
+    def _whole(self, end: Finished) -> bytes:
+        text = self._joined("text")
+        message = {"role": "assistant", "content": text or (None if self._calls else "")}
+        extras = {
+            "tool_calls": self._calls,
+            "reasoning_content": self._joined("reasoning"),
+            "reasoning_details": self._details,
+        }
+        said = {**message, "refusal": None, **{name: v for name, v in extras.items() if v}}
+        choice = _choice(_REASONS[end.reason], message=said)
+        return msgspec.json.encode(
+            self._object("chat.completion", choices=[choice], usage=_usage(end.tokens))
+        )
+
+    def _joined(self, kind: str) -> str:
+        return "".join(block.text for block in self._blocks if block.kind == kind)
+
+    def _call_chunk(self, call: Json) -> bytes:
+        return self._chunk({"tool_calls": [{"index": len(self._calls), **call}]})
+
+    def _chunk(self, delta: Json, reason: str | None = None) -> bytes:
+        choice = _choice(reason, delta=delta)
+        return write_event(self._object("chat.completion.chunk", choices=[choice]))
+
+    def _object(self, kind: str, **parts: object) -> Json:
+        heading = self._heading
+        head = {"id": f"chatcmpl-{heading.request_id}", "object": kind}
+        return {**head, "created": heading.created_s, "model": heading.model, **parts}
+
+
+def _choice(reason: str | None, **said: object) -> Json:
+    return {"index": 0, **said, "logprobs": None, "finish_reason": reason}
+
+
+def _call(block: Block) -> Json:
+    name = block.tool.name
+    if block.tool.kind == "custom":
+        custom = {"name": name, "input": freeform_input(block.text)}
+        return {"id": block.call_id, "type": "custom", "custom": custom}
+    function = {"name": name, "arguments": block.text}
+    return {"id": block.call_id, "type": "function", "function": function}
+
+
+def _usage(tokens: Tokens) -> Json:
+    return {
+        "prompt_tokens": tokens.input,
+        "completion_tokens": tokens.output,
+        "total_tokens": tokens.input + tokens.output,
+        "prompt_tokens_details": {
+            "cached_tokens": tokens.cache_read,
+            "cache_write_tokens": tokens.cache_write,
+        },
+        "completion_tokens_details": {"reasoning_tokens": tokens.reasoning},
+    }

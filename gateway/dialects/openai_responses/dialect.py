@@ -1,0 +1,153 @@
+"""Reads a Responses request, and passes it on with its model and cap set."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from msgspec import Meta
+from msgspec.json import Decoder
+
+from gateway.catalog.prompt import Prompt, Survey
+from gateway.catalog.usage import Terms
+from gateway.config.vendors import Vendor
+from gateway.dialects import fields
+from gateway.dialects.base import ConversationDialect, Meter, Outgoing, Progress, Request
+from gateway.dialects.body import Body
+from gateway.dialects.neutral.conversation import Conversation, Json
+from gateway.dialects.neutral.seals import own_id
+from gateway.dialects.neutral.toolbox import to_json
+from gateway.dialects.neutral.writer import Heading, Writer
+from gateway.dialects.openai_errors import OpenAIDialect
+from gateway.dialects.openai_responses.meter import ResponsesMeter
+from gateway.dialects.openai_responses.read_request import read_conversation, without_seals
+from gateway.dialects.openai_responses.write_reply import ResponsesWriter
+from gateway.dialects.openai_responses.write_request import ResponsesDraft
+from gateway.dialects.prompts import add_content, besides_messages, count_media
+from gateway.dialects.sse import write_event
+from gateway.errors import CallError, invalid_request
+
+_CAP: Decoder[int] = Decoder(Annotated[int, Meta(ge=1)])
+_CALLS: Decoder[int] = Decoder(Annotated[int, Meta(ge=0, le=10_000)])
+_INPUT: Decoder[str | list[fields.Item]] = Decoder(str | list[fields.Item])
+_ITEMS: Decoder[str | list[dict[str, Any]]] = Decoder(str | list[dict[str, Any]])
+_CLIENT_TOOLS = (
+    None,
+    "function",
+    "custom",
+    "namespace",
+    "tool_search",
+    "apply_patch",
+    "local_shell",
+)
+_FAILURES = {400: "invalid_prompt", 402: "insufficient_quota", 429: "rate_limit_exceeded"}
+
+
+class Responses(OpenAIDialect, ConversationDialect):
+    api = "openai-responses"
+    path = "/responses"
+    prompt_field = "input"
+    # Not x-codex-exclude, which asks the provider to leave out fields that the meter may need.
+    passed_up = (
+        *("openai-beta", "x-openai-", "originator", "session-id", "session_id", "thread-id"),
+        *("x-codex-turn-", "x-codex-window-", "x-codex-beta-"),
+    )
+
+    def read(self, body: Body, headers: Mapping[str, str]) -> Request:
+        model = body.require("model", fields.MODEL)
+        stored = any(name in body for name in ("previous_response_id", "conversation", "prompt"))
+        given = body.get("input", _INPUT)
+        if given is None and not stored:
+            raise invalid_request("The request needs `input`.", "input")
+        if isinstance(given, list):
+            stored |= any(item.is_reference for item in given)
+        cap = body.get("max_output_tokens", _CAP)
+        effort = (body.get("reasoning", fields.OBJECT) or {}).get("effort")
+        return Request(
+            self,
+            body,
+            model,
+            _survey(body, stored),
+            stream=bool(body.get("stream", fields.FLAG)),
+            cap=cap,
+            cap_field="max_output_tokens",
+            least_cap=min(cap or ResponsesDraft.least_cap, ResponsesDraft.least_cap),
+            reasoning=effort not in (None, "none"),
+            user=body.get("safety_identifier", fields.TEXT) or body.get("user", fields.TEXT) or "",
+            may_outgrow_window="context_management" in body
+            or body.get("truncation", fields.TEXT) == "auto",
+            previous_response=body.get("previous_response_id", fields.MODEL),
+            background=bool(body.get("background", fields.FLAG)),
+        )
+
+    def prompt(self, body: Body) -> Prompt:
+        prompt = besides_messages(body)
+        given = body.get("input", _ITEMS) or []
+        for item in [{"role": "user", "content": given}] if isinstance(given, str) else given:
+            prompt.messages += 1
+            if "role" in item and "content" in item:
+                add_content(prompt, item["content"])
+            elif str(item.get("type")).endswith("_output") and "output" in item:
+                add_content(prompt, item["output"])
+            else:
+                prompt.possible.append(to_json(item))
+        return prompt
+
+    def pass_through(
+        self, request: Request, model: str, cap: int | None, vendor: Vendor
+    ) -> Outgoing:
+        unsealed = without_seals(request.body)
+        changes = {"model": model, "max_output_tokens": cap, **unsealed.fields}
+        return Outgoing(changes, unsealed.changed)
+
+    def meter(self, request: Request) -> Meter:
+        return ResponsesMeter(request)
+
+    def error_event(self, error: CallError, request_id: str, progress: Progress) -> bytes:
+        """The SDKs raise on the first event's `error`. Codex acts on the second's code."""
+        nested = self.error_body(error, request_id)
+        flat = {"code": error.code, "message": error.message, "param": error.param}
+        code = _FAILURES.get(error.status, "server_error")
+        response = {
+            "id": progress.reply_id or own_id("resp", request_id),
+            "object": "response",
+            "status": "failed",
+            "output": [],
+            "error": {
+                "code": error.code if error.code == "context_length_exceeded" else code,
+                "message": error.message,
+            },
+        }
+        events: dict[str, Json] = {
+            "error": flat | nested,
+            "response.failed": {"response": response},
+        }
+        return b"".join(
+            write_event({"type": kind, "sequence_number": number, **said}, kind)
+            for number, (kind, said) in enumerate(events.items(), progress.events)
+        )
+
+    def conversation(self, request: Request) -> Conversation:
+        return read_conversation(request.body)
+
+    def writer(self, request: Request, heading: Heading) -> Writer:
+        return ResponsesWriter(heading, request.body)
+
+
+def _survey(body: Body, stored: bool) -> Survey:
+    tools = body.get("tools", fields.TOOLS) or []
+    hosted = [tool.type or "" for tool in tools if tool.type not in _CLIENT_TOOLS]
+    return Survey(
+        body_bytes=len(body),
+        media=count_media(body),
+        preambles=bool(tools or body.marks[b"json_schema"] or body.marks[b"additional_tools"]),
+        provider_tools=len(hosted),
+        stored_context=stored,
+        web_search=any(kind.startswith("web_search") for kind in hosted),
+        file_search="file_search" in hosted,
+        max_web_searches=body.get("max_tool_calls", _CALLS),
+        writes_cache=True,  # OpenAI writes to its cache unasked.
+        writes_cache_12h=body.marks[b"12h"] > 0,
+        terms=Terms(body.get("service_tier", fields.TEXT)),
+    )
+
+
+RESPONSES = Responses()

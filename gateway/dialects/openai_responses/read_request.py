@@ -1,0 +1,207 @@
+"""A Responses request, into the neutral form."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal
+
+from gateway.dialects import openai_reading as shared
+from gateway.dialects.base import Outgoing
+from gateway.dialects.body import Body
+from gateway.dialects.neutral import seals
+from gateway.dialects.neutral.conversation import (
+    Conversation,
+    Media,
+    Message,
+    Part,
+    Reasoning,
+    Role,
+    Text,
+    Tool,
+    ToolCall,
+    ToolResult,
+)
+from gateway.dialects.neutral.reading import Node, read_marker
+from gateway.dialects.neutral.toolbox import Declared, Kind, to_json
+from gateway.errors import Untranslatable, invalid_request
+
+_SPELLINGS = {
+    "format": "text.format",
+    "thinking": "reasoning",
+    "effort": "reasoning.effort",
+    "reasoning_history": "input.reasoning",
+    "late_system": "input.role",
+    "messages": "input",
+    "detail": "input.content.detail",
+    "call_id": "input.call_id",
+    "result_media": "input.output",
+    "tool_history": "input.function_call",
+}
+_IDLE: dict[str, Sequence[object]] = {"background": [False], "top_logprobs": [0]}
+_STORED = ("previous_response_id", "conversation", "prompt")
+_SEND_IT_ALL = "Send the whole history in `input`"
+_TOOL_SEARCH = Declared("tool_search", None, "tool_search")
+_HOSTED_WORK = (
+    *("web_search_call", "file_search_call", "code_interpreter_call", "mcp_call", "mcp_list_tools"),
+)
+
+
+def read_conversation(body: Body) -> Conversation:
+    root, conversation = Node.of(body), Conversation([], _SPELLINGS)
+    root.skip("model", "stream", "stream_options", "max_output_tokens")
+    root.refuse_unless_idle(_IDLE)
+    for name in _STORED:
+        if name in root:
+            raise Untranslatable(name, "state that another vendor stores", _SEND_IT_ALL)
+    if root.peek("truncation") == "disabled":
+        root.skip("truncation")
+    if root.peek("include") == ["reasoning.encrypted_content"]:
+        root.skip("include")
+    _add_tools(root, conversation)
+    if instructions := root.take("instructions", str):
+        conversation.messages.append(Message("system", [Text(instructions)], "instructions"))
+    items = root.text_or_children("input")
+    if isinstance(items, str):
+        conversation.messages.append(Message("user", [Text(items)], "input"))
+    else:
+        conversation.messages += [_item(item, conversation) for item in items]
+    shared.read_tool_choice(root, conversation)
+    shared.read_settings(root, conversation)
+    form, reasoning = root.child("text").child("format"), root.child("reasoning")
+    conversation.format = shared.read_format(form.take("type", str), form)
+    summary = bool(reasoning.take("summary", str)) or None
+    conversation.thinking = shared.read_thinking(reasoning, "effort", summary)
+    conversation.changed = root.changes()
+    return conversation
+
+
+def without_seals(body: Body) -> Outgoing:
+    """OpenAI can read no reasoning that the gateway brought, and stores none of its items."""
+    items, kept = body.stamped("input"), []
+    for index, item in enumerate(items):
+        made_here = isinstance(item, dict) and (
+            seals.is_own_id(item.get("id")) or seals.is_wrapped(item.get("encrypted_content"))
+        )
+        if made_here and item.keys() <= {"id", "type"}:
+            problem = f"`input[{index}]` names an item that nobody stores."
+            raise invalid_request(f"{problem} {_SEND_IT_ALL}.", "input")
+        if not made_here or item.get("type") != "reasoning":
+            kept.append(item)
+    return (
+        Outgoing({}) if len(kept) == len(items) else Outgoing({"input": kept}, ["input.reasoning"])
+    )
+
+
+def _add_tools(owner: Node, conversation: Conversation, within: str | None = None) -> list[str]:
+    """Returns their names. A deferred tool is loaded from the start."""
+    about = (owner.take("description", str) or "") if within else ""
+    toolbox, nodes, names = conversation.toolbox, owner.children("tools"), []
+    for node in nodes:
+        tool: Tool | None = None
+        match kind := node.need("type", str):
+            case "function":
+                declared = Declared(node.need("name", str), within)
+                tool = shared.read_function(node, toolbox, declared, about)
+            case "custom":
+                declared = Declared(node.need("name", str), within, "custom")
+                tool = shared.read_freeform(node, toolbox, declared, about)
+            case "namespace":
+                names += _add_tools(node, conversation, node.need("name", str))
+            case "tool_search" if node.take("execution", str) == "client":
+                tool = shared.read_function(node, toolbox, _TOOL_SEARCH)
+            case "tool_search":
+                node.drop(kind)
+            case "web_search" if node.peek("external_web_access") is False and len(nodes) > 1:
+                node.drop(kind)  # A look into OpenAI's index, which Codex offers unasked.
+            case _:
+                raise node.unknown("a tool", kind)
+        if tool:
+            names.append(tool.name)
+            if all(known.name != tool.name for known in conversation.tools):
+                conversation.tools.append(tool)
+    return names
+
+
+def _item(node: Node, conversation: Conversation) -> Message:
+    kind = node.take("type", str) or ("message" if "role" in node else "item_reference")
+    node.skip("id", "status")
+    role: Role = "user" if kind.endswith("_output") else "assistant"
+    parts: list[Part] = []
+    match kind:
+        case "message":
+            node.skip("phase")
+            role = node.need("role", Literal["system", "developer", "user", "assistant"])
+            parts += _content(node, "content")
+        case "reasoning":
+            parts.append(_reasoning(node))
+        case "function_call" | "custom_tool_call":
+            made: Kind = "function" if kind == "function_call" else "custom"
+            tool = Declared(node.need("name", str), node.take("namespace", str), made)
+            parts.append(
+                shared.read_call(node, node.need("call_id", str), conversation.toolbox, tool)
+            )
+        case "function_call_output" | "custom_tool_call_output":
+            parts.append(_result(node))
+        case "tool_search_call" | "tool_search_output":
+            parts += _tool_search(node, kind, conversation)
+        case "additional_tools":
+            role = node.take("role", Literal["developer"]) or "developer"
+            _add_tools(node, conversation)
+        case "item_reference" | "compaction":
+            raise Untranslatable(node.path, "state that another vendor holds", _SEND_IT_ALL)
+        case _ if kind in _HOSTED_WORK:
+            node.drop(kind)
+        case _:
+            raise node.unknown("an item", kind)
+    return Message(role, parts, node.path)
+
+
+def _content(node: Node, name: str) -> list[Text | Media]:
+    content = node.text_or_children(name)
+    if isinstance(content, str):
+        return [Text(content)]
+    return [replace(_part(part), marker=read_marker(part)) for part in content]
+
+
+def _part(node: Node) -> Text | Media:
+    match kind := node.need("type", str):
+        case "input_text" | "output_text":
+            node.skip("parsed", "logprobs")
+            return Text(node.need("text", str))
+        case "refusal":
+            return Text(node.need(kind, str))
+        case "input_image":
+            return shared.read_image(node, "image_url", node.path)
+        case "input_file":
+            return shared.read_file(node, node.path)
+    raise node.unknown("content", kind)
+
+
+def _reasoning(node: Node) -> Reasoning:
+    texts = []
+    for part in (*node.children("summary"), *node.children("content")):
+        part.skip("type")
+        texts.append(part.need("text", str))
+    seal = seals.unwrap(node.take("encrypted_content", str) or "", seals.Seal())
+    return Reasoning("".join(texts), seal)
+
+
+def _result(node: Node) -> ToolResult:
+    node.skip("name", "namespace")  # The call has them.
+    content = _content(node, "output")
+    marker = next((part.marker for part in reversed(content) if part.marker), None)
+    content = [replace(part, marker=None) for part in content]
+    return ToolResult(node.need("call_id", str), node.path, content, marker=marker)
+
+
+def _tool_search(node: Node, kind: str, conversation: Conversation) -> list[Part]:
+    """A search that the client ran is a call like any other, and adds the tools that it found."""
+    found = _add_tools(node, conversation)
+    if node.take("execution", str) != "client":
+        node.drop(kind)
+        return []
+    call_id = node.need("call_id", str)
+    if kind == "tool_search_output":
+        listed = f"These tools are now available: {', '.join(found)}" if found else "None found."
+        return [ToolResult(call_id, node.path, [Text(listed)])]
+    arguments = to_json(node.take("arguments", object) or {})
+    return [ToolCall(call_id, conversation.toolbox.flat(_TOOL_SEARCH), arguments)]

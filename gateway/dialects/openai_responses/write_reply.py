@@ -1,0 +1,183 @@
+"""An answer, as Responses writes it. The gateway stores none, and says so in `store`."""
+
+from itertools import count
+
+import msgspec
+
+from gateway.catalog.usage import Tokens
+from gateway.dialects.body import Body
+from gateway.dialects.neutral.conversation import Json
+from gateway.dialects.neutral.events import Finished
+from gateway.dialects.neutral.seals import own_id
+from gateway.dialects.neutral.toolbox import as_object, freeform_input
+from gateway.dialects.neutral.writer import Block, Heading, Writer
+from gateway.dialects.sse import write_event
+from gateway.dialects.wire import present
+
+_INCOMPLETE = {
+    "length": "max_output_tokens",
+    "window": "max_output_tokens",
+    "refusal": "content_filter",
+}
+_ID_PREFIXES = {
+    "text": "msg",
+    "reasoning": "rs",
+    "function": "fc",
+    "custom": "ctc",
+    "tool_search": "tsc",
+}
+_ECHOED: Json = {
+    **dict.fromkeys(("instructions", "max_output_tokens", "reasoning", "temperature", "top_p")),
+    "metadata": {},
+    "parallel_tool_calls": True,
+    "text": {"format": {"type": "text"}},
+    "tool_choice": "auto",
+    "tools": [],
+}
+
+
+class ResponsesWriter(Writer):
+    def __init__(self, heading: Heading, request: Body) -> None:
+        super().__init__(heading)
+        self._echo = {name: request.raw(name, usual) for name, usual in _ECHOED.items()}
+        self._numbers = count()
+        self._output: list[Json] = []
+
+    def _start(self, input_tokens: int) -> bytes:
+        response = self._response(None)
+        return self._event("created", response=response) + self._event(
+            "in_progress", response=response
+        )
+
+    def _open(self, block: Block) -> bytes:
+        item = self._item(block, "in_progress")
+        added = self._event("output_item.added", output_index=block.index, item=item)
+        if block.kind != "text":
+            return added
+        return added + self._about(block, "content_part.added", content_index=0, part=_text(""))
+
+    def _delta(self, block: Block, text: str) -> bytes:
+        match _kind(block):
+            case "text":
+                return self._about(
+                    block, "output_text.delta", content_index=0, delta=text, logprobs=[]
+                )
+            case "reasoning":
+                added = b""
+                if len(block.pieces) == 1:
+                    added = self._summary(block, "part.added", part=_summary(""))
+                return added + self._summary(block, "text.delta", delta=text)
+            case "function":
+                return self._about(block, "function_call_arguments.delta", delta=text)
+        return b""  # Its input is known only once the JSON around it is whole.
+
+    def _close(self, block: Block) -> bytes:
+        cut_short = self._end is not None and self._end.reason in _INCOMPLETE
+        self._output.append(item := self._item(block, "incomplete" if cut_short else "completed"))
+        last = self._last_words(block)
+        return last + self._event("output_item.done", output_index=block.index, item=item)
+
+    def _last_words(self, block: Block) -> bytes:
+        text = block.text
+        match _kind(block):
+            case "text":
+                done = self._about(
+                    block, "output_text.done", content_index=0, text=text, logprobs=[]
+                )
+                return done + self._about(
+                    block, "content_part.done", content_index=0, part=_text(text)
+                )
+            case "reasoning" if text:
+                done = self._summary(block, "text.done", text=text)
+                return done + self._summary(block, "part.done", part=_summary(text))
+            case "function":
+                return self._about(block, "function_call_arguments.done", arguments=text)
+            case "custom":
+                text = freeform_input(text)
+                delta = self._about(block, "custom_tool_call_input.delta", delta=text)
+                return delta + self._about(block, "custom_tool_call_input.done", input=text)
+        return b""
+
+    def _finish(self, end: Finished) -> bytes:
+        response = self._response(end)
+        return self._event(response["status"], response=response)
+
+    def _whole(self, end: Finished) -> bytes:
+        return msgspec.json.encode(self._response(end))
+
+    def _item(self, block: Block, status: str) -> Json:
+        head, text, begun = {"id": self._id(block)}, block.text, status != "in_progress"
+        if block.kind == "reasoning":
+            sealed = {"encrypted_content": block.seal.wrapped()} if begun else {}
+            return {
+                **head,
+                "type": "reasoning",
+                "summary": [_summary(text)] if text else [],
+                **sealed,
+            }
+        head["status"] = status
+        if block.kind == "text":
+            content = [_text(text)] if begun else []
+            return {**head, "type": "message", "role": "assistant", "content": content}
+        head["call_id"] = block.call_id
+        if block.tool.kind == "tool_search":
+            search = {"execution": "client", "arguments": as_object(text)}
+            return {**head, "type": "tool_search_call", **search}
+        named = present({"name": block.tool.name, "namespace": block.tool.namespace})
+        if block.tool.kind == "custom":
+            return {**head, "type": "custom_tool_call", **named, "input": freeform_input(text)}
+        return {**head, "type": "function_call", **named, "arguments": text}
+
+    def _response(self, end: Finished | None) -> Json:
+        incomplete = _INCOMPLETE.get(end.reason) if end else None
+        return {
+            "id": own_id("resp", self._heading.request_id),
+            "object": "response",
+            "created_at": self._heading.created_s,
+            "model": self._heading.model,
+            "status": "incomplete" if incomplete else "completed" if end else "in_progress",
+            "incomplete_details": incomplete and {"reason": incomplete},
+            "error": None,
+            "store": False,
+            "output": self._output,
+            "usage": end and _usage(end.tokens),
+            **self._echo,
+        }
+
+    def _id(self, block: Block) -> str:
+        return own_id(_ID_PREFIXES[_kind(block)], self._heading.request_id, block.index)
+
+    def _summary(self, block: Block, kind: str, **parts: object) -> bytes:
+        return self._about(block, f"reasoning_summary_{kind}", summary_index=0, **parts)
+
+    def _about(self, block: Block, kind: str, **parts: object) -> bytes:
+        return self._event(kind, item_id=self._id(block), output_index=block.index, **parts)
+
+    def _event(self, kind: str, **parts: object) -> bytes:
+        name = f"response.{kind}"
+        return write_event({"type": name, "sequence_number": next(self._numbers), **parts}, name)
+
+
+def _kind(block: Block) -> str:
+    return block.tool.kind if block.kind == "call" else block.kind
+
+
+def _text(text: str) -> Json:
+    return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+
+
+def _summary(text: str) -> Json:
+    return {"type": "summary_text", "text": text}
+
+
+def _usage(tokens: Tokens) -> Json:
+    return {
+        "input_tokens": tokens.input,
+        "input_tokens_details": {
+            "cached_tokens": tokens.cache_read,
+            "cache_write_tokens": tokens.cache_write,
+        },
+        "output_tokens": tokens.output,
+        "output_tokens_details": {"reasoning_tokens": tokens.reasoning},
+        "total_tokens": tokens.input + tokens.output,
+    }

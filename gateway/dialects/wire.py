@@ -1,0 +1,237 @@
+"""What a provider's format must provide to be translated to: a draft, a reader and a meter."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import msgspec
+
+from gateway.catalog.abilities import EFFORTS, USUAL_EFFORTS, Effort
+from gateway.catalog.models import ModelFacts
+from gateway.config.vendors import Vendor
+from gateway.dialects.base import Meter, Request
+from gateway.dialects.neutral import history
+from gateway.dialects.neutral.conversation import (
+    Conversation,
+    Json,
+    Media,
+    Message,
+    Part,
+    Reasoning,
+    Text,
+)
+from gateway.dialects.neutral.events import Piece, Reason
+from gateway.dialects.neutral.seals import CLAUDE
+from gateway.dialects.sse import EventSplitter, Splitter
+from gateway.errors import Untranslatable
+
+BUDGETS: dict[Effort, int] = {
+    "none": 0,
+    "minimal": 1_024,
+    "low": 2_048,
+    "medium": 8_192,
+    "high": 16_384,
+    "xhigh": 24_576,
+    "max": 32_768,
+}
+"""The thinking budget that each effort stands for."""
+
+_OPENING = Message("user", [Text("Begin.")])
+
+
+@dataclass(frozen=True)
+class Destination:
+    wire: "Wire"
+    model: ModelFacts
+    vendor: Vendor
+    stream: bool = False
+    betas: tuple[str, ...] = ()
+
+    @property
+    def is_claude(self) -> bool:
+        return self.wire.only_claude or self.model.family.vendor == "anthropic"
+
+    @property
+    def issuer(self) -> str:
+        """The name on the seals that it makes, and can read."""
+        if self.is_claude and self.wire.has_claudes_seals:
+            return CLAUDE
+        return f"{self.wire.api}@{self.model.target.provider}"
+
+
+class Draft(ABC):
+    """A conversation in a provider's format. Making one raises Untranslatable, or reports."""
+
+    call_ids = re.compile(r"[A-Za-z0-9_-]{1,64}")
+    least_cap = 1
+    thinking_budget = 0
+    """One that the client chose, and that the cap must stay above."""
+
+    def __init__(self, conversation: Conversation, to: Destination) -> None:
+        self.changed = list(conversation.changed)
+        self._conversation = conversation
+        self._to = to
+        self._can = to.model.abilities
+        self._check()
+        self._body = self._compose()
+
+    def content(self, cap: int, overrides: Json) -> bytes:
+        return msgspec.json.encode(present(self._body | self._capped(cap) | overrides))
+
+    @abstractmethod
+    def _compose(self) -> Json:
+        """The fields that do not depend on the output cap."""
+
+    @abstractmethod
+    def _capped(self, cap: int) -> Json:
+        """Those that do."""
+
+    def report(self, setting: str) -> None:
+        if (name := self._spelt(setting)) not in self.changed:
+            self.changed.append(name)
+
+    def _spelt(self, setting: str) -> str:
+        return self._conversation.spellings.get(setting, setting)
+
+    def _refusal(self, setting: str, what: str, fix: str = "Remove it") -> Untranslatable:
+        return Untranslatable(self._spelt(setting), what, fix)
+
+    def _check(self) -> None:
+        conversation = self._conversation
+        for name in conversation.safeguards:
+            raise Untranslatable(name, "this setting")
+        if conversation.continues and not self._to.is_claude:
+            raise Untranslatable(conversation.messages[-1].path, "the start of its answer")
+        if conversation.format and conversation.format.schema and not self._can.schemas:
+            raise self._refusal("format", "a schema for its answer")
+        for part in () if self._can.images else conversation.parts():
+            if isinstance(part, Media) and part.kind == "image":
+                raise Untranslatable(part.path, "an image")
+
+    def _messages(self) -> list[Message]:
+        """The history, with ids that this provider takes and no reasoning that it cannot read."""
+        issuer, messages = self._to.issuer, []
+        for message in self._conversation.messages:
+            parts = []
+            for part in message.parts:
+                if isinstance(part, Reasoning) and part.seal.issuer != issuer:
+                    self.report("reasoning_history")
+                else:
+                    parts.append(part)
+            messages.append(replace(message, parts=parts))
+        return history.with_call_ids(messages, self.call_ids, self.report)
+
+    def _turns(self, keeps: Callable[[Part], bool] = bool) -> tuple[list[Part], list[Message]]:
+        """The system prompt, and then turns that alternate, starting with the user's."""
+        messages = [replace(m, parts=list(filter(keeps, m.parts))) for m in self._messages()]
+        system, messages = history.leading_instructions(messages)
+        if any(message.instructs for message in messages):
+            self.report("late_system")
+        for part in system:
+            if isinstance(part, Media):
+                raise Untranslatable(part.path, "media in its system prompt", "Move it")
+        turns = history.merged(history.as_user(m) if m.instructs else m for m in messages)
+        if not turns or turns[0].role != "user":
+            turns.insert(0, _OPENING)
+            self.report("messages")
+        return system, turns
+
+    def _sampling(self, names: Mapping[str, str]) -> Json:
+        """`names` has this provider's name for each setting that it takes."""
+        chosen = {}
+        for name, value in self._conversation.sampling.items():
+            if name in names and self._can.sampling:
+                chosen[names[name]] = value
+            else:
+                self.report(name)
+        return chosen
+
+    def _effort(self) -> Effort | None:
+        """The nearest level that the model knows to what was asked, if anything was."""
+        thinking, known = self._conversation.thinking, self._can.efforts
+        wanted = "none" if thinking.enabled is False else thinking.effort
+        if thinking.budget is not None:
+            self.report("thinking")
+            enough = (level for level in USUAL_EFFORTS if BUDGETS[level] >= thinking.budget)
+            wanted = wanted or next(enough, "high")
+        if not known:
+            self._report_thinking()
+            return None
+        if wanted is None:
+            return None
+        place = EFFORTS.index(wanted)
+        possible = [level for level in known if level != "none" or wanted == "none"]
+        nearest = min(possible, key=lambda level: abs(EFFORTS.index(level) - place))
+        if nearest != wanted:
+            self.report("thinking" if wanted == "none" else "effort")
+        return nearest
+
+    def _report_thinking(self) -> None:
+        """The model will not think, whatever was asked."""
+        thinking = self._conversation.thinking
+        if thinking.enabled:
+            self.report("thinking")
+        if thinking.effort:
+            self.report("effort")
+
+    def _report_unsent(self, *sent: str) -> None:
+        """Report each of the settings that few providers have, but for those that were `sent`."""
+        conversation = self._conversation
+        given = {
+            "user": conversation.user,
+            "one_call_at_a_time": conversation.one_call_at_a_time and conversation.tools,
+            "detail": any(isinstance(p, Media) and p.detail for p in conversation.parts()),
+            **dict.fromkeys(conversation.openai_settings, True),
+        }
+        for name, value in given.items():
+            if value and name not in sent:
+                self.report(name)
+
+    def _report_markers(self) -> None:
+        """None of them will arrive."""
+        for marker in filter(None, (*self._conversation.markers, self._conversation.marker)):
+            self.report(marker.field)
+
+
+class Reader(ABC):
+    """Reads one reply into the pieces of its answer. Usage is the meter's to read.
+
+    Raises msgspec.DecodeError for what it cannot read, which must not pass for an empty answer.
+    """
+
+    def __init__(self, to: Destination) -> None:
+        self.reason: Reason = "end"
+        self.stop_sequence: str | None = None
+        self.skipped: list[str] = []
+        """Parts of the reply that no other dialect has a place for."""
+        self._to = to
+
+    @abstractmethod
+    def whole(self, content: bytes) -> Iterator[Piece]: ...
+
+    @abstractmethod
+    def event(self, data: bytes) -> Iterator[Piece]: ...
+
+    def end(self) -> Iterable[Piece]:
+        """What it has held back."""
+        return ()
+
+
+@dataclass(frozen=True)
+class Wire:
+    api: str
+    draft: Callable[[Conversation, Destination], Draft]
+    reader: Callable[[Destination], Reader]
+    meter: Callable[[Request], Meter]
+    splitter: Callable[[], Splitter] = EventSplitter
+    only_claude: bool = False
+    """Whatever its name, a model behind this format is treated as Claude."""
+    has_claudes_seals: bool = False
+    """It carries Claude's signatures as Claude made them, not in a reseller's shape."""
+
+
+def present(fields: Mapping[str, Any]) -> Json:
+    """The fields that have a value."""
+    return {name: value for name, value in fields.items() if value is not None}

@@ -1,0 +1,73 @@
+"""What the database knows of stored responses: whose they are, where, and whether paid for."""
+
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+import msgspec
+import sqlalchemy as sa
+from msgspec.structs import replace
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from gateway.database.connection import upsert
+from gateway.database.tables import background_responses as queued
+from gateway.database.tables import ledger_rows
+from gateway.ledger.row import Row
+
+_WITH_ROWS = queued.outerjoin(ledger_rows, ledger_rows.c.id == queued.c.row_id)
+
+
+class Origin(NamedTuple):
+    provider: str
+    model: str
+    tokens: int | None = None
+    """Its input and output, which a call that continues it pays for again."""
+
+    @classmethod
+    def of(cls, row: "Row | sa.Row[*tuple[object, ...]]") -> "Origin":
+        known = row.kind == "usage" and not row.estimated
+        return cls(row.provider, row.model, row.input_tokens + row.output_tokens if known else None)
+
+
+async def find_origin(connection: AsyncConnection, response_id: str, team: str) -> Origin | None:
+    row = ledger_rows.c
+    query = sa.select(ledger_rows).where(row.response_id == response_id, row.team == team)
+    if found := (await connection.execute(query.limit(1))).first():
+        return Origin.of(found)
+    query = sa.select(queued.c.provider, queued.c.model)
+    query = query.where(queued.c.response_id == response_id, queued.c.team == team)
+    found = (await connection.execute(query.limit(1))).first()
+    return Origin(found.provider, found.model) if found else None
+
+
+async def add_background(connection: AsyncConnection, row: Row) -> None:
+    known = {name: getattr(row, name) for name in ("response_id", "team", "provider", "model")}
+    insert = upsert(connection, queued).values(row_id=row.id, due_at=datetime.now(UTC), **known)
+    await connection.execute(insert.on_conflict_do_nothing())
+
+
+async def awaits_its_cost(connection: AsyncConnection, response_id: str, team: str) -> bool:
+    query = sa.select(queued.c.row_id).select_from(_WITH_ROWS)
+    query = query.where(queued.c.response_id == response_id, queued.c.team == team)
+    unsettled = sa.func.coalesce(ledger_rows.c.status, "interrupted") == "interrupted"
+    return await connection.scalar(query.where(unsettled).limit(1)) is not None
+
+
+async def due_background(connection: AsyncConnection, now: datetime, most: int) -> list[Row]:
+    """The stored rows of background responses that are still listed, longest waiting first."""
+    query = sa.select(ledger_rows, queued.c.response_id.label("queued_as")).select_from(_WITH_ROWS)
+    query = query.where(ledger_rows.c.id.is_not(None), queued.c.due_at <= now)
+    found = await connection.execute(query.order_by(queued.c.due_at).limit(most))
+    # A gateway that was killed had journalled its row before the response had an id.
+    return [
+        replace(msgspec.convert(row, Row, from_attributes=True), response_id=row.queued_as)
+        for row in found
+    ]
+
+
+async def postpone_background(connection: AsyncConnection, row_id: str, until: datetime) -> None:
+    await connection.execute(queued.update().where(queued.c.row_id == row_id).values(due_at=until))
+
+
+async def claim_background(connection: AsyncConnection, row_id: str) -> bool:
+    """Take it off the list. Of several gateways that try, one gets True."""
+    return (await connection.execute(queued.delete().where(queued.c.row_id == row_id))).rowcount > 0

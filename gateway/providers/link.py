@@ -1,0 +1,137 @@
+"""The HTTP connection to one hosted provider."""
+
+import logging
+import urllib.request
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import aiohttp
+from yarl import URL
+
+from gateway.config.endpoints import HostedEndpoint
+from gateway.config.schema import Timeouts
+from gateway.dialects.base import Dialect
+from gateway.errors import ProviderError
+from gateway.providers.base import Reply
+from gateway.providers.credentials import cloud_credentials
+from gateway.providers.rejections import rejection
+from gateway.providers.sites import site_of
+
+log = logging.getLogger(__name__)
+
+_STREAMS = ("text/event-stream", "application/vnd.amazon.eventstream")
+_REQUEST_IDS = ("request-id", "x-request-id", "x-amzn-requestid")
+_PASSED_DOWN = (
+    *("retry-after", "x-should-retry", *_REQUEST_IDS, "anthropic-ratelimit-unified-"),
+    *("x-codex-turn-state", "openai-model", "x-reasoning-included"),
+)
+
+
+@dataclass(frozen=True)
+class Errand:
+    path: str
+    """Percent-encoded, with any query."""
+    method: str = "POST"
+    api: str | None = None
+    headers: Mapping[str, str] = field(default_factory=dict)
+    translated_for: Dialect | None = None
+    """The client's dialect, if it could not read the provider's errors."""
+
+
+class Link:
+    def __init__(self, endpoint: HostedEndpoint, timeouts: Timeouts) -> None:
+        self.endpoint = endpoint
+        self.site = site_of(endpoint)
+        self._base = str(URL(endpoint.base_url)).rstrip("/")
+        self._cloud = cloud_credentials(endpoint, timeouts.connect)
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            cookie_jar=aiohttp.DummyCookieJar(),  # One team's cookie must not serve another.
+            timeout=aiohttp.ClientTimeout(connect=timeouts.connect, sock_read=timeouts.idle),
+            proxy=_proxy_for(URL(endpoint.base_url)),
+        )
+
+    async def close(self) -> None:
+        await self._session.close()
+        if self._cloud:
+            self._cloud.close()
+
+    async def call(self, errand: Errand, content: bytes | None = None) -> Reply:
+        """The address comes from the config alone, and a redirect is never followed."""
+        url, endpoint = self._base + errand.path, self.endpoint
+        headers = {"content-type": "application/json"} | self.site.headers(errand.headers)
+        if endpoint.api_key:
+            headers |= self.site.key_headers(errand.api, endpoint.api_key)
+        elif self._cloud:
+            headers |= await self._cloud.headers(errand.method, url, content)
+        headers |= {name.lower(): value for name, value in endpoint.headers.items()}
+        try:
+            response = await self._session.request(
+                errand.method,
+                URL(url, encoded=True),
+                data=content,
+                headers=headers,
+                allow_redirects=False,
+            )
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise _failure(endpoint.name, error) from None
+        reply = _HttpReply(endpoint.name, response)
+        if 200 <= response.status < 300:
+            return reply
+        try:
+            body = await reply.read_all()
+        except ProviderError:
+            body = b""
+        raise rejection(endpoint, response.status, body, reply.headers, errand.translated_for)
+
+    async def fetch(self, errand: Errand, content: bytes | None = None) -> bytes:
+        return await (await self.call(errand, content)).read_all()
+
+
+class _HttpReply(Reply):
+    def __init__(self, provider: str, response: aiohttp.ClientResponse) -> None:
+        self._provider = provider
+        self._response = response
+        self.streamed = response.content_type in _STREAMS
+        self.headers = select(response.headers, _PASSED_DOWN)
+        self.request_id = next(filter(None, map(self.headers.get, _REQUEST_IDS)), None)
+
+    async def read(self) -> bytes:
+        try:
+            return await self._response.content.readany()
+        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, TimeoutError) as error:
+            raise _failure(self._provider, error) from None
+
+    def close(self) -> None:
+        self._response.release()  # This closes the connection unless the body came whole.
+
+
+def select(headers: Mapping[str, str], prefixes: tuple[str, ...]) -> dict[str, str]:
+    chosen: dict[str, str] = {}
+    for name, value in headers.items():
+        if (name := name.lower()).startswith(prefixes) and value.isascii() and value.isprintable():
+            chosen[name] = f"{chosen[name]},{value}" if name in chosen else value
+    return chosen
+
+
+def _proxy_for(url: URL) -> str | None:
+    """From HTTPS_PROXY and NO_PROXY, once. aiohttp would look them up again for every call."""
+    proxy = urllib.request.getproxies().get(url.scheme)
+    if not proxy or urllib.request.proxy_bypass(url.host or ""):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
+
+
+def _failure(provider: str, error: Exception) -> ProviderError:
+    """The address stays out of the message, which a client sees."""
+    unsent = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
+    if isinstance(error, (*unsent, aiohttp.ClientHttpProxyError, aiohttp.InvalidURL)):
+        cause = getattr(error, "os_error", None) or type(error).__name__
+        log.warning("Cannot reach provider %s: %s", provider, cause)
+        return ProviderError(502, "provider_unreachable", f"Cannot reach provider {provider}.")
+    log.warning("Provider %s failed during a call: %s", provider, type(error).__name__)
+    if isinstance(error, TimeoutError):
+        message = f"Provider {provider} was silent for too long."
+        return ProviderError(504, "provider_timeout", message, may_bill=True)
+    message = f"The connection to provider {provider} broke."
+    return ProviderError(502, "provider_disconnected", message, may_bill=True)

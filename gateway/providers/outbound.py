@@ -1,0 +1,165 @@
+"""A request on its way to a hosted provider: passed on in its own dialect, or translated."""
+
+import time
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from functools import partial
+
+from gateway.catalog.models import ModelFacts
+from gateway.catalog.usage import Terms
+from gateway.dialects.base import ConversationDialect, Request
+from gateway.dialects.gemini.embeddings import EmbeddingsDraft, EmbeddingsPassage
+from gateway.dialects.neutral.writer import Heading
+from gateway.dialects.passage import Passage, Translation, Verbatim
+from gateway.dialects.wire import Destination
+from gateway.dialects.wires import WIRES
+from gateway.providers.base import Envelope, Outbound, Reply
+from gateway.providers.link import Errand, Link, select
+from gateway.providers.rejections import failure_inside, redact
+
+_CHOOSES_THE_ACCOUNT = "anthropic-workspace-id"
+_BETA = "anthropic-beta"
+_BETA_FIELDS = {"context-management-": "context_management"}  # Refused without their beta.
+
+
+class _Hosted(Outbound):
+    def __init__(
+        self, link: Link, api: str, request: Request, model: ModelFacts, envelope: Envelope
+    ) -> None:
+        self.request = request
+        self._link = link
+        self._model = model
+        self._envelope = envelope
+        self._content = b""
+        self._withheld: list[str] = []
+        translated = api != request.dialect.api
+        self._headers = self._callers_headers(translated)
+        self._fields = link.site.fields(api, self._headers)
+        path = link.site.path(api, model.target.model, request.stream)
+        if link.endpoint.vendor.kind == "anthropic" and envelope.query.get("beta") == "true":
+            path += "?beta=true"
+        self._errand = Errand(
+            path, "POST", api, self._headers, request.dialect if translated else None
+        )
+
+    async def send(self) -> Reply:
+        return await self._link.call(self._errand, self._content)
+
+    def _callers_headers(self, translated: bool) -> dict[str, str]:
+        passed_up = self.request.dialect.passed_up
+        if translated:
+            passed_up = (_BETA,) if _BETA.startswith(passed_up) else ()
+        headers = select(self._envelope.headers, ("user-agent", *passed_up))
+        if headers.pop(_CHOOSES_THE_ACCOUNT, None) is not None:
+            self._withheld.append(_CHOOSES_THE_ACCOUNT)
+        if asked := [beta for each in headers.pop(_BETA, "").split(",") if (beta := each.strip())]:
+            if translated and not self._reaches_claude:
+                self._withheld.append(_BETA)
+            elif kept := [beta for beta in asked if self._allows(beta)]:
+                headers[_BETA] = ",".join(kept)
+        return headers
+
+    @property
+    def _reaches_claude(self) -> bool:
+        """At a host that knows Anthropic's betas."""
+        return self._model.family.vendor == "anthropic" and bool(self._link.endpoint.vendor.betas)
+
+    def _allows(self, beta: str) -> bool:
+        allowed = any(fnmatchcase(beta, pattern) for pattern in self._link.endpoint.vendor.betas)
+        if not allowed:
+            self._withheld.append(f"{_BETA}:{beta[:64]}")
+        return allowed
+
+
+class PassedOn(_Hosted):
+    def set_cap(self, cap: int | None) -> list[str]:
+        request, vendor = self.request, self._link.endpoint.vendor
+        outgoing = request.dialect.pass_through(request, self._model.target.model, cap, vendor)
+        orphans = [
+            name
+            for beta, name in _BETA_FIELDS.items()
+            if name in request.body and any(f":{beta}" in each for each in self._withheld)
+        ]
+        self._content = request.body.rewrite(
+            outgoing.fields | self._fields | dict.fromkeys(orphans)
+        )
+        return [*outgoing.changed, *orphans, *self._withheld]
+
+    def passage(self, likely_input: int) -> Passage:
+        meter = self.request.dialect.meter(self.request)
+        return Verbatim(meter, partial(redact, endpoint=self._link.endpoint))
+
+    async def count_tokens(self) -> bytes | None:
+        request, vendor = self.request, self._link.endpoint.vendor
+        if (path := self._link.site.counting_path(request.dialect.api)) is None:
+            return None
+        model = self._model.target.model
+        outgoing = request.dialect.pass_through(request, model, request.cap, vendor)
+        content = request.body.rewrite(outgoing.fields | self._fields | {"model": model})
+        query = "?beta=true" if self._errand.path.endswith("?beta=true") else ""
+        return await self._link.fetch(replace(self._errand, path=path + query), content)
+
+
+class Translated(_Hosted):
+    def __init__(
+        self, link: Link, api: str, request: Request, model: ModelFacts, envelope: Envelope
+    ) -> None:
+        super().__init__(link, api, request, model, envelope)
+        assert isinstance(request.dialect, ConversationDialect)
+        self._dialect, wire = request.dialect, WIRES[api]
+        self._conversation = conversation = self._dialect.conversation(request)
+        betas = tuple(filter(None, self._headers.get(_BETA, "").split(",")))
+        self._to = Destination(wire, model, link.endpoint.vendor, request.stream, betas)
+        self._draft = draft = wire.draft(conversation, self._to)
+        markers = list(filter(None, (*conversation.markers, conversation.marker)))
+        survey = replace(
+            request.survey,
+            preambles=bool(conversation.tools or conversation.format),
+            provider_tools=0,
+            web_search=False,
+            writes_cache=bool(markers) or not self._to.is_claude,
+            writes_cache_1h=self._to.is_claude and any(marker.long for marker in markers),
+            writes_cache_12h=False,
+            terms=Terms(conversation.openai_settings.get("service_tier")),
+        )
+        self.request = replace(
+            request,
+            survey=survey,
+            least_cap=draft.least_cap,
+            thinking_budget=draft.thinking_budget,
+            may_outgrow_window=any(beta.startswith("context-1m") for beta in betas),
+        )
+
+    def set_cap(self, cap: int | None) -> list[str]:
+        assert cap is not None
+        self._content = self._draft.content(cap, self._fields)
+        return [*self._draft.changed, *self._withheld]
+
+    def passage(self, likely_input: int) -> Passage:
+        wire, conversation = self._to.wire, self._conversation
+        request_id, model = self._envelope.request_id, self._model.target.model
+        heading = Heading(request_id, model, int(time.time()), conversation)
+        return Translation(
+            wire.meter(self.request),
+            wire.splitter(),
+            wire.reader(self._to),
+            self._dialect.writer(self.request, heading),
+            shows_reasoning=conversation.shows_reasoning,
+            likely_input=likely_input,
+            explain=partial(failure_inside, self._link.endpoint, self._dialect),
+        )
+
+
+class TranslatedEmbeddings(_Hosted):
+    def __init__(
+        self, link: Link, api: str, request: Request, model: ModelFacts, envelope: Envelope
+    ) -> None:
+        super().__init__(link, api, request, model, envelope)
+        self._draft = EmbeddingsDraft(request.body, model.target.model.removeprefix("models/"))
+        self._content = self._draft.content
+
+    def set_cap(self, cap: int | None) -> list[str]:
+        return self._draft.changed
+
+    def passage(self, likely_input: int) -> Passage:
+        return EmbeddingsPassage(self._draft, likely_input)

@@ -1,0 +1,106 @@
+"""Follows background responses to their end, so that each is charged, fetched or not."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+from gateway.database.connection import Database, DatabaseUnavailable
+from gateway.dialects.base import Meter
+from gateway.errors import ProviderError
+from gateway.ledger.responses import add_background
+from gateway.ledger.row import Row
+from gateway.providers.base import Provider
+from gateway.providers.hosted import HostedProvider
+
+log = logging.getLogger(__name__)
+
+MAX_FOLLOWED = 1_000
+FOLLOWED_FOR_S = 24 * 3600
+_LISTING_S = 2
+_ASKING_S = 10
+
+
+class _Followed(NamedTuple):
+    task: asyncio.Task[None]
+    meter: Meter
+
+
+class Background:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._followed: dict[tuple[str, str | None], _Followed] = {}
+        self._unlisted: set[str] = set()
+
+    async def announce(self, row: Row) -> None:
+        """Let other gateways know of it: to serve it, and to finish the count if this one dies."""
+        self._unlisted.add(row.id)
+        with suppress(DatabaseUnavailable, TimeoutError):  # Its follower tries again.
+            async with asyncio.timeout(_LISTING_S), self._database.write() as connection:
+                await add_background(connection, row)
+            self._unlisted.discard(row.id)
+
+    def follow(self, provider: Provider, row: Row, meter: Meter, done: Callable[[], None]) -> None:
+        """`done` is called once. If the meter is then still pending, the gateway has given up."""
+        assert isinstance(provider, HostedProvider)
+        key = row.team, row.response_id
+
+        def finished(_: object) -> None:
+            self._unlisted.discard(row.id)
+            done()
+
+        if len(self._followed) >= MAX_FOLLOWED or key in self._followed:
+            finished(None)
+            return
+        task = asyncio.create_task(self._follow(provider, row, meter))
+        self._followed[key] = _Followed(task, meter)
+        task.add_done_callback(lambda _: self._followed.pop(key))
+        task.add_done_callback(finished)
+
+    def follows(self, team: str, response_id: str) -> bool:
+        return (team, response_id) in self._followed
+
+    async def saw(self, team: str, response_id: str, content: bytes) -> None:
+        """A client has fetched it. If it is finished, it is charged before the client is told."""
+        if (followed := self._followed.get((team, response_id))) and followed.meter.pending:
+            followed.meter.read_reply(content)
+            if not followed.meter.pending:
+                followed.task.cancel()
+                await asyncio.wait([followed.task])
+
+    async def close(self) -> None:
+        tasks = [followed.task for followed in self._followed.values()]
+        for task in tasks:
+            task.cancel()
+        if tasks:
+            await asyncio.wait(tasks)
+
+    async def _follow(self, provider: HostedProvider, row: Row, meter: Meter) -> None:
+        began = time.monotonic()
+        while meter.pending and (age_s := time.monotonic() - began) < FOLLOWED_FOR_S:
+            await asyncio.sleep(pause_at(age_s))
+            if row.id in self._unlisted:
+                await self.announce(row)
+            if not await look_up(provider, row, meter):
+                return
+
+
+def pause_at(age_s: float) -> float:
+    return min(max(age_s / 10, 0.5), 30)
+
+
+async def look_up(provider: HostedProvider, row: Row, meter: Meter) -> bool:
+    """Show the meter how a response stands, if the provider answers. False if it is gone."""
+    try:
+        async with asyncio.timeout(_ASKING_S):
+            reply = await provider.ask_about(row.response_id or "")
+            meter.read_reply(await reply.read_all())
+    except (ProviderError, TimeoutError) as error:
+        if isinstance(error, ProviderError) and error.status == 404:
+            log.warning(
+                "Provider %s lost the response of %s. Its estimate stands.", row.provider, row.id
+            )
+            return False
+    return True

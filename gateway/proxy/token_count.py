@@ -1,0 +1,32 @@
+"""Counts a request's input. That is free, so it takes no hold and leaves no row."""
+
+import msgspec
+from aiohttp import web
+
+from gateway.dialects.base import Dialect
+from gateway.dialects.openai_responses.dialect import RESPONSES
+from gateway.proxy.call import read_call
+from gateway.proxy.client import Client
+from gateway.proxy.pipeline import choose_targets
+from gateway.proxy.services import Services
+from gateway.proxy.sizing import Sizing
+
+
+async def count_tokens(
+    dialect: Dialect, services: Services, http: web.Request, client: Client
+) -> None:
+    """The provider's own count where it gives one in this dialect, and else the gateway's."""
+    key = await services.directory.authenticate(http.headers)
+    call = await read_call(http, client.request_id, key, dialect, services.config)
+    target = (await choose_targets(services, call)).deployments[0]
+    model = services.catalog.facts(target)
+    outbound = await services.providers[target.provider].prepare(call.request, model, call.envelope)
+    if (content := await outbound.count_tokens()) is None:
+        sizing = Sizing(services, call, model, outbound)
+        if not sizing.counted:
+            await sizing.count()
+            client.headers["x-tallygate-estimated"] = "true"
+        kind = {"object": "response.input_tokens"} if dialect is RESPONSES else {}
+        tokens = sizing.size.likely + (call.request.survey.stored_tokens or 0)
+        content = msgspec.json.encode({**kind, "input_tokens": tokens})
+    client.reply(content)

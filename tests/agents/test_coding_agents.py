@@ -1,0 +1,113 @@
+"""The real Claude Code and Codex CLI finish a task through a gateway, set up as the manual says."""
+
+import asyncio
+import json
+import os
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.strict.model import THOUGHT, Call, Thought
+from tests.support.strict.vendors import MODELS
+
+AGENTS = Path(sys.prefix, "agents/node_modules")
+DOCS = Path(__file__).parents[2] / "docs"
+WORD = "marmalade"
+QUIET_CLAUDE = (
+    "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC",
+    "DISABLE_TELEMETRY",
+    "DISABLE_AUTOUPDATER",
+)
+QUIET_CODEX = (
+    *("check_for_update_on_startup=false", "analytics.enabled=false", "feedback.enabled=false"),
+    *("features.plugins=false", "features.apps=false"),
+)
+OTHERS = [MODELS[name] for name in ("compatible", "gemini", "vertex-claude", "bedrock")]
+
+
+def reads_the_file(heard):
+    thought = [Thought(THOUGHT)] if heard.thinks else []
+    if heard.results:
+        return [
+            *thought,
+            f"The word is {WORD}." if WORD in heard.results[-1] else heard.results[-1],
+        ]
+    calls = [
+        Call("Read", {"file_path": os.path.abspath("word.txt")}),
+        Call("exec_command", {"cmd": "cat word.txt"}),
+    ]
+    return [*thought, *([call for call in calls if call.name in heard.tools] or ["No tool."])]
+
+
+@pytest.fixture
+async def run(gateway, vendors, tmp_path):
+    await gateway.spawn()
+    vendors.model = reads_the_file
+    Path("word.txt").write_text(WORD)
+
+    async def run(page, settings_file, *command, **variables):
+        settings = re.search(r"```\w+\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)[1]
+        (file := tmp_path / "home" / settings_file).parent.mkdir(parents=True)
+        file.write_text(
+            settings.replace("http://127.0.0.1:4000", gateway.url).replace(
+                "tg-your-key", gateway.key
+            )
+        )
+        environment = {name: os.environ[name] for name in ("PATH", "HTTPS_PROXY")} | variables
+        environment |= {
+            "HOME": str(tmp_path / "home"),
+            "USER": "your-name",
+            "NO_PROXY": "127.0.0.1",
+        }
+        pipe = asyncio.subprocess.PIPE
+        agent = await asyncio.create_subprocess_exec(
+            *command, env=environment, stdin=pipe, stdout=pipe, stderr=pipe
+        )
+        try:
+            output, errors = await asyncio.wait_for(agent.communicate(b""), 60)
+        finally:
+            if agent.returncode is None:
+                agent.kill()
+        assert agent.returncode == 0, (output + errors).decode()[-2000:]
+        return output.decode()
+
+    return run
+
+
+async def check_ledger(gateway, session):
+    rows = await gateway.rows(2)
+    assert {(row["run"], row["user"], row["status"]) for row in rows} == {
+        (session, "your-name", "ok")
+    }
+    assert not any(row["estimated"] for row in rows)
+
+
+@pytest.mark.parametrize("model", ["claude-sonnet-4-6", "openai/gpt-5.5", *OTHERS])
+async def test_claude_code_reads_a_file(gateway, vendors, run, model):
+    vendors.typed = "claude" not in model
+    output = await run(
+        *("claude-code.md", ".claude/settings.json"),
+        *("node", AGENTS / "@anthropic-ai/claude-code/cli-wrapper.cjs", "-p", "Read word.txt"),
+        *("--model", model, "--output-format", "json"),
+        **dict.fromkeys(QUIET_CLAUDE, "1"),
+    )
+    result = json.loads(output)
+    assert result["result"] == f"The word is {WORD}."
+    await check_ledger(gateway, result["session_id"])
+
+
+@pytest.mark.parametrize("model", ["gpt-5.5", "claude-sonnet-4-6", *OTHERS])
+async def test_codex_reads_a_file(gateway, vendors, run, model):
+    vendors.typed = "gpt" not in model
+    output = await run(
+        *("codex.md", ".codex/config.toml"),
+        *(AGENTS / ".bin/codex", "exec", "--json", "--skip-git-repo-check", "--model", model),
+        *(argument for setting in QUIET_CODEX for argument in ("-c", setting)),
+        "Read word.txt",
+        TALLYGATE_KEY=gateway.key,
+    )
+    events = [json.loads(line) for line in output.splitlines()]
+    assert events[-2]["item"]["text"] == f"The word is {WORD}."
+    await check_ledger(gateway, events[0]["thread_id"])

@@ -1,0 +1,170 @@
+"""A conversation as each official SDK's users hold it. The SDKs check every reply's types."""
+
+import json
+from dataclasses import dataclass, field
+
+from openai.lib.streaming.chat import ChatCompletionStreamState
+
+SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+_CHECKED = {"max_retries": 0, "_strict_response_validation": True}
+
+
+@dataclass
+class Said:
+    text: str
+    calls: list
+    """Pairs of a name and its arguments."""
+    reasoning: str
+    stop: str
+    """`end`, `tools`, `length` or `refusal`."""
+    usage: dict
+    call_ids: list = field(compare=False)
+
+
+def _usage(*counts):
+    names = ("input", "cache_read", "cache_write", "output", "reasoning")
+    return {f"{name}_tokens": count or 0 for name, count in zip(names, counts, strict=True)}
+
+
+class _Talk:
+    def __init__(self, gateway, model, tools=False, thinking=False, checked=True, **options):
+        self.sdk = getattr(gateway, self.vendor)(**_CHECKED if checked else {"max_retries": 0})
+        self.options = {"model": model} | (self.TOOLS if tools else {}) | options
+        self.options |= self.THINKING if thinking else {}
+        self.history = []
+
+    async def ask(self, text, stream=False):
+        self.history.append({"role": "user", "content": text})
+        return await self.go_on(stream)
+
+
+class ChatTalk(_Talk):
+    vendor = "openai"
+    TOOLS = {"tools": [{"type": "function", "function": {"name": "weather", "parameters": SCHEMA}}]}
+    THINKING = {"reasoning_effort": "low"}
+    STOPS = {"tool_calls": "tools", "length": "length", "content_filter": "refusal"}
+
+    async def go_on(self, stream=False):
+        asked = self.options | {"messages": self.history}
+        if stream:
+            state = ChatCompletionStreamState()
+            usage = {"include_usage": True}
+            create = self.sdk.chat.completions.create
+            async for chunk in await create(**asked, stream=True, stream_options=usage):
+                state.handle_chunk(chunk)
+            reply = state.current_completion_snapshot
+        else:
+            reply = await self.sdk.chat.completions.create(**asked)
+        message, usage = reply.choices[0].message, reply.usage.to_dict() if reply.usage else {}
+        kept = message.model_dump(exclude_none=True, warnings=False)
+        for call in kept.get("tool_calls", []):
+            call.pop("index", None)
+        self.history.append(kept)
+        read = usage.get("prompt_tokens_details") or {}
+        return Said(
+            message.content or "",
+            [(c.function.name, json.loads(c.function.arguments)) for c in message.tool_calls or []],
+            kept.get("reasoning_content", ""),
+            self.STOPS.get(reply.choices[0].finish_reason, "end"),
+            _usage(
+                usage.get("prompt_tokens"),
+                read.get("cached_tokens"),
+                read.get("cache_write_tokens"),
+                usage.get("completion_tokens"),
+                (usage.get("completion_tokens_details") or {}).get("reasoning_tokens"),
+            ),
+            [call.id for call in message.tool_calls or []],
+        )
+
+    def results(self, by_id):
+        self.history += [
+            {"role": "tool", "tool_call_id": i, "content": t} for i, t in by_id.items()
+        ]
+
+
+class ResponsesTalk(_Talk):
+    vendor = "openai"
+    TOOLS = {
+        "tools": [{"type": "function", "name": "weather", "parameters": SCHEMA, "strict": False}]
+    }
+    THINKING = {"reasoning": {"effort": "low", "summary": "auto"}}
+
+    async def go_on(self, stream=False):
+        asked = self.options | {"input": self.history, "store": False}
+        if stream:
+            async with self.sdk.responses.stream(**asked) as events:
+                seen = [event async for event in events]
+            reply = seen[-1].response
+            deltas = [e.delta for e in seen if e.type == "response.output_text.delta"]
+            assert "".join(deltas) == reply.output_text
+        else:
+            reply = await self.sdk.responses.create(**asked)
+        added_by_the_sdk = {"parsed_arguments": True, "content": {"__all__": {"parsed"}}}
+        self.history += [
+            item.model_dump(exclude_none=True, exclude=added_by_the_sdk, warnings=False)
+            for item in reply.output
+        ]
+        calls = [item for item in reply.output if item.type == "function_call"]
+        thoughts = [part for i in reply.output if i.type == "reasoning" for part in i.summary]
+        why = reply.incomplete_details and reply.incomplete_details.reason
+        stops = {"max_output_tokens": "length", "content_filter": "refusal"}
+        usage, read = reply.usage, reply.usage.input_tokens_details
+        return Said(
+            reply.output_text,
+            [(call.name, json.loads(call.arguments)) for call in calls],
+            "".join(part.text for part in thoughts),
+            stops.get(why, "tools" if calls else "end"),
+            _usage(
+                usage.input_tokens,
+                read.cached_tokens,
+                read.cache_write_tokens,
+                usage.output_tokens,
+                usage.output_tokens_details.reasoning_tokens,
+            ),
+            [call.call_id for call in calls],
+        )
+
+    def results(self, by_id):
+        kind = {"type": "function_call_output"}
+        self.history += [kind | {"call_id": i, "output": text} for i, text in by_id.items()]
+
+
+class MessagesTalk(_Talk):
+    vendor = "anthropic"
+    TOOLS = {"tools": [{"name": "weather", "input_schema": SCHEMA}]}
+    THINKING = {"thinking": {"type": "enabled", "budget_tokens": 2048}}
+    STOPS = {"tool_use": "tools", "max_tokens": "length", "refusal": "refusal"}
+
+    async def go_on(self, stream=False):
+        asked = {"max_tokens": 4096, "messages": self.history} | self.options
+        if stream:
+            async with self.sdk.messages.stream(**asked) as events:
+                reply = await events.get_final_message()
+        else:
+            reply = await self.sdk.messages.create(**asked)
+        blocks = [block.model_dump(exclude_none=True, warnings=False) for block in reply.content]
+        self.history.append({"role": "assistant", "content": blocks})
+        calls = [block for block in blocks if block["type"] == "tool_use"]
+        usage = reply.usage
+        read, written = usage.cache_read_input_tokens or 0, usage.cache_creation_input_tokens or 0
+        return Said(
+            "".join(block.get("text", "") for block in blocks),
+            [(call["name"], call["input"]) for call in calls],
+            "".join(block.get("thinking", "") for block in blocks),
+            self.STOPS.get(reply.stop_reason, "end"),
+            _usage(
+                usage.input_tokens + read + written,
+                read,
+                written,
+                usage.output_tokens,
+                usage.output_tokens_details and usage.output_tokens_details.thinking_tokens,
+            ),
+            [call["id"] for call in calls],
+        )
+
+    def results(self, by_id):
+        blocks = [{"type": "tool_result", "tool_use_id": i, "content": t} for i, t in by_id.items()]
+        self.history.append({"role": "user", "content": blocks})
+
+
+TALKS = {"chat": ChatTalk, "responses": ResponsesTalk, "messages": MessagesTalk}
