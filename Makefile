@@ -9,8 +9,9 @@ PYTHON ?= $(shell for p in python3 python3.14 python3.13 python3.12 python3.11; 
 run: $(VENV)/runtime.installed
 	@exec $(BIN)/tallygate serve $(ARGS)
 
+# The workers share the cores, so NumPy gets one thread in each.
 test: $(VENV)/dev.installed
-	$(BIN)/pytest --numprocesses 3 $(ARGS)
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 $(ARGS)
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .

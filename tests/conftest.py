@@ -51,6 +51,7 @@ def isolated(monkeypatch, tmp_path):
             monkeypatch.delenv(name)
     for vendor in VENDORS.values():
         monkeypatch.delenv(vendor.key_variable or "", raising=False)
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # Each process would compile anew.
     monkeypatch.setenv("HTTPS_PROXY", "http://127.0.0.1:9")
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.setenv("NO_GCE_CHECK", "true")

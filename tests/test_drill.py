@@ -71,9 +71,10 @@ class Drill:
         """Calls that met a budget. Those that met an outage come on top."""
         return sum(self.statuses[status] for status in (200, 402, 429, 500))
 
-    async def call(self):
+    async def call(self, victim=None):
+        """A victim is killed while it streams this call."""
         number, choose = len(self.made), self.random.choice
-        [fate] = self.random.choices(list(FATES), FATES.values())
+        [fate] = ["hangs up"] if victim else self.random.choices(list(FATES), FATES.values())
         team, path = choose(TEAMS), choose([CHAT, MESSAGES])
         user, run = f"user-{self.answered // CALLS_PER_USER}", f"run-{self.answered // 30}"
         self.made.append({"team": team, "user": user, "run": run, "fate": fate})
@@ -88,8 +89,10 @@ class Drill:
         headers = {f"x-tallygate-{name}": value for name, value in labels.items()}
         headers["authorization"] = f"Bearer {self.keys[team]}"
         try:
-            async with choose(self.replicas).open(path, body, headers) as response:
+            async with (victim or choose(self.replicas)).open(path, body, headers) as response:
                 await (response.content.readany() if fate == "hangs up" else response.read())
+                if victim and response.status == 200:
+                    await victim.stop(signal.SIGKILL)
             status = response.status
         except aiohttp.ClientError:
             status = "no connection"
@@ -119,7 +122,8 @@ class Drill:
 
     async def kill(self):
         victim = self.faults_random.choice(self.replicas)
-        await victim.stop(signal.SIGKILL)
+        while victim.process.returncode is None:
+            await self.call(victim)
         await victim.spawn()
 
     async def kill_both(self):

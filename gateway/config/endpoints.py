@@ -129,6 +129,8 @@ def _configured(vendor: Vendor, entry: ProviderEntry) -> Vendor:
         vendor = replace(vendor, cap_fields=(entry.max_tokens_field,))
     if entry.stream_usage is not None:
         vendor = replace(vendor, ask_stream_usage=entry.stream_usage)
+    if entry.api_version:  # A dated API refuses the fields that came after it.
+        vendor = replace(vendor, whole_chat=False)
     if entry.betas is not None:
         vendor = replace(vendor, betas=tuple(entry.betas))
     return replace(vendor, apis=tuple(entry.apis)) if entry.apis else vendor

@@ -37,6 +37,8 @@ class Vendor:
     """It refuses a tool call in the history that has no `reasoning_content`."""
     short_call_ids: bool = False
     """It takes no tool call id but nine letters and digits."""
+    answers_tools_first: bool = False
+    """It takes no user message straight after a tool's."""
     betas: tuple[str, ...] = ()
     """Patterns of the `anthropic-beta` values that it is sent."""
 
@@ -85,6 +87,7 @@ VENDORS = {
         price_list="mistral",
         ask_stream_usage=False,
         short_call_ids=True,
+        answers_tools_first=True,
     ),
     "deepseek": Vendor(
         base_url="https://api.deepseek.com",

@@ -1,6 +1,8 @@
 """Reads what Chat and Responses requests have in common into the neutral form."""
 
 import re
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Literal
 
 from gateway.catalog.abilities import Effort
@@ -9,6 +11,7 @@ from gateway.dialects.neutral.conversation import (
     Format,
     Marker,
     Media,
+    Text,
     Thinking,
     Tool,
     ToolCall,
@@ -125,9 +128,18 @@ def read_tool_choice(root: Node, conversation: Conversation) -> None:
         conversation.tool_choice = ToolChoice("required", named(kind, choice))
         return
     allowed = {named(*inner(tool)) for tool in choice.children("tools")}
-    conversation.tools = [tool for tool in conversation.tools if tool.name in allowed]
+    conversation.tools = {name: t for name, t in conversation.tools.items() if name in allowed}
     conversation.tool_choice = ToolChoice(choice.need("mode", Literal["auto", "required"]))
     root.report("tools")
+
+
+def read_content(
+    node: Node, name: str, read_part: Callable[[Node], Text | Media]
+) -> list[Text | Media]:
+    content = node.text_or_children(name)
+    if isinstance(content, str):
+        return [Text(content)]
+    return [replace(read_part(part), marker=read_marker(part)) for part in content]
 
 
 def read_image(node: Node, name: str, path: str) -> Media:

@@ -146,7 +146,7 @@ class Translation(Passage):
         try:
             pieces = list(read(data))
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-            self.failure = bad_reply("an answer that cannot be read")
+            self.failure = bad_reply("an answer that is broken or cannot be read")
             return b""
         opening = [] if self.begun else [events.Started()]
         self.begun = True

@@ -70,7 +70,7 @@ class Draft(ABC):
     """One that the client chose, and that the cap must stay above."""
 
     def __init__(self, conversation: Conversation, to: Destination) -> None:
-        self.changed = list(conversation.changed)
+        self.changed = dict.fromkeys(conversation.changed)
         self._conversation = conversation
         self._to = to
         self._can = to.model.abilities
@@ -89,8 +89,7 @@ class Draft(ABC):
         """Those that do."""
 
     def report(self, setting: str) -> None:
-        if (name := self._spelt(setting)) not in self.changed:
-            self.changed.append(name)
+        self.changed[self._spelt(setting)] = None
 
     def _spelt(self, setting: str) -> str:
         return self._conversation.spellings.get(setting, setting)

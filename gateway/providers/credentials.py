@@ -70,23 +70,24 @@ class _Google(CloudCredentials):
     _advice = "Check its `credentials_file`, or GOOGLE_APPLICATION_CREDENTIALS."
 
     def _sign(self, method: str, url: str, content: bytes | None) -> dict[str, str]:
-        import google.auth
         from google.auth.transport.requests import Request
 
         with self._turn:
-            if self._found is None:
-                file, library = self._endpoint.account.credentials_file, google.auth
-                find: Any = (
-                    partial(library.load_credentials_from_file, str(file))
-                    if file
-                    else library.default
-                )
-                self._found = find(scopes=_GOOGLE_SCOPES)[0]
+            self._found = self._found or self._find()
             if not self._found.valid:
                 self._found.refresh(partial(Request(), timeout=self._timeout_s))
             headers: dict[str, str] = {}
             self._found.apply(headers)
         return headers
+
+    def _find(self) -> Any:
+        import google.auth
+        from google.oauth2.service_account import Credentials
+
+        if file := self._endpoint.account.credentials_file:
+            load: Any = Credentials.from_service_account_file
+            return load(str(file), scopes=_GOOGLE_SCOPES)
+        return google.auth.default(scopes=_GOOGLE_SCOPES)[0]
 
 
 def cloud_credentials(endpoint: HostedEndpoint, timeout_s: float) -> CloudCredentials | None:

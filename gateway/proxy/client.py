@@ -57,7 +57,7 @@ class Client:
         """Add to the fields that the reply names as changed."""
         if changed:
             earlier = filter(None, self.headers.get(_CHANGED, "").split(","))
-            names = dict.fromkeys([*earlier, *map(header_safe, changed)])
+            names = dict.fromkeys([*earlier, *map(header_safe, changed[:_MAX_CHANGED_CHARS])])
             self.headers[_CHANGED] = ",".join(names)[:_MAX_CHANGED_CHARS]
 
     def reply(self, content: bytes, status: int = 200) -> web.StreamResponse:

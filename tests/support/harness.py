@@ -7,6 +7,7 @@ import json
 import os
 import re
 import signal
+import ssl
 import sys
 import time
 from contextlib import AsyncExitStack
@@ -41,6 +42,8 @@ PROVIDER_KEY = "sk-provider-secret-0123456789"
 HELLO = [{"role": "user", "content": "Hello"}]
 CHAT, MESSAGES, EMBEDDINGS = "/v1/chat/completions", "/v1/messages", "/v1/embeddings"
 RESPONSES = "/v1/responses"
+
+_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # Or each SDK client would load every certificate.
 
 
 async def until(condition, within_s=20):
@@ -238,12 +241,14 @@ class Harness:
         return await self.post(RESPONSES, {"model": "openai/m", "input": "Hello"} | body, headers)
 
     def openai(self, **options):
-        client = openai.AsyncOpenAI(base_url=f"{self.url}/v1", **{"api_key": self.key} | options)
+        usual = {"api_key": self.key, "http_client": openai.DefaultAsyncHttpxClient(verify=_TLS)}
+        client = openai.AsyncOpenAI(base_url=f"{self.url}/v1", **usual | options)
         self._running.push_async_callback(client.close)
         return client
 
     def anthropic(self, **options):
-        client = anthropic.AsyncAnthropic(base_url=self.url, **{"api_key": self.key} | options)
+        usual = {"api_key": self.key, "http_client": anthropic.DefaultAsyncHttpxClient(verify=_TLS)}
+        client = anthropic.AsyncAnthropic(base_url=self.url, **usual | options)
         self._running.push_async_callback(client.close)
         return client
 

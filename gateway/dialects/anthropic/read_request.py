@@ -99,8 +99,7 @@ def _add_tool(node: Node, conversation: Conversation) -> None:
     name = conversation.toolbox.flat(Declared(node.need("name", str)))
     description, schema = node.take("description", str) or "", node.need("input_schema", dict)
     tool = Tool(name, description, schema, bool(node.take("strict", bool)), read_marker(node))
-    if all(known.name != name for known in conversation.tools):
-        conversation.tools.append(tool)
+    conversation.offer(tool)
 
 
 def _read_tool_choice(node: Node, conversation: Conversation) -> None:
@@ -185,14 +184,13 @@ def _about_tools(node: Node, kind: str, conversation: Conversation) -> Iterator[
 
 
 def _result(node: Node, conversation: Conversation) -> ToolResult:
-    content, marker = [], None
+    content = []
     for part in _parts(node, "content", conversation):
         if not isinstance(part, Text | Media):
             raise Untranslatable(node.at("content"), "anything but text and media in a tool result")
-        marker = part.marker or marker
-        content.append(replace(part, marker=None))
-    failed = bool(node.take("is_error", bool))
-    return ToolResult(node.need("tool_use_id", str), node.path, content, failed, marker)
+        content.append(part)
+    result = ToolResult.of(node.need("tool_use_id", str), node.path, content)
+    return replace(result, failed=bool(node.take("is_error", bool)))
 
 
 def _media(node: Node, kind: str, conversation: Conversation) -> Iterator[Part]:

@@ -25,7 +25,11 @@ def without_seals(request: Request) -> Outgoing:
         return Outgoing({})
     if request.thinking_budget and not any(map(_starts_a_turn, kept[unsealed_at:])):
         # With a budget, a run of tool calls must have begun with Claude's own thinking.
-        return Outgoing({"messages": kept, "thinking": None}, ["messages.thinking", "thinking"])
+        needs_it = any(mark.startswith(b"clear_thinking") for mark in request.body.marks)
+        dropped = ["thinking", *["context_management"] * needs_it]
+        return Outgoing(
+            {"messages": kept, **dict.fromkeys(dropped)}, ["messages.thinking", *dropped]
+        )
     return Outgoing({"messages": kept}, ["messages.thinking"])
 
 

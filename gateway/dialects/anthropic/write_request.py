@@ -26,7 +26,7 @@ class MessagesDraft(ClaudeDraft):
         self._format = self._schema()
         return {
             "model": self._to.model.target.model,
-            "tools": list(map(self._tool, conversation.tools)) or None,
+            "tools": list(map(self._tool, conversation.tools.values())) or None,
             "system": list(map(self._block, system)) or None,
             "messages": [
                 {"role": turn.role, "content": list(map(self._block, turn.parts))} for turn in turns

@@ -97,7 +97,7 @@ class ConverseDraft(ClaudeDraft):
 
     def _tool_config(self) -> Json:
         tools, choice = [], self._conversation.tool_choice
-        for tool in self._conversation.tools:
+        for tool in self._conversation.tools.values():
             tools.append({"toolSpec": self._tool(tool)})
             if self._to.is_claude:
                 tools += self._point(tool.marker)

@@ -110,7 +110,7 @@ class GeminiDraft(Draft):
         return {"functionResponse": present(answer)}
 
     def _tools(self) -> Json:
-        tools, choice = self._conversation.tools, self._conversation.tool_choice
+        tools, choice = self._conversation.tools.values(), self._conversation.tool_choice
         if not tools:
             return {}
         declared = [

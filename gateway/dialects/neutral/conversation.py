@@ -1,7 +1,7 @@
 """A request, in terms that belong to no vendor. A `path` is where the client wrote a thing."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from gateway.catalog.abilities import Effort
@@ -68,6 +68,12 @@ class ToolResult:
     content: list[Text | Media]
     failed: bool = False
     marker: Marker | None = None
+
+    @classmethod
+    def of(cls, call_id: str, path: str, content: list[Text | Media]) -> "ToolResult":
+        """A marker inside it moves to its end, where every provider has a place for one."""
+        marker = next((part.marker for part in reversed(content) if part.marker), None)
+        return cls(call_id, path, [replace(part, marker=None) for part in content], marker=marker)
 
     @property
     def text(self) -> str:
@@ -139,7 +145,7 @@ class Conversation:
     messages: list[Message]
     spellings: Mapping[str, str]
     """The client's names for settings, where they differ from those that writers use."""
-    tools: list[Tool] = field(default_factory=list)
+    tools: dict[str, Tool] = field(default_factory=dict)
     toolbox: Toolbox = field(default_factory=Toolbox)
     tool_choice: ToolChoice = ToolChoice()
     one_call_at_a_time: bool = False
@@ -161,6 +167,9 @@ class Conversation:
     changed: list[str] = field(default_factory=list)
     """The client's fields that have no place here, or not quite the same meaning."""
 
+    def offer(self, tool: Tool) -> None:
+        self.tools.setdefault(tool.name, tool)
+
     def parts(self) -> Iterator[Part]:
         """Those inside tool results too."""
         for message in self.messages:
@@ -172,5 +181,5 @@ class Conversation:
     @property
     def markers(self) -> list[Marker]:
         """Those on tools and parts, in the order of the prompt."""
-        marked: list[Tool | Part] = [*self.tools, *self.parts()]
+        marked: list[Tool | Part] = [*self.tools.values(), *self.parts()]
         return [each.marker for each in marked if each.marker]

@@ -19,6 +19,7 @@ from gateway.dialects.neutral.seals import Seal
 from gateway.dialects.neutral.toolbox import to_json
 from gateway.dialects.wire import Destination, Reader
 
+_FAILURES = ("error", "abort", "insufficient_system_resource")
 _REASONS: dict[str, Reason] = {
     "length": "length",
     "model_length": "window",
@@ -107,6 +108,8 @@ class ChatReader(Reader):
         for call in said.tool_calls or []:
             yield from self._call(call, whole)
         self.skipped += [name for name in ("annotations", "images") if getattr(said, name)]
+        if choice.finish_reason in _FAILURES:
+            raise msgspec.DecodeError("The model failed.")
         self.reason = _REASONS.get(choice.finish_reason or "", self.reason)
         if choice.finish_reason == "stop" and isinstance(choice.stop_reason, str):
             self.reason, self.stop_sequence = "stop_sequence", choice.stop_reason

@@ -50,7 +50,8 @@ def read_conversation(body: Body) -> Conversation:
     root.skip("model", "stream", "stream_options", "max_tokens", "max_completion_tokens")
     root.refuse_unless_idle(_IDLE)
     toolbox = conversation.toolbox
-    conversation.tools = [_tool(tool, toolbox) for tool in root.children("tools")]
+    for tool in root.children("tools"):
+        conversation.offer(_tool(tool, toolbox))
     conversation.messages = [_message(message, toolbox) for message in root.children("messages")]
     shared.read_tool_choice(root, conversation)
     shared.read_settings(root, conversation)
@@ -102,27 +103,17 @@ def _message(node: Node, toolbox: Toolbox) -> Message:
         raise Untranslatable(node.at("audio"), "a sound that OpenAI stores")
     if role != "assistant" and "content" not in node:
         raise invalid_request(f"`{node.path}` needs `content`.", node.path)
-    content = _content(node)
+    content = shared.read_content(node, "content", _part)
     parts: list[Part] = list(content)
     if role == "assistant":
         parts = _said(node, parts, toolbox)
     elif role == "tool":
         node.skip("name")  # The call has it.
-        marker = next((part.marker for part in reversed(content) if part.marker), None)
-        content = [replace(part, marker=None) for part in content]
-        call_id = node.need("tool_call_id", str)
-        role, parts = "user", [ToolResult(call_id, node.path, content, marker=marker)]
+        role, parts = "user", [ToolResult.of(node.need("tool_call_id", str), node.path, content)]
     marker = read_marker(node)
     if marker and parts and not isinstance(parts[-1], Reasoning):
         parts[-1] = replace(parts[-1], marker=marker)
     return Message(role, parts, node.path)
-
-
-def _content(node: Node) -> list[Text | Media]:
-    content = node.text_or_children("content")
-    if isinstance(content, str):
-        return [Text(content)]
-    return [replace(_part(part), marker=read_marker(part)) for part in content]
 
 
 def _part(node: Node) -> Text | Media:

@@ -66,6 +66,9 @@ class ChatDraft(OpenAIDraft):
                     rest += [Text(f"From tool call {part.call_id}:"), *part.media]
             else:
                 rest.append(part)
+        if rest and self._to.vendor.answers_tools_first and isinstance(turn.parts[0], ToolResult):
+            self.report("messages")
+            yield {"role": "assistant", "content": "Done."}
         if rest:
             yield {"role": turn.role, "content": self._content(rest)}
 
@@ -126,7 +129,7 @@ class ChatDraft(OpenAIDraft):
 
     def _tools(self) -> Json:
         conversation, tools = self._conversation, []
-        for tool in conversation.tools:
+        for tool in conversation.tools.values():
             tools.append({"type": "function", "function": self._function(tool)})
             if self._marks_as_claude:
                 tools[-1] |= cache_control(tool.marker)

@@ -1,7 +1,6 @@
 """A Responses request, into the neutral form."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Literal
 
 from gateway.dialects import openai_reading as shared
@@ -20,7 +19,7 @@ from gateway.dialects.neutral.conversation import (
     ToolCall,
     ToolResult,
 )
-from gateway.dialects.neutral.reading import Node, read_marker
+from gateway.dialects.neutral.reading import Node
 from gateway.dialects.neutral.toolbox import Declared, Kind, to_json
 from gateway.errors import Untranslatable, invalid_request
 
@@ -116,8 +115,8 @@ def _add_tools(owner: Node, conversation: Conversation, within: str | None = Non
                 raise node.unknown("a tool", kind)
         if tool:
             names.append(tool.name)
-            if all(known.name != tool.name for known in conversation.tools):
-                conversation.tools.append(tool)
+            conversation.offer(tool)
+            about = ""  # Said once, so that a prompt cannot grow far past what was held for it.
     return names
 
 
@@ -130,7 +129,7 @@ def _item(node: Node, conversation: Conversation) -> Message:
         case "message":
             node.skip("phase")
             role = node.need("role", Literal["system", "developer", "user", "assistant"])
-            parts += _content(node, "content")
+            parts += shared.read_content(node, "content", _part)
         case "reasoning":
             parts.append(_reasoning(node))
         case "function_call" | "custom_tool_call":
@@ -140,7 +139,9 @@ def _item(node: Node, conversation: Conversation) -> Message:
                 shared.read_call(node, node.need("call_id", str), conversation.toolbox, tool)
             )
         case "function_call_output" | "custom_tool_call_output":
-            parts.append(_result(node))
+            node.skip("name", "namespace")  # The call has them.
+            output = shared.read_content(node, "output", _part)
+            parts.append(ToolResult.of(node.need("call_id", str), node.path, output))
         case "tool_search_call" | "tool_search_output":
             parts += _tool_search(node, kind, conversation)
         case "additional_tools":
@@ -153,13 +154,6 @@ def _item(node: Node, conversation: Conversation) -> Message:
         case _:
             raise node.unknown("an item", kind)
     return Message(role, parts, node.path)
-
-
-def _content(node: Node, name: str) -> list[Text | Media]:
-    content = node.text_or_children(name)
-    if isinstance(content, str):
-        return [Text(content)]
-    return [replace(_part(part), marker=read_marker(part)) for part in content]
 
 
 def _part(node: Node) -> Text | Media:
@@ -183,14 +177,6 @@ def _reasoning(node: Node) -> Reasoning:
         texts.append(part.need("text", str))
     seal = seals.unwrap(node.take("encrypted_content", str) or "", seals.Seal())
     return Reasoning("".join(texts), seal)
-
-
-def _result(node: Node) -> ToolResult:
-    node.skip("name", "namespace")  # The call has them.
-    content = _content(node, "output")
-    marker = next((part.marker for part in reversed(content) if part.marker), None)
-    content = [replace(part, marker=None) for part in content]
-    return ToolResult(node.need("call_id", str), node.path, content, marker=marker)
 
 
 def _tool_search(node: Node, kind: str, conversation: Conversation) -> list[Part]:

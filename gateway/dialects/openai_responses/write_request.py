@@ -97,7 +97,7 @@ class ResponsesDraft(OpenAIDraft):
 
     def _tools(self) -> Json:
         conversation, tools = self._conversation, []
-        for tool in conversation.tools:
+        for tool in conversation.tools.values():
             self._no_place_for(tool.marker)
             # Left out, `strict` would be true here.
             tools.append({"type": "function", "strict": False} | self._function(tool))

@@ -232,11 +232,12 @@ async def test_a_reply_with_no_usable_answer_is_an_error_and_is_charged(gateway,
         ("gemini", from_gemini("MALFORMED_FUNCTION_CALL"), "MALFORMED_FUNCTION_CALL"),
         ("bedrock", from_bedrock("malformed_tool_use"), "malformed_tool_use"),
         ("compatible", {"usage": chat_usage(5, 1), "choices": [{"message": 7}]}, "cannot be read"),
+        ("compatible", chat_reply(chat_usage(5, 1), "error"), "broken"),
     ]:
         provider.replies(reply)
         answer = await gateway.message(model=MODELS[outbound])
         assert answer.status == 502 and words in answer.message
-    assert {(row["status"], row["input_tokens"]) for row in await gateway.rows(3)} == {("error", 5)}
+    assert {(row["status"], row["input_tokens"]) for row in await gateway.rows(4)} == {("error", 5)}
 
 
 async def test_what_a_reply_loses_is_named(gateway, vendors, provider):

@@ -269,9 +269,9 @@ async def test_strict_one_call_and_the_developer_role_are_mapped_or_reported(gat
     body = await sent(CLAUDE)
     assert (body["system"], body["tools"][0]["strict"]) == ([text("Be brief.")], True)
     assert body["tool_choice"] == {"type": "auto", "disable_parallel_tool_use": True}
-    for model, role in ((GPU, "system"), (MODELS["azure-versioned"], "developer")):
+    for model in (GPU, MODELS["azure-versioned"]):
         body = await sent(model)
-        assert body["messages"][0] == {"role": role, "content": "Be brief."}
+        assert body["messages"][0] == {"role": "system", "content": "Be brief."}
         assert (body["tools"][0]["function"]["strict"], body["parallel_tool_calls"]) == (
             True,
             False,
@@ -282,6 +282,25 @@ async def test_strict_one_call_and_the_developer_role_are_mapped_or_reported(gat
     body = await sent(BEDROCK, "parallel_tool_calls")
     assert body["toolConfig"]["tools"][0]["toolSpec"]["strict"]
     await sent(MODELS["bedrock-nova"], "parallel_tool_calls", "tools.strict")
+    ok(await gateway.chat(model=MODELS["responses-only"], messages=asked["input"]))
+    assert [item["role"] for item in vendors.sent["input"]] == ["developer", "user"]
+
+
+async def test_compatible_vendors_get_the_history_in_the_shape_that_each_demands(gateway, vendors):
+    gpu = gateway.config["providers"]["gpu"]
+    await gateway.stop()
+    await gateway.start(
+        providers={n: gpu | {"kind": n} for n in ("mistral", "deepseek", "openrouter")}
+    )
+    asked = after_a_call("Fine", **MARK)
+    asked["messages"][-1]["content"].append(text("And?"))
+    ok(await gateway.message(model="mistral/mistral-large", **asked))
+    _, _, result, between, _ = vendors.sent["messages"]
+    assert (len(result["tool_call_id"]), between["role"]) == (9, "assistant")
+    ok(await gateway.message(model="deepseek/deepseek-v4", **asked))
+    assert vendors.sent["messages"][1]["reasoning_content"] == ""
+    await gateway.message(model="openrouter/anthropic/claude-sonnet-4.6", **asked)
+    assert vendors.sent["messages"][2]["content"] == [text("Fine", **MARK)]
 
 
 async def test_a_forced_tool_and_a_schema_arrive(gateway, vendors):
