@@ -60,9 +60,11 @@ class ProviderError(CallError):
 class Untranslatable(CallError):
     """One model cannot take a part of the request. Another may."""
 
-    def __init__(self, path: str, what: str, fix: str = "Remove it") -> None:
+    def __init__(
+        self, path: str, what: str, fix: str = "Remove it", code: str = "unsupported_parameter"
+    ) -> None:
         message = f"This model cannot take {what}: `{path}`. {fix}, or call another model."
-        super().__init__(400, "unsupported_parameter", message, param=path)
+        super().__init__(400, code, message, param=path)
 
 
 def bad_reply(what: str) -> ProviderError:

@@ -4,7 +4,7 @@ Only a translated request consults this: one in the provider's own dialect is th
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
 from gateway.catalog.families import plain_name
@@ -30,6 +30,9 @@ class Abilities:
     signs_calls: bool = False
     """It refuses a tool call in its history that bears no signature."""
     media_in_results: bool = True
+    schemas_with_tools: bool = True
+    marks_failures: bool = False
+    """On Bedrock, it takes a tool result's `status`."""
     phases: bool = False
     """It tells its remarks between tool calls from its final answer."""
     responses_only: bool = False
@@ -44,6 +47,7 @@ def _levels(lowest: Effort, highest: Effort) -> tuple[Effort, ...]:
 _CLAUDE_BUDGETS = range(1_024, 128_000)
 _FLASH_BUDGETS, _PRO_BUDGETS = range(512, 24_577), range(128, 32_769)
 _LOW_TO_MAX = _levels("low", "max")
+_EARLY_GEMINI = Abilities(media_in_results=False, schemas_with_tools=False)
 
 _ROWS = {
     r"claude-3[-.]7|claude-\w+-4([-.]0\b|-\d{8}|$)": Abilities(
@@ -68,14 +72,14 @@ _ROWS = {
     r"gpt-5\.[45]\b": Abilities(_levels("none", "xhigh"), sampling=False, phases=True),
     r"gpt-5": Abilities(_levels("none", "max"), sampling=False, cache_markers=True, phases=True),
     r"gpt-": Abilities(_LOW_TO_MAX, sampling=False, cache_markers=True, phases=True),
-    r"gemini-(1|2\.0)": Abilities(media_in_results=False),
-    r"gemini-2\.5-pro": Abilities(budgets=_PRO_BUDGETS, always_thinks=True, media_in_results=False),
-    r"gemini-2": Abilities(budgets=_FLASH_BUDGETS, media_in_results=False),
+    r"gemini-(1|2\.0)": _EARLY_GEMINI,
+    r"gemini-2\.5-pro": replace(_EARLY_GEMINI, budgets=_PRO_BUDGETS, always_thinks=True),
+    r"gemini-2": replace(_EARLY_GEMINI, budgets=_FLASH_BUDGETS),
     r"gemini-3-pro": Abilities(("low", "high"), signs_calls=True),
     r"gemini-3(\.[1-6])?-flash": Abilities(_levels("minimal", "high"), signs_calls=True),
     r"gemini-": Abilities(USUAL_EFFORTS, signs_calls=True),
-    r"nova-micro": Abilities(images=False, cache_markers=True),
-    r"nova-": Abilities(cache_markers=True),
+    r"nova-micro": Abilities(images=False, cache_markers=True, marks_failures=True),
+    r"nova-": Abilities(cache_markers=True, marks_failures=True),
     r"deepseek-(chat|reasoner|r1|v3)": Abilities(images=False),
     r"": Abilities(),
 }

@@ -21,6 +21,19 @@ _T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
+class Previous:
+    """The stored reply that a request continues, and the words for why it cannot."""
+
+    id: str
+    not_found: CallError
+    elsewhere: CallError
+    alone: bool = True
+    """The request refers to nothing else that is stored."""
+    may_be_unknown: bool = False
+    """An id that no team made through the gateway is left to the provider."""
+
+
+@dataclass(frozen=True)
 class Request:
     """The parts of a request that the gateway decides on. `body` still has all of it."""
 
@@ -42,13 +55,13 @@ class Request:
     user: str = ""
     may_outgrow_window: bool = False
     """It asks the provider to shorten its history, or for a longer window than the usual one."""
-    previous_response: str | None = None
+    previous: Previous | None = None
     background: bool = False
     """The provider goes on with it after the connection has closed."""
 
     def after(self, tokens: int | None) -> "Request":
-        """With the size of the response that it continues, if that is all that it hides."""
-        if "prompt" in self.body or self.body.marks[b"item_reference"]:
+        """With the size of the reply that it continues, if that is all that it hides."""
+        if self.previous is None or not self.previous.alone:
             return self
         return replace(self, survey=replace(self.survey, stored_tokens=tokens))
 

@@ -25,6 +25,7 @@ _NULL = msgspec.Raw(b"null")
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'"[]{}')
 _ESCAPED_LETTER = re.compile(rb"\\u00(3[0-9]|5[fF]|6[1-9a-fA-F]|7[0-9aA])")
+_HALF_A_PAIR = re.compile(rb"\\ud[89ab][0-9a-f]{2}(?!\\ud[c-f])", re.IGNORECASE)
 _MARK = re.compile(rb'"(?:type|ttl)"\s*:\s*"(\w{1,40})"')
 
 
@@ -42,7 +43,9 @@ class Body:
         except UnicodeDecodeError as error:
             raise invalid_request(f"The body is not UTF-8 (byte {error.start}).") from None
         except msgspec.DecodeError as error:
-            raise invalid_request(f"The body must be one JSON object. {error}.") from None
+            raise invalid_request(
+                f"The body must be one JSON object. {_cause(error, content)}"
+            ) from None
         if len(self._fields) > MAX_FIELDS:
             raise invalid_request(f"The body has more than {MAX_FIELDS} top-level fields.")
 
@@ -77,8 +80,8 @@ class Body:
         try:
             return decoder.decode(self._fields[name])
         except msgspec.DecodeError as error:
-            problem = str(error).replace("`$", f"`{name}")
-            raise invalid_request(f"Invalid `{name}`: {problem}.", name) from None
+            problem = _cause(error, bytes(self._fields[name])).replace("`$", f"`{name}")
+            raise invalid_request(f"Invalid `{name}`: {problem}", name) from None
 
     def require(self, name: str, decoder: "msgspec.json.Decoder[_T]") -> _T:
         if (value := self.get(name, decoder)) is None:
@@ -98,6 +101,12 @@ class Body:
         """The body with these fields set, or removed where the value is None."""
         fields = {**self._fields, **changes}
         return msgspec.json.encode({k: v for k, v in fields.items() if v is not None})
+
+
+def _cause(error: msgspec.DecodeError, content: bytes) -> str:
+    if not isinstance(error, msgspec.ValidationError) and (half := _HALF_A_PAIR.search(content)):
+        return f"{half[0].decode()} is half of a character. Do not cut text inside an emoji."
+    return f"{error}."
 
 
 def _decoded(item: msgspec.Raw) -> Any:

@@ -9,11 +9,18 @@ from gateway.dialects.neutral.conversation import (
     Part,
     Reasoning,
     Text,
+    Tool,
     ToolResult,
 )
+from gateway.dialects.neutral.schemas import closed, has_a_map, rewritten, subschemas
+from gateway.dialects.neutral.toolbox import to_json
 from gateway.dialects.wire import BUDGETS, Draft, present
 
 MAX_MARKERS = 4
+_BOUNDS = (
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+    *("minLength", "maxLength", "minItems", "maxItems", "uniqueItems"),
+)
 
 
 def cache_control(marker: Marker | None) -> Json:
@@ -37,8 +44,10 @@ class ClaudeDraft(Draft):
         self._had_short_marker = False
         if not all(is_not_blank(part) or not part.marker for part in conversation.parts()):
             self._report_markers()
-        if turns[-1].role == "assistant" and not conversation.continues:
-            self.report("messages")  # It will be taken for the start of the answer.
+        last = turns[-1].parts[-1]
+        if turns[-1].role == "assistant" and isinstance(last, Text) and last.text[-1].isspace():
+            turns[-1].parts[-1] = replace(last, text=last.text.rstrip())
+            self.report("messages")
         if self._can.budgets and conversation.thinking.budget:
             self.thinking_budget = conversation.thinking.budget
         return system, turns
@@ -56,6 +65,29 @@ class ClaudeDraft(Draft):
             self.report(f"{marker.field}.ttl")
         self._had_short_marker |= not kept.long
         return kept
+
+    def _answer_schema(self) -> Json | None:
+        """Claude refuses a bound that it cannot enforce. A loose schema has it put in words."""
+        if (wanted := self._conversation.format) is None:
+            return None
+        if wanted.schema is None:
+            raise self._refusal("format", "JSON mode with no schema", "Give a schema")
+        if has_a_map(wanted.schema):
+            raise self._refusal("format", "a schema with `additionalProperties`")
+        for each in subschemas(wanted.schema) if wanted.strict else ():
+            for bound in _bounds(each):
+                raise self._refusal("format", f"a strict schema with `{bound}`")
+        schema: Json = rewritten(wanted.schema, _enforceable)
+        if schema != wanted.schema:
+            self.report("format")
+        return schema
+
+    def _strict(self, tool: Tool) -> bool | None:
+        able = self._to.is_claude and self._can.schemas
+        strict = tool.strict and able and rewritten(tool.schema, _enforceable) == tool.schema
+        if tool.strict and not strict:
+            self.report("strict")
+        return strict or None
 
     def _thinking(self, cap: int) -> tuple[Json | None, str | None]:
         """The `thinking` field, and the effort."""
@@ -75,7 +107,8 @@ class ClaudeDraft(Draft):
             return None, None
         if asked.effort and (asked.budget or budget != BUDGETS[asked.effort]):
             self.report("effort")
-        return {"type": "enabled", "budget_tokens": budget}, None
+        hidden = {"display": "omitted"} if asked.summary is False else {}
+        return {"type": "enabled", "budget_tokens": budget, **hidden}, None
 
     def _budget(self, cap: int) -> int | None:
         """It must fit the cap, and cannot start in mid-turn or go with a forced tool."""
@@ -102,6 +135,22 @@ class ClaudeDraft(Draft):
             self.report("temperature")
             sampling["temperature"] = 1
         return sampling
+
+
+def _bounds(schema: Json) -> Json:
+    return {
+        name: value
+        for name, value in schema.items()
+        if name in _BOUNDS and (name, value) not in (("minItems", 0), ("minItems", 1))
+    }
+
+
+def _enforceable(schema: Json) -> Json:
+    bounds = _bounds(schema)
+    kept = {("anyOf" if n == "oneOf" else n): v for n, v in schema.items() if n not in bounds}
+    if bounds:
+        kept["description"] = f"{schema.get('description', '')} {to_json(bounds)}".strip()
+    return closed(kept)
 
 
 def _began_unthinking(turns: list[Message]) -> bool:

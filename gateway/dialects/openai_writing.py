@@ -1,7 +1,7 @@
 """What drafts for Chat and for Responses have in common."""
 
 from gateway.dialects.neutral.conversation import Json, Marker, Media, Tool
-from gateway.dialects.neutral.schemas import is_closed
+from gateway.dialects.neutral.schemas import all_required, has_a_map, rewritten
 from gateway.dialects.neutral.toolbox import digest
 from gateway.dialects.wire import Draft, present
 from gateway.errors import Untranslatable
@@ -26,7 +26,7 @@ class OpenAIDraft(Draft):
         return settings
 
     def _function(self, tool: Tool) -> Json:
-        strict = tool.strict and is_closed(tool.schema)
+        strict = tool.strict and rewritten(tool.schema, all_required) == tool.schema
         if tool.strict != strict:
             self.report("strict")
         described = {"name": tool.name, "description": tool.description or None}
@@ -36,11 +36,14 @@ class OpenAIDraft(Draft):
         """The answer's."""
         wanted = self._conversation.format
         assert wanted is not None and wanted.schema is not None
-        if wanted.strict and self._to.vendor.whole_chat and not is_closed(wanted.schema):
-            fix = "Require every property and set additionalProperties to false"
-            raise self._refusal("format", "a schema with optional properties", fix)
+        schema = wanted.schema
+        if wanted.strict and self._to.vendor.kind in ("openai", "azure"):
+            if has_a_map(schema):
+                raise self._refusal("format", "a schema with `additionalProperties`")
+            if (schema := rewritten(schema, all_required)) != wanted.schema:
+                self.report("format")
         described = {"name": wanted.name, "description": wanted.description}
-        return present({**described, "schema": wanted.schema, "strict": wanted.strict})
+        return present({**described, "schema": schema, "strict": wanted.strict})
 
     def _breakpoint(self, marker: Marker | None) -> Json:
         """The fields that mark a block. A marker with no place is reported."""

@@ -133,6 +133,8 @@ class Translation(Passage):
         return shown + self._finish() if self.meter.ended and not self.failure else shown
 
     def _last(self, rest: bytes) -> bytes:
+        if rest.lstrip().startswith(b"{"):  # Google ends a failed stream with bare JSON.
+            rest = b"data: " + b" ".join(rest.splitlines())
         shown = self._frame(rest)
         if not self.meter.whole:
             return b""

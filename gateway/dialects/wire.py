@@ -24,8 +24,9 @@ from gateway.dialects.neutral.conversation import (
 )
 from gateway.dialects.neutral.events import Piece, Reason
 from gateway.dialects.neutral.seals import CLAUDE
+from gateway.dialects.neutral.toolbox import as_object, parse_object
 from gateway.dialects.sse import EventSplitter, Splitter
-from gateway.errors import Untranslatable
+from gateway.errors import Untranslatable, invalid_request
 
 BUDGETS: dict[Effort, int] = {
     "none": 0,
@@ -101,6 +102,8 @@ class Draft(ABC):
         conversation = self._conversation
         for name in conversation.safeguards:
             raise Untranslatable(name, "this setting")
+        if conversation.tool_choice.mode == "required" and not conversation.tools:
+            raise invalid_request("`tool_choice` needs at least one of `tools`.", "tool_choice")
         if conversation.continues and not self._to.is_claude:
             raise Untranslatable(conversation.messages[-1].path, "the start of its answer")
         if conversation.format and conversation.format.schema and not self._can.schemas:
@@ -124,7 +127,7 @@ class Draft(ABC):
 
     def _turns(self, keeps: Callable[[Part], bool] = bool) -> tuple[list[Part], list[Message]]:
         """The system prompt, and then turns that alternate, starting with the user's."""
-        messages = [replace(m, parts=list(filter(keeps, m.parts))) for m in self._messages()]
+        messages = [self._kept(message, keeps) for message in self._messages()]
         system, messages = history.leading_instructions(messages)
         if any(message.instructs for message in messages):
             self.report("late_system")
@@ -135,7 +138,21 @@ class Draft(ABC):
         if not turns or turns[0].role != "user":
             turns.insert(0, _OPENING)
             self.report("messages")
+        if turns[-1].role == "assistant" and not self._conversation.continues:
+            self.report("messages")  # It may be taken for the start of the answer.
         return system, turns
+
+    def _kept(self, message: Message, keeps: Callable[[Part], bool]) -> Message:
+        parts = list(filter(keeps, message.parts))
+        if message.role == "user" and not parts:  # Without it the model would talk to itself.
+            self.report("messages")
+            parts = [Text("(empty)")]
+        return replace(message, parts=parts)
+
+    def _object(self, arguments: str) -> Json:
+        if arguments.strip() and parse_object(arguments) is None:
+            self.report("tool_history")
+        return as_object(arguments)
 
     def _sampling(self, names: Mapping[str, str]) -> Json:
         """`names` has this provider's name for each setting that it takes."""

@@ -39,6 +39,11 @@ async def find_origin(connection: AsyncConnection, response_id: str, team: str) 
     return Origin(found.provider, found.model) if found else None
 
 
+async def has_an_owner(connection: AsyncConnection, response_id: str) -> bool:
+    query = sa.select(ledger_rows.c.id).where(ledger_rows.c.response_id == response_id)
+    return await connection.scalar(query.limit(1)) is not None
+
+
 async def add_background(connection: AsyncConnection, row: Row) -> None:
     known = {name: getattr(row, name) for name in ("response_id", "team", "provider", "model")}
     insert = upsert(connection, queued).values(row_id=row.id, due_at=datetime.now(UTC), **known)

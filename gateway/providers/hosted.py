@@ -39,6 +39,7 @@ class HostedProvider(Provider):
         return isinstance(dialect, ConversationDialect) or self._link.site.embeds
 
     async def prepare(self, request: Request, model: ModelFacts, envelope: Envelope) -> Outbound:
+        self._link.site.check(request)
         api = self._link.site.api(request.dialect, model)
         if api == request.dialect.api:
             return PassedOn(self._link, api, request, model, envelope)

@@ -8,7 +8,8 @@ import msgspec
 from gateway.catalog.models import ModelFacts
 from gateway.config.endpoints import HostedEndpoint
 from gateway.dialects.anthropic.dialect import MESSAGES
-from gateway.dialects.base import Dialect
+from gateway.dialects.anthropic.threads import no_threads
+from gateway.dialects.base import Dialect, Request
 from gateway.dialects.openai_chat.dialect import CHAT
 from gateway.dialects.openai_embeddings import EMBEDDINGS
 from gateway.dialects.openai_responses.dialect import RESPONSES
@@ -55,6 +56,9 @@ class Site:
 
     def path(self, api: str, model: str, stream: bool) -> str:
         return _OPENAI_PATHS[api]
+
+    def check(self, request: Request) -> None:
+        """Refuse what the format has, and this host of it lacks."""
 
     def counting_path(self, api: str) -> str | None:
         own = api == RESPONSES.api and self._endpoint.vendor.kind == "openai"
@@ -138,6 +142,10 @@ class _Vertex(Site):
 
     def api(self, dialect: Dialect, model: ModelFacts) -> str:
         return MESSAGES.api if model.family.vendor == "anthropic" else GEMINI
+
+    def check(self, request: Request) -> None:
+        if request.dialect is MESSAGES and "thread" in request.body:
+            raise no_threads()
 
     def path(self, api: str, model: str, stream: bool) -> str:
         name, account = segment(model, safe="@"), self._endpoint.account

@@ -21,6 +21,7 @@ MAX_FOLLOWED = 1_000
 FOLLOWED_FOR_S = 24 * 3600
 _LISTING_S = 2
 _ASKING_S = 10
+_MISSES = 4  # A provider may not find a response in its first moments.
 
 
 class _Followed(NamedTuple):
@@ -78,12 +79,14 @@ class Background:
             await asyncio.wait(tasks)
 
     async def _follow(self, provider: HostedProvider, row: Row, meter: Meter) -> None:
-        began = time.monotonic()
+        began, misses = time.monotonic(), 0
         while meter.pending and (age_s := time.monotonic() - began) < FOLLOWED_FOR_S:
             await asyncio.sleep(pause_at(age_s))
             if row.id in self._unlisted:
                 await self.announce(row)
-            if not await look_up(provider, row, meter):
+            misses = 0 if await look_up(provider, row, meter) else misses + 1
+            if misses == _MISSES:
+                log.warning("Provider %s cannot find the response of %s.", row.provider, row.id)
                 return
 
 
@@ -92,15 +95,11 @@ def pause_at(age_s: float) -> float:
 
 
 async def look_up(provider: HostedProvider, row: Row, meter: Meter) -> bool:
-    """Show the meter how a response stands, if the provider answers. False if it is gone."""
+    """Show the meter how a response stands, if the provider answers. False for a 404."""
     try:
         async with asyncio.timeout(_ASKING_S):
             reply = await provider.ask_about(row.response_id or "")
             meter.read_reply(await reply.read_all())
     except (ProviderError, TimeoutError) as error:
-        if isinstance(error, ProviderError) and error.status == 404:
-            log.warning(
-                "Provider %s lost the response of %s. Its estimate stands.", row.provider, row.id
-            )
-            return False
+        return not isinstance(error, ProviderError) or error.status != 404
     return True

@@ -16,6 +16,7 @@ from gateway.proxy.background import look_up, pause_at
 from gateway.proxy.services import Services
 
 GIVEN_UP_AFTER = timedelta(days=30)
+LOST_AFTER = timedelta(days=1)
 _AT_A_TIME = 100
 
 
@@ -50,7 +51,7 @@ class Corrections:
         meter.pending = True
         # Another gateway may have a provider that this one lacks.
         gone = isinstance(provider, HostedProvider) and not await look_up(provider, row, meter)
-        return None if gone else meter
+        return None if gone and now - row.started_at > LOST_AFTER else meter
 
     def _correct(self, row: Row, meter: Meter) -> None:
         catalog = self._services.catalog

@@ -33,13 +33,12 @@ async def choose_targets(services: Services, call: Call) -> Targets:
     """A stored response is continued where it is stored, and nowhere else."""
     request = call.request
     targets = services.router.targets(request.model, request.dialect)
-    if request.previous_response is None:
+    previous = request.previous
+    if previous is None or not (origin := await services.stored.to_continue(previous, call.team)):
         return targets
-    origin = await services.stored.to_continue(request.previous_response, call.team)
     there = [t for t in (*targets.deployments, *targets.fallbacks) if t.provider == origin.provider]
     if not there:
-        what = f"a response that provider {origin.provider} stores"
-        raise Untranslatable("previous_response_id", what, "Send the whole history in `input`")
+        raise previous.elsewhere
     there.sort(key=lambda target: target.model != origin.model)
     call.request = request.after(origin.tokens)
     return Targets(there[:1], there[1:])

@@ -8,9 +8,10 @@ from contextlib import asynccontextmanager
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from gateway.database.connection import Database, DatabaseUnavailable
+from gateway.dialects.base import Previous
 from gateway.dialects.neutral.seals import is_own_id
-from gateway.errors import CallError, Untranslatable
-from gateway.ledger.responses import Origin, awaits_its_cost, find_origin
+from gateway.errors import CallError
+from gateway.ledger.responses import Origin, awaits_its_cost, find_origin, has_an_owner
 from gateway.ledger.row import Row
 from gateway.text import as_label, is_label
 
@@ -31,14 +32,14 @@ class StoredResponses:
         if len(self._recent) > MAX_RECENT:
             self._recent.popitem(last=False)
 
-    async def to_continue(self, response_id: str, team: str) -> Origin:
-        if is_own_id(response_id):
-            what, fix = "a response that nobody stores", "Send the whole history in `input`"
-            raise Untranslatable("previous_response_id", what, fix)
-        if origin := await self._find(response_id, team):
+    async def to_continue(self, previous: Previous, team: str) -> Origin | None:
+        if origin := await self._find(previous.id, team):
             return origin
-        message = f"Previous response with id {response_id!r} not found. {_WHOSE}"
-        raise CallError(404, "previous_response_not_found", message, param="previous_response_id")
+        if previous.may_be_unknown:
+            async with self._reading() as connection:
+                if not await has_an_owner(connection, as_label(previous.id)):
+                    return None
+        raise previous.not_found
 
     async def to_open(self, response_id: str, team: str) -> Origin:
         if origin := await self._find(response_id, team):

@@ -28,7 +28,7 @@ async def serve_stored(action: str, services: Services, http: web.Request, clien
         )
         raise CallError(404, "response_not_found", message)
     if http.method == "DELETE":
-        await _check_settled(services, response_id, team)
+        await _check_settled(services, provider, response_id, team)
     query = [pair for pair in http.query.items() if pair[0] in (*_QUERY, *_QUERY_OF_A_LIST)]
     reply = await provider.ask_about(response_id, http.method, action, query)
     passage = Verbatim(ResponsesMeter(), partial(redact, endpoint=provider.endpoint))
@@ -47,9 +47,17 @@ async def serve_stored(action: str, services: Services, http: web.Request, clien
     client.reply(content)
 
 
-async def _check_settled(services: Services, response_id: str, team: str) -> None:
+async def _check_settled(
+    services: Services, provider: HostedProvider, response_id: str, team: str
+) -> None:
     """Once it is deleted, nobody can learn what it cost."""
-    followed = services.background.follows(team, response_id)
-    if followed or await services.stored.awaits_its_cost(response_id, team):
+    background = services.background
+    if background.follows(team, response_id):
+        reply = await provider.ask_about(response_id)
+        await background.saw(team, response_id, await reply.read_all())
+        unsettled = background.follows(team, response_id)
+    else:
+        unsettled = await services.stored.awaits_its_cost(response_id, team)
+    if unsettled:
         message = "This response is not yet charged. Cancel it or let it finish, then delete it."
         raise CallError(409, "response_unsettled", message, headers={"retry-after": "2"})

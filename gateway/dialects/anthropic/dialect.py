@@ -15,6 +15,7 @@ from gateway.config.vendors import Vendor
 from gateway.dialects import fields
 from gateway.dialects.anthropic.meter import MessagesMeter
 from gateway.dialects.anthropic.read_request import read_conversation
+from gateway.dialects.anthropic.threads import read_thread
 from gateway.dialects.anthropic.unsealing import without_seals
 from gateway.dialects.anthropic.write_reply import MessagesWriter
 from gateway.dialects.base import ConversationDialect, Meter, Outgoing, Progress, Request
@@ -65,11 +66,12 @@ class Messages(ConversationDialect):
         body.require("messages", fields.MESSAGES)
         body.get("system", _SYSTEM)
         thinking = body.get("thinking", _THINKING) or _Thinking("disabled")
+        thread = read_thread(body)
         return Request(
             self,
             body,
             model,
-            _survey(body),
+            _survey(body, stored=thread is not None and thread.type != "create"),
             stream=bool(body.get("stream", fields.FLAG)),
             cap=body.get("max_tokens", _CAP),
             cap_field="max_tokens",
@@ -79,6 +81,7 @@ class Messages(ConversationDialect):
             may_outgrow_window="context_management" in body
             or b"compaction" in body.marks
             or "context-1m" in headers.get("anthropic-beta", ""),
+            previous=thread.previous if thread else None,
         )
 
     def prompt(self, body: Body) -> Prompt:
@@ -93,7 +96,7 @@ class Messages(ConversationDialect):
         return Outgoing({"model": model, "max_tokens": cap, **unsealed.fields}, unsealed.changed)
 
     def meter(self, request: Request) -> Meter:
-        return MessagesMeter()
+        return MessagesMeter(threaded="thread" in request.body)
 
     def error_body(self, error: CallError, request_id: str) -> object:
         usual = "api_error" if error.status >= 500 else "invalid_request_error"
@@ -125,7 +128,7 @@ class Messages(ConversationDialect):
         return MessagesWriter(heading)
 
 
-def _survey(body: Body) -> Survey:
+def _survey(body: Body, stored: bool) -> Survey:
     tools = body.get("tools", fields.TOOLS) or []
     built_in = [tool.type for tool in tools if tool.type not in (None, "custom")]
     hosted = sum(not kind.startswith(_CLIENT_TOOLS) for kind in built_in if kind)
@@ -136,7 +139,7 @@ def _survey(body: Body) -> Survey:
         media=count_media(body),
         preambles=bool(tools or body.marks[b"json_schema"]) + len(built_in),
         provider_tools=hosted,
-        stored_context="thread" in body,
+        stored_context=stored,
         web_search=search is not None,
         max_web_searches=search.max_uses if search else None,
         writes_cache=body.marks[b"ephemeral"] > 0,

@@ -75,8 +75,9 @@ _MESSAGE = Decoder(_Message)
 
 
 class MessagesMeter(Meter):
-    def __init__(self) -> None:
+    def __init__(self, threaded: bool) -> None:
         super().__init__()
+        self._threaded = threaded
         self._counts: dict[str, Any] = {}
         self._model = ""
         self._answered = False
@@ -111,6 +112,7 @@ class MessagesMeter(Meter):
 
     def _read_message(self, message: _Message) -> None:
         self.reply_id, self._model = message.id or "", message.model or ""
+        self.stored = self._threaded and bool(self.reply_id)
         for block in message.content or []:
             self._read_block(block)
         self._read_stop(message)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Literal
 
 from gateway.catalog.abilities import Effort
+from gateway.dialects.anthropic.threads import no_threads
 from gateway.dialects.body import Body
 from gateway.dialects.neutral import seals
 from gateway.dialects.neutral.conversation import (
@@ -48,7 +49,6 @@ _SPELLINGS = {
 _IDLE: dict[str, Sequence[object]] = {
     "mcp_servers": [[]],
     "container": [],
-    "thread": [],
 }
 _MODES: dict[str, Literal["auto", "none", "required"]] = {
     "auto": "auto",
@@ -61,6 +61,8 @@ _MODES: dict[str, Literal["auto", "none", "required"]] = {
 def read_conversation(body: Body) -> Conversation:
     root, conversation = Node.of(body), Conversation([], _SPELLINGS)
     root.skip("model", "stream", "max_tokens")
+    if "thread" in root:
+        raise no_threads()
     root.refuse_unless_idle(_IDLE)
     for tool in root.children("tools"):
         _add_tool(tool, conversation)
@@ -84,7 +86,7 @@ def read_conversation(body: Body) -> Conversation:
     if root.peek("inference_geo") not in (None, "global"):
         conversation.safeguards.append("inference_geo")
     conversation.user = root.child("metadata").take("user_id", str) or ""
-    conversation.changed = root.changes()
+    conversation.changed += root.changes()
     return conversation
 
 

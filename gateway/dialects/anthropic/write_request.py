@@ -13,7 +13,6 @@ from gateway.dialects.neutral.conversation import (
     ToolCall,
     ToolResult,
 )
-from gateway.dialects.neutral.toolbox import as_object
 from gateway.dialects.wire import present
 from gateway.errors import Untranslatable, invalid_request
 
@@ -54,21 +53,18 @@ class MessagesDraft(ClaudeDraft):
         return list(self._conversation.stop)
 
     def _schema(self) -> Json | None:
-        if (wanted := self._conversation.format) is None:
+        wanted, schema = self._conversation.format, self._answer_schema()
+        if wanted is None or schema is None:
             return None
-        if wanted.schema is None:
-            raise self._refusal("format", "JSON mode with no schema", "Give a schema")
         described = present({"description": wanted.description})
-        return {"type": "json_schema", "schema": described | wanted.schema}
+        return {"type": "json_schema", "schema": described | schema}
 
     def _tool(self, tool: Tool) -> Json:
-        if tool.strict and not self._can.schemas:
-            self.report("strict")
         described = {
             "name": tool.name,
             "description": tool.description or None,
             "input_schema": {"type": "object"} | tool.schema,
-            "strict": (tool.strict and self._can.schemas) or None,
+            "strict": self._strict(tool),
         }
         return present(described) | cache_control(self._allowed(tool.marker))
 
@@ -101,7 +97,7 @@ class MessagesDraft(ClaudeDraft):
                     "type": "tool_use",
                     "id": call_id,
                     "name": name,
-                    "input": as_object(arguments),
+                    "input": self._object(arguments),
                 }
             case ToolResult(call_id, _, content, failed):
                 blocks = [self._unmarked(each) for each in content if is_not_blank(each)]

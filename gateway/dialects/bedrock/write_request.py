@@ -17,7 +17,7 @@ from gateway.dialects.neutral.conversation import (
     ToolCall,
     ToolResult,
 )
-from gateway.dialects.neutral.toolbox import as_object, to_json
+from gateway.dialects.neutral.toolbox import to_json
 from gateway.dialects.wire import present
 from gateway.errors import Untranslatable
 
@@ -45,10 +45,12 @@ class ConverseDraft(ClaudeDraft):
         tools = self._tool_config() if self._with_tools else None
         instructions = list(self._blocks(system))
         messages: list[Json] = [
-            {"role": turn.role, "content": list(self._blocks(turn.parts))} for turn in turns
+            {"role": turn.role, "content": self._content(turn.parts)} for turn in turns
         ]
         if "cachePoint" not in (last := messages[-1]["content"])[-1]:
             last += self._point(conversation.marker)
+        elif conversation.marker and conversation.marker.long:
+            self.report(f"{conversation.marker.field}.ttl")
         names_stop = conversation.stop and self._to.is_claude
         return {
             "toolConfig": tools,
@@ -84,14 +86,13 @@ class ConverseDraft(ClaudeDraft):
         }
 
     def _schema(self) -> Json | None:
-        if (wanted := self._conversation.format) is None:
+        wanted, enforced = self._conversation.format, self._answer_schema()
+        if wanted is None:
             return None
-        if wanted.schema is None:
-            raise self._refusal("format", "JSON mode with no schema", "Give a schema")
         schema = {
             "name": wanted.name,
             "description": wanted.description,
-            "schema": to_json(wanted.schema),
+            "schema": to_json(enforced),
         }
         return {"textFormat": {"type": "json_schema", "structure": {"jsonSchema": present(schema)}}}
 
@@ -109,12 +110,9 @@ class ConverseDraft(ClaudeDraft):
         )
 
     def _tool(self, tool: Tool) -> Json:
-        strict = tool.strict and self._to.is_claude and self._can.schemas
-        if tool.strict and not strict:
-            self.report("strict")
         schema = {"json": {"type": "object"} | tool.schema}
         described = {"name": tool.name, "description": tool.description or None}
-        return present({**described, "inputSchema": schema, "strict": strict or None})
+        return present({**described, "inputSchema": schema, "strict": self._strict(tool)})
 
     def _point(self, marker: Marker | None) -> list[Json]:
         if (marker := self._allowed(marker)) is None:
@@ -123,6 +121,13 @@ class ConverseDraft(ClaudeDraft):
         if marker.long and not for_an_hour:
             self.report(f"{marker.field}.ttl")
         return [{"cachePoint": present({"type": "default", "ttl": "1h" if for_an_hour else None})}]
+
+    def _content(self, parts: Iterable[Part]) -> list[Json]:
+        blocks = list(self._blocks(parts))
+        if any("document" in block for block in blocks) and not any("text" in b for b in blocks):
+            self.report("messages")  # Converse takes no document without text beside it.
+            blocks.append({"text": "See the document."})
+        return blocks
 
     def _blocks(self, parts: Iterable[Part]) -> Iterator[Json]:
         for part in parts:
@@ -149,10 +154,16 @@ class ConverseDraft(ClaudeDraft):
                 }
             case ToolCall(call_id, name, arguments):
                 return {
-                    "toolUse": {"toolUseId": call_id, "name": name, "input": as_object(arguments)}
+                    "toolUse": {
+                        "toolUseId": call_id,
+                        "name": name,
+                        "input": self._object(arguments),
+                    }
                 }
             case ToolResult(call_id, _, content, failed):
                 blocks = [self._block(each) for each in content if is_not_blank(each)]
+                if failed and not (self._to.is_claude or self._can.marks_failures):
+                    blocks, failed = [{"text": "Error:"}, *blocks], False
                 result = {"toolUseId": call_id, "content": blocks or [{"text": "(no output)"}]}
                 return {"toolResult": result | ({"status": "error"} if failed else {})}
 

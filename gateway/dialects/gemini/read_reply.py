@@ -21,6 +21,9 @@ from gateway.dialects.neutral.seals import Seal
 from gateway.dialects.neutral.toolbox import to_json
 from gateway.dialects.wire import Destination, Reader
 
+# A sealed signature starts with one of these, which says what part bore it.
+ON_NEXT_CALL, ON_LAST_TEXT, ON_NO_TEXT = ">", "<", "."
+
 _CUT_SHORT = ("MAX_TOKENS", "CONTINUATION")
 
 
@@ -60,6 +63,7 @@ class GeminiReader(Reader):
         super().__init__(to)
         self._keys = count()
         self._thinking = False
+        self._on_text = ""
 
     def whole(self, content: bytes) -> Iterator[Piece]:
         reply = _REPLY.decode(content)
@@ -71,7 +75,8 @@ class GeminiReader(Reader):
         return self._read(_REPLY.decode(data))
 
     def end(self) -> Iterator[Piece]:
-        return self._seal("")
+        yield from self._after_text()
+        yield from self._seal()
 
     def _read(self, reply: _Reply) -> Iterator[Piece]:
         if reply.prompt_feedback.get("blockReason"):
@@ -86,24 +91,35 @@ class GeminiReader(Reader):
 
     def _part(self, given: Json) -> Iterator[Piece]:
         part = msgspec.convert(given, _Part)
+        signature = part.thought_signature
         if part.thought:
+            yield from self._after_text()
             self._thinking = True
             yield ReasoningDelta(part.text or "")
-            yield from self._seal(part.thought_signature) if part.thought_signature else ()
+            yield from self._seal(ON_NO_TEXT, signature) if signature else ()
         elif call := part.function_call:
-            yield from self._seal(part.thought_signature)
+            yield from self._after_text()
+            yield from self._seal(ON_NEXT_CALL, signature)
             yield CallStart(key := next(self._keys), call.id, call.name)
             yield ArgumentsDelta(key, to_json(call.args or {}))
             yield CallEnd(key)
-        elif part.text or given.keys() <= {"text", "thoughtSignature"}:
-            yield from (
-                self._seal(part.thought_signature) if part.text or part.thought_signature else ()
-            )
-            yield TextDelta(part.text or "")
-        else:
+        elif part.text:
+            yield from self._seal()
+            yield TextDelta(part.text)
+            self._on_text = signature or self._on_text
+        elif given.keys() - {"text", "thoughtSignature"}:
             self.skipped += [name for name in given if name != "thoughtSignature"]
+        elif signature:
+            yield from self._after_text()
+            yield from self._seal(ON_NO_TEXT, signature)
 
-    def _seal(self, signature: str) -> Iterator[Piece]:
+    def _after_text(self) -> Iterator[Piece]:
+        """A text's signature waits for its end, so that the text stays whole and comes first."""
+        if signature := self._on_text:
+            self._on_text = ""
+            yield from self._seal(ON_LAST_TEXT, signature)
+
+    def _seal(self, place: str = "", signature: str = "") -> Iterator[Piece]:
         if signature or self._thinking:
             self._thinking = False
-            yield ReasoningEnd(Seal(self._to.issuer, signature))
+            yield ReasoningEnd(Seal(self._to.issuer, signature and place + signature))

@@ -1,8 +1,8 @@
 """A conversation, as a Gemini request."""
 
 import re
-from collections.abc import Iterator
 
+from gateway.dialects.gemini.read_reply import ON_LAST_TEXT, ON_NEXT_CALL, ON_NO_TEXT
 from gateway.dialects.neutral.conversation import (
     Json,
     Media,
@@ -13,8 +13,7 @@ from gateway.dialects.neutral.conversation import (
     ToolCall,
     ToolResult,
 )
-from gateway.dialects.neutral.schemas import subschemas
-from gateway.dialects.neutral.toolbox import as_object
+from gateway.dialects.neutral.schemas import rewritten, subschemas
 from gateway.dialects.wire import BUDGETS, Draft, present
 from gateway.errors import Untranslatable
 
@@ -32,7 +31,7 @@ _OPERATORS_FILES = re.compile(r"(?!https?://)|https?://generativelanguage\.", re
 _MODES = {"auto": "AUTO", "none": "NONE", "required": "ANY"}
 _IGNORED_KEYWORDS = (
     *("pattern", "minLength", "maxLength", "multipleOf", "exclusiveMinimum", "exclusiveMaximum"),
-    *("const", "allOf", "not", "if", "uniqueItems", "contains", "patternProperties"),
+    *("allOf", "not", "if", "uniqueItems", "contains", "patternProperties"),
 )
 
 
@@ -49,7 +48,6 @@ class GeminiDraft(Draft):
             **self._sampling(_SAMPLING),
             "stopSequences": conversation.stop or None,
             **self._format(),
-            "thinkingConfig": self._thinking() or None,
         }
         instructions = [{"text": part.text} for part in system if isinstance(part, Text)]
         return {
@@ -59,7 +57,8 @@ class GeminiDraft(Draft):
         }
 
     def _capped(self, cap: int) -> Json:
-        return {"generationConfig": present({**self._settings, "maxOutputTokens": cap})}
+        capped = {"thinkingConfig": self._thinking(cap) or None, "maxOutputTokens": cap}
+        return {"generationConfig": present(self._settings | capped)}
 
     def _content(self, turn: Message) -> Json | None:
         if turn.role == "assistant":
@@ -75,7 +74,7 @@ class GeminiDraft(Draft):
         return {"role": "user", "parts": [*map(self._result, results), *map(_part, rest)]}
 
     def _said(self, turn: Message) -> list[Json]:
-        parts = list(self._signed(turn))
+        parts = self._signed(turn)
         calls = [part for part in parts if "functionCall" in part]
         self._names = {call["functionCall"]["id"]: call["functionCall"]["name"] for call in calls}
         if calls and self._can.signs_calls and "thoughtSignature" not in calls[0]:
@@ -83,21 +82,20 @@ class GeminiDraft(Draft):
             self.report("reasoning_history")
         return parts
 
-    def _signed(self, turn: Message) -> Iterator[Json]:
-        """A signature travels just before the part that bore it. An empty part bore the others."""
-        signature: Json = {}
-        for part in turn.parts:
-            if isinstance(part, Reasoning) and part.seal.data:
-                yield from [{"text": "", **signature}] if signature else []
-                signature = {"thoughtSignature": part.seal.data}
-            elif isinstance(part, ToolCall):
-                call = {"id": part.id, "name": part.name, "args": as_object(part.arguments)}
-                yield {"functionCall": call, **signature}
-                signature = {}
+    def _signed(self, turn: Message) -> list[Json]:
+        """Puts each signature back on the part that bore it."""
+        parts: list[Json] = []
+        for part, before in zip(turn.parts, [None, *turn.parts], strict=False):
+            if isinstance(part, ToolCall):
+                call = {"id": part.id, "name": part.name, "args": self._object(part.arguments)}
+                parts.append({"functionCall": call, **_signature(before, ON_NEXT_CALL)})
             elif isinstance(part, Text | Media):
-                yield _part(part) | signature
-                signature = {}
-        yield from [{"text": "", **signature}] if signature else []
+                parts.append(_part(part))
+            elif parts and (signature := _signature(part, ON_LAST_TEXT)):
+                parts[-1] |= signature
+            elif signature := _signature(part, ON_NO_TEXT):
+                parts.append({"text": "", **signature})
+        return parts
 
     def _result(self, result: ToolResult) -> Json:
         inside = result.media if self._can.media_in_results else []
@@ -117,7 +115,7 @@ class GeminiDraft(Draft):
             {
                 "name": tool.name,
                 "description": tool.description,
-                "parametersJsonSchema": tool.schema,
+                "parametersJsonSchema": rewritten(tool.schema, _without_const),
             }
             for tool in tools
         ]
@@ -134,7 +132,9 @@ class GeminiDraft(Draft):
     def _format(self) -> Json:
         if (wanted := self._conversation.format) is None:
             return {}
-        schema = wanted.schema
+        if self._conversation.tools and not self._can.schemas_with_tools:
+            raise self._refusal("format", "a format for its answer together with tools")
+        schema = rewritten(wanted.schema, _without_const)
         if schema and (keyword := _ignored_keyword(schema)):
             if wanted.strict:
                 raise self._refusal("format", f"a schema with `{keyword}`, which it would ignore")
@@ -143,7 +143,7 @@ class GeminiDraft(Draft):
             schema = present({"description": wanted.description}) | schema
         return {"responseMimeType": "application/json", "responseJsonSchema": schema}
 
-    def _thinking(self) -> Json:
+    def _thinking(self, cap: int) -> Json:
         asked, budgets = self._conversation.thinking, self._can.budgets
         if budgets is None:
             effort = self._effort()
@@ -155,10 +155,10 @@ class GeminiDraft(Draft):
                 }
             )
         return present(
-            {"thinkingBudget": self._budget(budgets), "includeThoughts": asked.summary or None}
+            {"thinkingBudget": self._budget(budgets, cap), "includeThoughts": asked.summary or None}
         )
 
-    def _budget(self, budgets: range) -> int | None:
+    def _budget(self, budgets: range, cap: int) -> int | None:
         asked = self._conversation.thinking
         if asked.enabled is False and not self._can.always_thinks:
             return 0
@@ -169,12 +169,18 @@ class GeminiDraft(Draft):
         )
         if wanted is None:
             return -1 if asked.enabled else None
-        budget = min(max(wanted, budgets.start), budgets.stop - 1)
+        room = cap if asked.budget else cap // 2  # Thinking draws on the cap.
+        budget = max(min(wanted, room, budgets.stop - 1), budgets.start)
         if budget != wanted:
             self.report("thinking")
         if asked.budget and asked.effort:
             self.report("effort")
         return budget
+
+
+def _signature(part: Part | None, place: str) -> Json:
+    data = part.seal.data if isinstance(part, Reasoning) else ""
+    return {"thoughtSignature": data.removeprefix(place)} if data.startswith(place) else {}
 
 
 def _is_not_empty(part: Part) -> bool:
@@ -189,6 +195,10 @@ def _part(part: Text | Media) -> Json:
             raise Untranslatable(part.path, "a file that Google stores", "Send its data")
         return {"fileData": {"mimeType": part.media_type, "fileUri": part.url}}
     return {"inlineData": {"mimeType": part.media_type, "data": part.data}}
+
+
+def _without_const(schema: Json) -> Json:
+    return {("enum" if k == "const" else k): [v] if k == "const" else v for k, v in schema.items()}
 
 
 def _ignored_keyword(schema: Json) -> str | None:

@@ -168,7 +168,9 @@ class Conversation:
     """The client's fields that have no place here, or not quite the same meaning."""
 
     def offer(self, tool: Tool) -> None:
-        self.tools.setdefault(tool.name, tool)
+        first = self.tools.setdefault(tool.name, tool)
+        if first.schema != tool.schema:
+            self.changed.append("tools")
 
     def parts(self) -> Iterator[Part]:
         """Those inside tool results too."""

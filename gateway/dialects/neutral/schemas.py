@@ -1,6 +1,7 @@
-"""Looks through a JSON schema for what a provider could not enforce."""
+"""Looks through a JSON schema, and rewrites it to what a provider can enforce."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from gateway.dialects.neutral.conversation import Json
 
@@ -22,14 +23,35 @@ def subschemas(schema: object) -> Iterator[Json]:
                 yield from subschemas(list(named.values()))
 
 
-def is_closed(schema: Json) -> bool:
-    """Whether each object requires all its properties and no other: OpenAI's rule for `strict`."""
-    for each in subschemas(schema):
-        properties, required = each.get("properties", {}), each.get("required", [])
-        if each.get("type") == "object" or properties:
-            listed = isinstance(properties, dict) and isinstance(required, list)
-            if not listed or each.get("additionalProperties") is not False:
-                return False
-            if any(name not in required for name in properties):
-                return False
-    return True
+def rewritten(schema: Any, change: Callable[[Json], Json]) -> Any:
+    """A copy in which `change` has been applied to each of those."""
+    if isinstance(schema, list):
+        return [rewritten(each, change) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    inner = {key: rewritten(schema[key], change) for key in _NESTED if key in schema}
+    for key in _NAMED:
+        if isinstance(named := schema.get(key), dict):
+            inner[key] = {name: rewritten(each, change) for name, each in named.items()}
+    return change(schema | inner)
+
+
+def has_a_map(schema: Json) -> bool:
+    """Whether an object in it asks for properties that it does not name."""
+    return any(each.get("additionalProperties") not in (None, False) for each in subschemas(schema))
+
+
+def closed(schema: Json) -> Json:
+    """An object allows no property that it does not name. Whatever fits that fits the original."""
+    is_object = schema.get("type") == "object" or "properties" in schema
+    return schema | {"additionalProperties": False} if is_object else schema
+
+
+def all_required(schema: Json) -> Json:
+    """Closed, and with no optional property, as OpenAI's `strict` needs."""
+    names, required = schema.get("properties"), schema.get("required")
+    if not isinstance(names, dict) or all(
+        isinstance(required, list) and n in required for n in names
+    ):
+        return closed(schema)
+    return closed(schema) | {"required": list(names)}

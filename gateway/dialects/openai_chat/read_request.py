@@ -61,7 +61,7 @@ def read_conversation(body: Body) -> Conversation:
     conversation.format = shared.read_format(kind, described)
     conversation.thinking = shared.read_thinking(root, "reasoning_effort")
     conversation.stop = read_stop(root, "stop")
-    conversation.changed = root.changes()
+    conversation.changed += root.changes()
     return conversation
 
 

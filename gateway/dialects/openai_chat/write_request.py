@@ -22,6 +22,7 @@ from gateway.dialects.wire import present
 from gateway.errors import Untranslatable
 
 _SAMPLING = ("temperature", "top_p", "presence_penalty", "frequency_penalty", "seed")
+_MAX_STOPS = 4
 _CALL_IDS, _SHORT_CALL_IDS = re.compile(r".{1,40}"), re.compile(r"[A-Za-z0-9]{9}")
 
 
@@ -30,6 +31,8 @@ class ChatDraft(OpenAIDraft):
         conversation, vendor = self._conversation, self._to.vendor
         self.call_ids = _SHORT_CALL_IDS if vendor.short_call_ids else _CALL_IDS
         self._marks_as_claude = vendor.takes_cache_control and self._to.is_claude
+        if vendor.kind in ("openai", "azure") and len(conversation.stop) > _MAX_STOPS:
+            raise self._refusal("stop", f"more than {_MAX_STOPS} stop sequences", "Send fewer")
         asks_usage = self._to.stream and vendor.ask_stream_usage
         return {
             **self._shared_settings(),

@@ -10,10 +10,10 @@ from gateway.catalog.prompt import Prompt, Survey
 from gateway.catalog.usage import Terms
 from gateway.config.vendors import Vendor
 from gateway.dialects import fields
-from gateway.dialects.base import ConversationDialect, Meter, Outgoing, Progress, Request
+from gateway.dialects.base import ConversationDialect, Meter, Outgoing, Previous, Progress, Request
 from gateway.dialects.body import Body
 from gateway.dialects.neutral.conversation import Conversation, Json
-from gateway.dialects.neutral.seals import own_id
+from gateway.dialects.neutral.seals import is_own_id, own_id
 from gateway.dialects.neutral.toolbox import to_json
 from gateway.dialects.neutral.writer import Heading, Writer
 from gateway.dialects.openai_errors import OpenAIDialect
@@ -23,7 +23,7 @@ from gateway.dialects.openai_responses.write_reply import ResponsesWriter
 from gateway.dialects.openai_responses.write_request import ResponsesDraft
 from gateway.dialects.prompts import add_content, besides_messages, count_media
 from gateway.dialects.sse import write_event
-from gateway.errors import CallError, invalid_request
+from gateway.errors import CallError, Untranslatable, invalid_request
 
 _CAP: Decoder[int] = Decoder(Annotated[int, Meta(ge=1)])
 _CALLS: Decoder[int] = Decoder(Annotated[int, Meta(ge=0, le=10_000)])
@@ -53,19 +53,19 @@ class Responses(OpenAIDialect, ConversationDialect):
 
     def read(self, body: Body, headers: Mapping[str, str]) -> Request:
         model = body.require("model", fields.MODEL)
-        stored = any(name in body for name in ("previous_response_id", "conversation", "prompt"))
         given = body.get("input", _INPUT)
-        if given is None and not stored:
+        refers = "conversation" in body or "prompt" in body
+        refers |= isinstance(given, list) and any(item.is_reference for item in given)
+        previous = _previous(body, alone=not refers)
+        if given is None and not (refers or previous):
             raise invalid_request("The request needs `input`.", "input")
-        if isinstance(given, list):
-            stored |= any(item.is_reference for item in given)
         cap = body.get("max_output_tokens", _CAP)
         effort = (body.get("reasoning", fields.OBJECT) or {}).get("effort")
         return Request(
             self,
             body,
             model,
-            _survey(body, stored),
+            _survey(body, refers or previous is not None),
             stream=bool(body.get("stream", fields.FLAG)),
             cap=cap,
             cap_field="max_output_tokens",
@@ -74,7 +74,7 @@ class Responses(OpenAIDialect, ConversationDialect):
             user=body.get("safety_identifier", fields.TEXT) or body.get("user", fields.TEXT) or "",
             may_outgrow_window="context_management" in body
             or body.get("truncation", fields.TEXT) == "auto",
-            previous_response=body.get("previous_response_id", fields.MODEL),
+            previous=previous,
             background=bool(body.get("background", fields.FLAG)),
         )
 
@@ -130,6 +130,22 @@ class Responses(OpenAIDialect, ConversationDialect):
 
     def writer(self, request: Request, heading: Heading) -> Writer:
         return ResponsesWriter(heading, request.body)
+
+
+def _previous(body: Body, alone: bool) -> Previous | None:
+    name = "previous_response_id"
+    if (response_id := body.get(name, fields.MODEL)) is None:
+        return None
+    message = (
+        f"Previous response with id {response_id!r} not found. "
+        "A team can use only those that it made through this gateway."
+    )
+    not_found = CallError(404, "previous_response_not_found", message, param=name)
+    fix = "Send the whole history in `input`"
+    elsewhere = Untranslatable(name, "a response that its provider does not store", fix)
+    return Previous(
+        response_id, elsewhere if is_own_id(response_id) else not_found, elsewhere, alone
+    )
 
 
 def _survey(body: Body, stored: bool) -> Survey:

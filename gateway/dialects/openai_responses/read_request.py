@@ -69,7 +69,7 @@ def read_conversation(body: Body) -> Conversation:
     conversation.format = shared.read_format(form.take("type", str), form)
     summary = bool(reasoning.take("summary", str)) or None
     conversation.thinking = shared.read_thinking(reasoning, "effort", summary)
-    conversation.changed = root.changes()
+    conversation.changed += root.changes()
     return conversation
 
 

@@ -297,3 +297,10 @@ async def test_one_hour_and_twelve_hour_writes_cost_the_same_on_every_route(
     )
     for send in (gateway.respond, gateway.message):
         assert (await send(model="openai/gpt-5.6-sol")).headers["x-tallygate-cost-usd"] == "1"
+
+
+async def test_googles_bare_error_at_the_end_of_a_stream_keeps_its_words(gateway, vendors):
+    await gateway.start()
+    vendors.edit = lambda events, _: [events[0], b'{\n "error": {\n "message": "Too busy"\n }\n}\n']
+    with pytest.raises(openai.APIError, match="Too busy"):
+        await TALKS["chat"](gateway, MODELS["gemini"]).ask("Go", stream=True)

@@ -3,6 +3,7 @@
 import base64
 import json
 
+import anthropic
 import pytest
 
 from tests.support.harness import HELLO, MESSAGES
@@ -463,6 +464,80 @@ async def test_namespaces_and_custom_tools_are_flattened_and_restored(gateway, v
     assert names[5:] == ["found"]
 
 
+async def test_a_schema_is_narrowed_to_what_the_model_enforces(gateway, vendors):
+    stars = {"type": "integer", "minimum": 1}
+    given = {"type": "object", "properties": {"stars": stars, "minimum": {"const": "a"}}}
+    loose = {"type": "json_schema", "json_schema": {"name": "n", "schema": given}}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": given, "strict": True}}]
+    answer = await gateway.chat(model=CLAUDE, response_format=loose, tools=tools)
+    assert ok(answer).changed == {"response_format", "tools.strict"}
+    in_words = {"stars": {"type": "integer", "description": '{"minimum":1}'}}
+    expected = given | {"properties": given["properties"] | in_words, "additionalProperties": False}
+    assert vendors.sent["output_config"]["format"]["schema"] == expected
+
+    output = {"format": {"type": "json_schema", "schema": given}}
+    assert ok(await gateway.message(model=GPT, output_config=output)).changed == {
+        "output_config.format"
+    }
+    assert vendors.sent["text"]["format"]["schema"]["required"] == ["stars", "minimum"]
+    assert not ok(await gateway.message(model=GEMINI, output_config=output)).changed
+    sent = vendors.sent["generationConfig"]["responseJsonSchema"]
+    assert sent["properties"]["minimum"] == {"enum": ["a"]}
+
+
+async def test_an_odd_history_is_mended_and_reported(gateway, vendors):
+    said = {"role": "assistant", "content": "It is "}
+    for model in (CLAUDE, GEMINI, BEDROCK):
+        for turns in (
+            [*HELLO, said],
+            [*HELLO, said, {"role": "user", "content": ""}],
+            [said, *HELLO],
+        ):
+            assert ok(await gateway.chat(model=model, messages=turns)).changed == {"messages"}
+    assert vendors.seen[0].body["messages"][1]["content"] == [text("It is")]
+    assert vendors.seen[4].body["contents"][-1]["role"] == "user"
+
+    pdf = user(media("document", "application/pdf", PDF))
+    assert ok(await gateway.message(model=BEDROCK, messages=pdf)).changed == {"messages"}
+    ok(
+        await gateway.message(
+            model="bedrock/meta.llama4-scout-v1:0", **after_a_call("No", is_error=True)
+        )
+    )
+    [block] = vendors.sent["messages"][-1]["content"]
+    assert block["toolResult"] == {
+        "toolUseId": "toolu_1",
+        "content": [{"text": "Error:"}, {"text": "No"}],
+    }
+
+    half = await gateway.chat(model=CLAUDE, messages=[{"role": "user", "content": "a\ud83d"}])
+    assert half.status == 400 and "half of a character" in half.message
+
+
+async def test_geminis_thinking_leaves_room_for_an_answer(gateway, vendors):
+    answer = await gateway.chat(
+        model="gemini/gemini-2.5-flash", reasoning_effort="high", max_tokens=2000
+    )
+    assert ok(answer).changed == {"reasoning_effort"}
+    assert vendors.sent["generationConfig"]["thinkingConfig"] == {"thinkingBudget": 1000}
+    with_tools = await gateway.message(model=GEMINI, **after_a_call("Sunny"))
+    assert with_tools.json["content"][0] == text("Sunny")
+
+
+@pytest.mark.parametrize("outbound", ["openai-responses", "gemini", "vertex-claude", "bedrock"])
+async def test_anthropics_tool_runner_goes_on_without_its_thread(gateway, outbound):
+    @anthropic.beta_async_tool
+    async def weather(city: str) -> str:
+        """The weather in a city."""
+        return f"Sun in {city}"
+
+    runner = gateway.anthropic().beta.messages.tool_runner(
+        model=MODELS[outbound], max_tokens=999, messages=HELLO, tools=[weather]
+    )
+    texts = [block.text for block in (await runner.until_done()).content if block.type == "text"]
+    assert texts == ["Sun in Paris and Sun in Zürich"]
+
+
 def user(*content):
     return [{"role": "user", "content": list(content)}]
 
@@ -501,7 +576,15 @@ async def test_what_would_change_the_meaning_is_a_400_that_names_it(gateway, ven
         ),
         (message, GEMINI, {"messages": user(in_bucket)}, "messages[0].content[0]"),
         (message, GEMINI, schema(patterned), "output_config.format"),
-        (message, GPT, schema(SCHEMA), "output_config.format"),
+        (message, GPT, schema(CLOSED | {"additionalProperties": SCHEMA}), "output_config.format"),
+        (message, BEDROCK, schema({"type": "integer", "minimum": 1}), "output_config.format"),
+        (
+            message,
+            MODELS["vertex-gemini"],
+            schema(CLOSED) | MessagesTalk.TOOLS,
+            "output_config.format",
+        ),
+        (message, MODELS["openai-chat"], {"stop_sequences": list("abcde")}, "stop_sequences"),
         (
             message,
             "bedrock/anthropic.claude-3-haiku-20240307-v1:0",

@@ -114,6 +114,12 @@ async def test_a_conversation_stays_with_the_account_that_stores_it(gateway, sto
             last = await events.get_final_response()
     assert {row["provider"] for row in await gateway.rows(11)} == {"other"}
 
+    for reference in ({"id": "msg_big"}, {"type": "item_reference", "id": "msg_big"}):
+        hiding = await gateway.respond(
+            model="other/m", previous_response_id=last.id, input=[reference]
+        )
+        assert hiding.error == (402, "budget_exceeded")
+
     elsewhere = await gateway.respond(model="anthropic/m", previous_response_id=last.id)
     assert elsewhere.error == (400, "unsupported_parameter")
     assert "`previous_response_id`" in elsewhere.message
@@ -198,12 +204,36 @@ async def test_a_background_response_is_charged_before_it_can_be_deleted(gateway
     assert Decimal((await gateway.row())["cost_usd"]) == COST
 
 
-async def test_a_background_response_that_the_provider_loses_keeps_its_estimate(gateway, store):
+async def test_a_background_response_that_goes_missing_has_its_estimate_until_found(gateway, store):
     await gateway.start()
     await gateway.respond(background=True, max_output_tokens=1000)
-    store.responses.clear()
+    mislaid, store.responses = store.responses, {}
     row = await gateway.row()
     assert (row["status"], row["estimated"], row["output_tokens"]) == ("interrupted", True, 1000)
+    await asyncio.sleep(1.2)
+    store.responses = mislaid
+    store.finish()
+    assert total_cost(await gateway.rows(2)) == COST
+
+
+async def test_a_thread_is_its_teams_and_stays_with_its_account(gateway, provider):
+    second = gateway.config["providers"]["anthropic"] | {"kind": "anthropic"}
+    await gateway.start(
+        providers={"second": second},
+        catalog={"second/m": priced(1, 10)},
+        models={"two": ["second/m", "anthropic/m"]},
+    )
+    await gateway.change(create_team, "sales")
+    stranger = {"authorization": f"Bearer {await gateway.new_key('sales')}"}
+    await gateway.budget(usd="0.01")  # Less than the allowance for a context of unknown size.
+    made = await gateway.message(thread={"type": "create"})
+    thread = {"type": "continue", "previous_message_id": made.json["id"]}
+    for _ in range(8):
+        answer = await gateway.message(model="two", thread=thread)
+        assert (answer.status, answer.headers["x-tallygate-model"]) == (200, "anthropic/m")
+    assert (await gateway.message(stranger, thread=thread)).error == (404, "thread_not_found")
+    from_elsewhere = thread | {"previous_message_id": "msg_other"}
+    assert (await gateway.message(stranger, thread=from_elsewhere)).status == 200
 
 
 @pytest.fixture(params=["stopped, in production", "killed, embedded"])

@@ -1,0 +1,39 @@
+"""Anthropic's threads: histories that it stores. Its SDK's tool runner uses them unasked.
+
+The SDK knows both error codes here, and answers them by sending the whole history.
+"""
+
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta
+from msgspec.json import Decoder
+
+from gateway.dialects.base import Previous
+from gateway.dialects.body import Body
+from gateway.errors import CallError, Untranslatable
+from gateway.text import MAX_LABEL_CHARS
+
+
+class Thread(msgspec.Struct):
+    type: str | None = None
+    previous_message_id: Annotated[str, Meta(max_length=MAX_LABEL_CHARS)] | None = None
+
+    @property
+    def previous(self) -> Previous | None:
+        if not self.previous_message_id:
+            return None
+        not_found = CallError(404, "thread_not_found", "This team has no such thread.")
+        return Previous(self.previous_message_id, not_found, no_threads(), may_be_unknown=True)
+
+
+_THREAD = Decoder(Thread)
+
+
+def read_thread(body: Body) -> Thread | None:
+    return body.get("thread", _THREAD)
+
+
+def no_threads() -> Untranslatable:
+    what, fix = "a history that Anthropic stores", "Send the whole history"
+    return Untranslatable("thread", what, fix, "thread_unsupported_request")
