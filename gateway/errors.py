@@ -1,6 +1,9 @@
 """The two ways in which the gateway says no: to an operator, and to a caller."""
 
+import re
+import time
 from collections.abc import Mapping
+from email.utils import parsedate_to_datetime
 
 
 class OperatorError(Exception):
@@ -29,6 +32,8 @@ class CallError(Exception):
         self.message = message
         self.param = param
         self.headers = dict(headers or {})
+        self.overflow = code == "context_length_exceeded"
+        """The prompt is too long for this model."""
 
 
 class ProviderError(CallError):
@@ -50,6 +55,18 @@ class ProviderError(CallError):
         super().__init__(status, code, message, headers=headers)
         self.may_bill = may_bill
         self.content = content
+
+    @property
+    def retry_after_s(self) -> float:
+        """0 if the provider did not say."""
+        for name, per_second in (("retry-after-ms", 1000), ("retry-after", 1)):
+            if re.fullmatch(r"\d{1,9}(\.\d+)?", given := self.headers.get(name, "")):
+                return float(given) / per_second
+        try:
+            until = parsedate_to_datetime(self.headers.get("retry-after", ""))
+        except ValueError:
+            return 0
+        return max(0, until.timestamp() - time.time())
 
     @property
     def falls_back(self) -> bool:

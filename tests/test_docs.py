@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from gateway.config import schema
+from gateway.config import policy_schema, schema
 from gateway.config.loader import load_config
 from gateway.config.values import Section
 from gateway.config.vendors import VENDORS
@@ -43,7 +43,9 @@ async def test_the_readmes_walk_through_works(gateway, model_folder):
 
 @pytest.mark.parametrize("example", examples("".join(PAGES.values()), "yaml"), ids=lambda _: "")
 def test_every_config_example_loads(example):
-    Path("example.yaml").write_text(example)
+    is_policy = example.startswith("rules:")
+    Path("policy.yaml").write_text(example if is_policy else "rules: []")
+    Path("example.yaml").write_text("policies: policy.yaml" if is_policy else example)
     environment = dict.fromkeys(re.findall(r"\$\{(\w+)", example), "http://localhost/secret")
     assert load_config(Path("example.yaml"), environment).providers
 
@@ -53,7 +55,11 @@ def test_the_command_reference_is_current():
 
 
 def test_every_setting_vendor_exported_field_and_error_code_is_documented():
-    sections = [v for v in vars(schema).values() if isinstance(v, type) and issubclass(v, Section)]
+    sections = [
+        v
+        for v in (vars(schema) | vars(policy_schema)).values()
+        if isinstance(v, type) and issubclass(v, Section)
+    ]
     settings = {f.alias or name for each in sections for name, f in each.model_fields.items()}
     source = "".join(path.read_text() for path in ROOT.glob("gateway/**/*.py"))
     codes = set(re.findall(r'Error\(\s*\d{3},\s*"(\w+)"', source))

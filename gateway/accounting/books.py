@@ -15,6 +15,7 @@ from gateway.accounting.upkeep import build_meter, require_same_books
 from gateway.accounting.watch import Watch
 from gateway.budgets.budget import Budget
 from gateway.budgets.meter import Meter
+from gateway.budgets.recall import Recall
 from gateway.budgets.store import Store
 from gateway.chores import Chore, running
 from gateway.config.loader import Config
@@ -40,6 +41,7 @@ class Books:
         self,
         folder: Path,
         store: Store,
+        recall: Recall,
         database: Database,
         config: Config,
         budgets: Callable[[], Sequence[Budget]],
@@ -47,6 +49,7 @@ class Books:
     ) -> None:
         self._folder = folder
         self._store = store
+        self.recall = recall
         self._database = database
         self._zone = zone = config.timezone
         self._budgets = budgets
@@ -80,6 +83,10 @@ class Books:
     @property
     def database_failing(self) -> bool:
         return self._flushing.failing or self._checking_in.failing
+
+    @property
+    def store_down(self) -> bool:
+        return self._feed.store_down
 
     @property
     def counters(self) -> str:
@@ -141,7 +148,7 @@ async def open_books(
 ) -> AsyncIterator[Books]:
     settings.make_data_dir()
     folder = settings.journal_dir / new_folder_name()
-    async with open_store(settings, database, config.redis.timeout) as store:
+    async with open_store(settings, database, config.redis.timeout) as (store, recall):
         with owning(folder):
             try:
                 async with database.write() as connection:
@@ -149,7 +156,9 @@ async def open_books(
             except OperatorError:
                 folder.rmdir()
                 raise
-            books = Books(folder, store, database, config, budgets, bool(settings.redis_url))
+            books = Books(
+                folder, store, recall, database, config, budgets, bool(settings.redis_url)
+            )
             try:
                 await books.open()
                 async with books.kept():

@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from gateway.budgets.memory import MemoryStore
+from gateway.budgets.recall import MemoryRecall, Recall, RedisRecall
 from gateway.budgets.store import Store
 from gateway.config.settings import Settings
 from gateway.database.connection import Database
@@ -13,9 +14,9 @@ from gateway.database.directory_changes import installation_id
 @asynccontextmanager
 async def open_store(
     settings: Settings, database: Database, timeout_s: float
-) -> AsyncIterator[Store]:
+) -> AsyncIterator[tuple[Store, Recall]]:
     if settings.redis_url is None:
-        yield MemoryStore()
+        yield MemoryStore(), MemoryRecall()
         return
     from gateway.budgets.redis_script import Script
     from gateway.budgets.redis_store import RedisStore
@@ -25,6 +26,6 @@ async def open_store(
     script = Script(settings.redis_url.get_secret_value(), namespace, timeout_s)
     try:
         await script.warn_of_eviction()
-        yield RedisStore(script)
+        yield RedisStore(script), RedisRecall(script)
     finally:
         await script.close()

@@ -45,5 +45,5 @@ async def _counters(
         return Check("counters", skipped="no gateway is running, and the next builds them anew")
     async with database.read() as connection:
         meters = {Meter.of(budget, zone) for budget in await list_budgets(connection)}
-    async with open_store(settings, database, _REDIS_TIMEOUT_S) as store:
+    async with open_store(settings, database, _REDIS_TIMEOUT_S) as (store, _):
         return await check_counters(store, database, meters, repair)

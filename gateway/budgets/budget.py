@@ -1,6 +1,6 @@
 """A budget, and the amounts that count against it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
@@ -76,6 +76,11 @@ def in_force(matching: Sequence[Budget]) -> list[Budget]:
 
     own = {terms(b, name) for b in matching for name in ("user", "run") if name in b.scope.fixed}
     return [b for b in matching if not own or terms(b, b.scope.each) not in own]
+
+
+def share_used(spending: Iterable[tuple[Budget, int]]) -> float:
+    """The highest among these budgets, given what is spent of each."""
+    return max((spent / b.amount if b.amount else 1.0 for b, spent in spending), default=0.0)
 
 
 class Standing(NamedTuple):

@@ -52,6 +52,13 @@ class Script:
     async def run(self, operation: str, **arguments: object) -> Any:
         return await self._in_time(self._run(operation, msgspec.json.encode(arguments)))
 
+    async def send(self, key: str, *commands: tuple[str | int, ...]) -> list[Any]:
+        """Plain commands on one key, each without it, in one round trip."""
+        pipeline = self._redis.pipeline(transaction=False)
+        for name, *arguments in commands:
+            pipeline.execute_command(name, self._prefix + key, *arguments)
+        return await self._in_time(pipeline.execute())
+
     async def keys(self, prefix: str) -> set[str]:
         pattern = re.sub(r"[\\*?\[\]]", r"\\\g<0>", self._prefix + prefix) + "*"
         cursor, found = 0, set[str]()

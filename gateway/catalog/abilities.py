@@ -21,6 +21,8 @@ class Abilities:
     budgets: range | None = None
     """The thinking budgets that it takes."""
     always_thinks: bool = False
+    usual_effort: Effort = "high"
+    """At most this, if it reasons and is not told how much."""
     sampling: bool = True
     """Whether it takes `temperature` and its like."""
     images: bool = True
@@ -47,6 +49,9 @@ def _levels(lowest: Effort, highest: Effort) -> tuple[Effort, ...]:
 _CLAUDE_BUDGETS = range(1_024, 128_000)
 _FLASH_BUDGETS, _PRO_BUDGETS = range(512, 24_577), range(128, 32_769)
 _LOW_TO_MAX = _levels("low", "max")
+_REASONING_GPT = Abilities(usual_effort="medium", sampling=False)
+_QUIET_GPT = Abilities(_levels("none", "xhigh"), usual_effort="none", sampling=False)
+_RECENT_GPT = replace(_REASONING_GPT, cache_markers=True, phases=True)
 _EARLY_GEMINI = Abilities(media_in_results=False, schemas_with_tools=False)
 
 _ROWS = {
@@ -65,13 +70,14 @@ _ROWS = {
     r"(o\d|gpt-\d).*-(pro|codex|deep-research)\b|codex-": Abilities(
         USUAL_EFFORTS, sampling=False, responses_only=True
     ),
-    r"o\d+(-|$)": Abilities(USUAL_EFFORTS, sampling=False),
-    r"gpt-5(-|$)": Abilities(_levels("minimal", "high"), sampling=False),
-    r"gpt-5\.1\b": Abilities(_levels("none", "high"), sampling=False),
-    r"gpt-5\.[23]\b": Abilities(_levels("none", "xhigh"), sampling=False),
-    r"gpt-5\.[45]\b": Abilities(_levels("none", "xhigh"), sampling=False, phases=True),
-    r"gpt-5": Abilities(_levels("none", "max"), sampling=False, cache_markers=True, phases=True),
-    r"gpt-": Abilities(_LOW_TO_MAX, sampling=False, cache_markers=True, phases=True),
+    r"o\d+(-|$)": replace(_REASONING_GPT, efforts=USUAL_EFFORTS),
+    r"gpt-5(-|$)": replace(_REASONING_GPT, efforts=_levels("minimal", "high")),
+    r"gpt-5\.1\b": replace(_QUIET_GPT, efforts=_levels("none", "high")),
+    r"gpt-5\.[23]\b": _QUIET_GPT,
+    r"gpt-5\.4\b": replace(_QUIET_GPT, phases=True),
+    r"gpt-5\.5\b": replace(_REASONING_GPT, efforts=_levels("none", "xhigh"), phases=True),
+    r"gpt-5": replace(_RECENT_GPT, efforts=_levels("none", "max")),
+    r"gpt-": replace(_RECENT_GPT, efforts=_LOW_TO_MAX),
     r"gemini-(1|2\.0)": _EARLY_GEMINI,
     r"gemini-2\.5-pro": replace(_EARLY_GEMINI, budgets=_PRO_BUDGETS, always_thinks=True),
     r"gemini-2": replace(_EARLY_GEMINI, budgets=_FLASH_BUDGETS),

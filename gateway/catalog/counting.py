@@ -70,7 +70,7 @@ class _Calibration:
 
 class TokenCounter:
     def __init__(self, allowances: Allowances) -> None:
-        self._allowances = allowances
+        self.allowances = allowances
         self._vocabularies = Vocabularies()
         self._calibrations: dict[Target, _Calibration] = {}
         self._remembered: dict[tuple[str, int, int], tuple[int, int]] = {}  # By hash, not text.
@@ -83,11 +83,6 @@ class TokenCounter:
         """Text never has more tokens than bytes."""
         most = survey.body_bytes + self._allowed(survey, survey.media) + self._preamble(model)
         return PromptSize(most, math.ceil(survey.body_bytes / BYTES_PER_TOKEN))
-
-    def guess(self, prompt: Prompt) -> int:
-        """The likely input, quickly enough to be worked out on the event loop."""
-        size = sum(len(text.encode()) for text in (*prompt.certain, *prompt.possible))
-        return math.ceil(size / BYTES_PER_TOKEN) + _besides_text(prompt)
 
     async def count(
         self, read_prompt: Callable[[], Prompt], survey: Survey, model: ModelFacts
@@ -119,7 +114,7 @@ class TokenCounter:
         return known.preamble if known else 0
 
     def _allowed(self, survey: Survey, media: int) -> int:
-        allowed = self._allowances
+        allowed = self.allowances
         stored = allowed.stored_context if survey.stored_tokens is None else survey.stored_tokens
         return (
             media * allowed.media
@@ -165,6 +160,12 @@ class TokenCounter:
             # A cut through a word can add a token or two.
             self._remembered[key] = max(0, least - 2 * len(slices[1:])), tokens
         return self._remembered[key]
+
+
+def guess(prompt: Prompt) -> int:
+    """The likely input, quickly enough to be worked out on the event loop."""
+    size = sum(len(text.encode()) for text in (*prompt.certain, *prompt.possible))
+    return math.ceil(size / BYTES_PER_TOKEN) + _besides_text(prompt)
 
 
 def _fewest_tokens(text: str) -> int:

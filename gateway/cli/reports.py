@@ -59,7 +59,7 @@ def report(
     from gateway.reports import formats, spend
 
     fields = parsed(spend.parse_groupings, by, "--by")
-    window, zone = _period(first, last, config)
+    window, zone = period(first, last, config)
     result = query(lambda connection: spend.report(connection, fields, window, zone))
     match form:
         case ReportFormat.JSON:
@@ -87,12 +87,12 @@ def export(
     """Write every ledger row, oldest first."""
     from gateway.reports.export import export_jsonl
 
-    window, _ = _period(first, last, config)
+    window, _ = period(first, last, config)
     with _destination(output) as file:
         query(lambda connection: export_jsonl(connection, window, file))
 
 
-def _period(first: str | None, last: str | None, config: Path | None) -> tuple[Window, ZoneInfo]:
+def period(first: str | None, last: str | None, config: Path | None) -> tuple[Window, ZoneInfo]:
     from gateway.config.loader import load_outline
     from gateway.config.values import parse_day
     from gateway.ledger.folders import any_abandoned

@@ -52,6 +52,8 @@ def serve(
     as_worker: Annotated[str | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Run the gateway."""
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Until there is something to reload.
+
     import uvloop
 
     from gateway.config.loader import load_config
@@ -94,6 +96,7 @@ async def _serve(
             loop.add_signal_handler(
                 number, lambda: (server.hurry if server.stop.is_set() else server.stop).set()
             )
+        loop.add_signal_handler(signal.SIGHUP, server.reload)
         await _welcome(server, config, listener.url)
         providers = ", ".join(config.providers) or "none"
         log.info("Providers: %s. Ledger: %s", providers, server.database.name)

@@ -7,7 +7,6 @@ import typer
 from gateway.cli.options import ConfigOption, load_settings
 from gateway.cli.output import note
 from gateway.errors import OperatorError
-from gateway.money import NANOS_PER_USD
 
 app = typer.Typer()
 db = typer.Typer(no_args_is_help=True)
@@ -33,14 +32,13 @@ def init(config: ConfigOption = None) -> None:
 
 @app.command()
 def check(config: ConfigOption = None) -> None:
-    """Check the config, and show what it serves. No provider is called."""
-    from datetime import UTC, datetime
-
+    """Check the config and its policies, and show what it serves. No provider is called."""
     from gateway.catalog.models import Catalog
     from gateway.catalog.price_list import PriceList
-    from gateway.catalog.usage import Terms
     from gateway.config.endpoints import HostedEndpoint
     from gateway.config.loader import load_config
+    from gateway.proxy.advice import advice
+    from gateway.proxy.routing import Router
 
     settings = load_settings(config)
     loaded = load_config(settings.config_file)
@@ -51,14 +49,13 @@ def check(config: ConfigOption = None) -> None:
     for name, route in loaded.aliases.items():
         fallback = f", then {', '.join(route.fallback)}" if route.fallback else ""
         typer.echo(f"model {name}: {', '.join(map(str, route.deployments))}{fallback}")
-    for target in loaded.targets:
-        rates = catalog.facts(target).tariff.rates(datetime.now(UTC), Terms(), 0)
-        if not rates:
-            note(f"Warning: {target} has no price. Add one under `catalog`.")
-        elif "output" not in rates and "embed" not in target.model.lower():
-            note(f"Warning: {target} has no `output` price, so only its embeddings are priced.")
-        elif 0 < rates["input"] < NANOS_PER_USD // 5000:
-            note(f"Warning: {target} is very cheap. Prices are for a million tokens, not for one.")
+    policy = loaded.policies.policy
+    if policy.version:
+        typer.echo(
+            f"policy {policy.version}: {', '.join(r.name for r in policy.rules) or 'no rules'}"
+        )
+    for warning in advice(loaded, catalog, Router(loaded, catalog.listed)):
+        note(f"Warning: {warning}")
     source = settings.config_file or "There is no config file. The built-in configuration"
     typer.echo(f"{source} is valid.")
 

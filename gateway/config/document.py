@@ -42,22 +42,28 @@ class Document:
     """Each `${NAME}` that has no value, and where it stands."""
     lines: dict[tuple[str, ...], int] = field(default_factory=dict)
 
-    def complaint(self, location: Location, message: str) -> str:
-        """`file:line: a.b[0]: message`, at the nearest line that the file has."""
+    def place(self, location: Location) -> str:
+        """`file:line`, at the nearest line that the file has."""
         keys = tuple(map(plain_key, location))
         while keys and keys not in self.lines:
             keys = keys[:-1]
+        return f"{self.path}:{self.lines.get(keys, 1)}"
+
+    def complaint(self, location: Location, message: str) -> str:
+        """`file:line: a.b[0]: message`."""
         dotted = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in location)
-        parts = [f"{self.path}:{self.lines.get(keys, 1)}", dotted.removeprefix("."), message]
+        parts = [self.place(location), dotted.removeprefix("."), message]
         return ": ".join(filter(None, parts))
 
 
-def read_document(path: Path, environment: Mapping[str, str]) -> Document:
+def read_document(
+    path: Path, environment: Mapping[str, str], usual_key: str = "providers"
+) -> Document:
     document = Document(path)
     root = _compose(path)
     data = None if root is None else _Builder(document, environment).build(root, ())
     if not isinstance(data, dict | None):
-        raise OperatorError(f"{path}:1: The file must hold settings, such as `providers:`.")
+        raise OperatorError(f"{path}:1: The file must hold settings, such as `{usual_key}:`.")
     document.data = data or {}
     return document
 
@@ -92,6 +98,8 @@ def _syntax_complaint(path: Path, text: str, error: yaml.MarkedYAMLError) -> str
     line = "".join(text.splitlines()[number : number + 1])
     if "\t" in line:
         fix = "Use spaces, not tabs."
+    elif re.match(r"[\s-]*when:", line):
+        fix = "Put the whole condition in single quotes."
     elif line.startswith("```"):
         fix = "Remove the Markdown fence around the settings."
     elif re.search(r"[{,].*:\s*\$\{", line):
@@ -116,6 +124,8 @@ class _Builder:
             return self._mapping(node, location)
         if isinstance(node, yaml.SequenceNode):
             return [self._child(item, item, (*location, i)) for i, item in enumerate(node.value)]
+        if node.tag.startswith("!") and plain_key(location[-1] if location else "") == "when":
+            raise self._error(node, "YAML takes a leading ! for a tag. Put the value in quotes.")
         if node.tag.endswith(":null"):
             return None
         return _VARIABLE.sub(lambda found: self._variable(found, location), node.value).strip()

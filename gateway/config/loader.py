@@ -1,14 +1,11 @@
 """Loads the configuration, and words every mistake in it with its line and its fix."""
 
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 from zoneinfo import ZoneInfo
-
-from pydantic import ValidationError
-from pydantic_core import ErrorDetails
 
 from gateway.config import schema
 from gateway.config.document import ConfigMistake, Document, plain_key, read_document
@@ -18,10 +15,17 @@ from gateway.config.endpoints import (
     complete,
     vendors_with_keys,
 )
+from gateway.config.policy_files import Policies, load_policies
+from gateway.config.validation import validate
+from gateway.config.vendors import VENDORS
 from gateway.errors import OperatorError
 from gateway.text import is_label, suggest
+from policies.caps import CapRule
+from policies.choice import Strategy
+from policies.health import Breaker
 
 _HOLD_SECRETS = ("providers", "alerts")
+_STAND_IN = "http://unset.invalid"  # It passes for a key and for an address.
 
 
 class Target(NamedTuple):
@@ -39,6 +43,10 @@ class Route:
     deployments: list[Target]
     weights: list[int]
     fallback: list[str]
+    retries: int = 0
+    first_byte_s: float | None = None
+    strategy: Strategy = "weight"
+    affinity: bool = True
 
 
 @dataclass(frozen=True)
@@ -48,13 +56,19 @@ class Config:
     providers: dict[str, Endpoint]
     aliases: dict[str, Route]
     catalog: dict[Target, schema.CatalogEntry]
-    max_tokens: schema.MaxTokens
+    max_tokens: CapRule
     allowances: schema.Allowances
     timeouts: schema.Timeouts
     limits: schema.Limits
     redis: schema.RedisOptions
     alerts: schema.Alerts
     timezone: ZoneInfo
+    retry: schema.Retry
+    breaker: Breaker
+    policies: Policies = field(default_factory=Policies)
+
+    def direct(self, target: Target) -> Route:
+        return Route([target], [1], [], self.retry.times, self.timeouts.first_byte)
 
     @property
     def targets(self) -> list[Target]:
@@ -63,18 +77,39 @@ class Config:
         return list(dict.fromkeys([*routed, *self.catalog]))
 
 
-def load_config(path: Path | None, environment: Mapping[str, str] = os.environ) -> Config:
-    """With no file, each well-known vendor whose key is in the environment is a provider."""
+def load_config(
+    path: Path | None,
+    environment: Mapping[str, str] = os.environ,
+    policies: Sequence[Path] = (),
+) -> Config:
+    """With no file, each well-known vendor whose key is in the environment is a provider.
+
+    `policies` stand in for those that the file names.
+    """
     if path is None:
         with_keys = dict.fromkeys(vendors_with_keys(environment))
         document = Document(Path("tallygate.yaml"), {"providers": with_keys})
     else:
         document = read_document(path, environment)
-    file = _validate(document)
+    file = validate(document, schema.ConfigFile)
     try:
-        return _resolve(file, environment, document.path.parent)
+        config = _resolve(file, environment, document.path.parent)
     except ConfigMistake as mistake:
         raise OperatorError(document.complaint(mistake.location, str(mistake))) from None
+    files = policies or _beside(document.path, file.policies)
+    aliases = {name: list(map(str, route.deployments)) for name, route in config.aliases.items()}
+    return replace(config, policies=load_policies(files, environment, file.timezone, aliases))
+
+
+def load_without_keys(path: Path | None, policies: Sequence[Path] = ()) -> Config:
+    """For commands that call no provider, and may run where the secrets are not."""
+    if path is None:
+        return load_config(None, policies=policies)
+    unset = read_document(path, os.environ).unset
+    names = [name for location, name in unset if plain_key(location[0]) in _HOLD_SECRETS]
+    names += [v.key_variable for v in VENDORS.values() if v.key_variable and v.base_url]
+    stand_ins = {name: _STAND_IN for name in names if not os.environ.get(name)}
+    return load_config(path, os.environ | stand_ins, policies)
 
 
 def load_outline(path: Path | None) -> schema.ConfigFile:
@@ -85,32 +120,21 @@ def load_outline(path: Path | None) -> schema.ConfigFile:
             names = value if plain_key(key) == "providers" and isinstance(value, dict) else ()
             document.data[key] = dict.fromkeys(names)
     document.unset = [each for each in document.unset if plain_key(each[0][0]) not in _HOLD_SECRETS]
-    return _validate(document)
+    return validate(document, schema.ConfigFile)
 
 
-def _validate(document: Document) -> schema.ConfigFile:
-    complaints = [
-        document.complaint(location, f"The environment variable {name} is not set. Export it.")
-        for location, name in document.unset
-    ]
-    if not complaints:
-        try:
-            return schema.ConfigFile.model_validate(document.data)
-        except ValidationError as error:
-            complaints = [_word(document, details) for details in error.errors()]
-    raise OperatorError("\n".join(complaints))
+def policy_files(path: Path) -> list[Path]:
+    """Those that a config names, even if it is wrong in other ways."""
+    try:
+        data = read_document(path, os.environ).data
+    except OperatorError:
+        return []
+    named = next((value for key, value in data.items() if plain_key(key) == "policies"), None)
+    return _beside(path, map(str, named if isinstance(named, list) else filter(None, [named])))
 
 
-def _word(document: Document, details: ErrorDetails) -> str:
-    location = (*details["loc"], *details.get("ctx", {}).get("inside", ()))
-    match details["type"]:
-        case "missing":
-            message = "This is required. Add it."
-        case "model_type" | "dict_type":
-            message = "This must be a mapping of `key: value` pairs."
-        case _:
-            message = details["msg"].removeprefix("Value error, ").replace("Input", "This", 1)
-    return document.complaint(location, message if message[-1] in ".?" else f"{message}.")
+def _beside(config: Path, names: Iterable[str]) -> list[Path]:
+    return [config.parent / os.path.expanduser(name) for name in names]
 
 
 def _resolve(file: schema.ConfigFile, environment: Mapping[str, str], folder: Path) -> Config:
@@ -138,7 +162,15 @@ def _resolve(file: schema.ConfigFile, environment: Mapping[str, str], folder: Pa
             _target(deployment.model, providers, "models", name, "deployments", index)
             for index, deployment in enumerate(alias.deployments)
         ]
-        aliases[name] = Route(deployments, [d.weight for d in alias.deployments], alias.fallback)
+        aliases[name] = Route(
+            deployments,
+            [deployment.weight for deployment in alias.deployments],
+            alias.fallback,
+            file.retry.times if alias.retries is None else alias.retries,
+            alias.first_byte or file.timeouts.first_byte,
+            alias.strategy,
+            alias.affinity,
+        )
     for name, route in aliases.items():
         for index, fallback in enumerate(route.fallback):
             if fallback.lower() not in aliases:
@@ -149,13 +181,15 @@ def _resolve(file: schema.ConfigFile, environment: Mapping[str, str], folder: Pa
         providers,
         aliases,
         catalog,
-        file.max_tokens,
+        CapRule(file.max_tokens.default, file.max_tokens.limit, file.max_tokens.floor),
         file.allowances,
         file.timeouts,
         file.limits,
         file.redis,
         file.alerts,
         file.timezone,
+        file.retry,
+        Breaker(file.breaker.failures, file.breaker.rest),
     )
 
 

@@ -6,6 +6,7 @@ from zoneinfo import ZoneInfo
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from gateway.config.document import plain_key
 from gateway.config.values import (
     AnyCase,
     BaseUrl,
@@ -25,8 +26,10 @@ from gateway.config.values import (
     parse_thresholds,
 )
 from gateway.config.vendors import Api, CapField
+from policies.choice import Strategy
 
 HeaderName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")]
+Retries = Annotated[Count, Field(le=10)]
 Word = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._:-]*$")]
 Region = Annotated[str, Field(pattern=r"^[a-z0-9-]+$"), AnyCase]
 
@@ -66,6 +69,10 @@ class Deployment(Section):
 class Alias(Section):
     deployments: Annotated[list[Deployment], OneOrMany, Field(min_length=1)]
     fallback: Annotated[list[str], OneOrMany] = []
+    strategy: Annotated[Strategy, BeforeValidator(plain_key)] = "weight"
+    affinity: bool = True
+    retries: Retries | None = None
+    first_byte: PositiveSeconds | None = None
 
     @classmethod
     def expand(cls, shorthand: Any) -> Any:
@@ -137,11 +144,23 @@ class Allowances(Section):
 
 class Timeouts(Section):
     connect: PositiveSeconds = 10
+    first_byte: PositiveSeconds | None = None
     idle: PositiveSeconds = 600
     commit: PositiveSeconds = 20
     keep_alive: PositiveSeconds = 15
     budget_wait: Seconds = 5
     shutdown: Seconds = 8
+
+
+class Retry(Section):
+    times: Retries = 0
+    backoff: Seconds = 0.25
+    max_wait: Seconds = 10
+
+
+class BreakerOptions(Section):
+    failures: PositiveCount = 5
+    rest: PositiveSeconds = 10
 
 
 class Limits(Section):
@@ -188,4 +207,7 @@ class ConfigFile(Section):
     limits: Limits = Field(default_factory=Limits)
     redis: RedisOptions = Field(default_factory=RedisOptions)
     alerts: Alerts = Field(default_factory=Alerts)
+    retry: Retry = Field(default_factory=Retry)
+    breaker: BreakerOptions = Field(default_factory=BreakerOptions)
+    policies: Annotated[list[str], OneOrMany] = []
     timezone: Zone = ZoneInfo("UTC")

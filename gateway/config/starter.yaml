@@ -27,5 +27,8 @@ max_tokens:
   # default: 4096
   # limit: 64000
 
+# Rules that route, deny and limit calls.
+# policies: [policy.yaml]
+
 # Of budget periods and reports.
 timezone: UTC

@@ -151,6 +151,8 @@ ledger_rows = sa.Table(
     sa.Column("cut_short", sa.Boolean, nullable=False),
     sa.Column("latency_ms", sa.BigInteger),
     sa.Column("ttft_ms", sa.BigInteger),
+    sa.Column("facts", _JSON),
+    sa.Column("decision", _JSON),
     sa.Column("gateway_id", sa.Text, nullable=False),
     sa.Column("sequence", sa.BigInteger, nullable=False),
     sa.Index("ledger_rows_by_gateway", "gateway_id", "sequence"),

@@ -52,12 +52,18 @@ class Request:
     """Each answer may use the whole cap. An embedding has none."""
     thinking_budget: int = 0
     reasoning: bool = False
+    effort: str = ""
+    tools: bool = False
     user: str = ""
     may_outgrow_window: bool = False
     """It asks the provider to shorten its history, or for a longer window than the usual one."""
     previous: Previous | None = None
     background: bool = False
     """The provider goes on with it after the connection has closed."""
+
+    def edited(self, changes: Mapping[str, object], headers: Mapping[str, str]) -> "Request":
+        request = self.dialect.read(Body(self.body.rewrite(changes)), headers)
+        return request.after(self.survey.stored_tokens)
 
     def after(self, tokens: int | None) -> "Request":
         """With the size of the reply that it continues, if that is all that it hides."""

@@ -26,6 +26,7 @@ _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'"[]{}')
 _ESCAPED_LETTER = re.compile(rb"\\u00(3[0-9]|5[fF]|6[1-9a-fA-F]|7[0-9aA])")
 _HALF_A_PAIR = re.compile(rb"\\ud[89ab][0-9a-f]{2}(?!\\ud[c-f])", re.IGNORECASE)
+_EMPTY_LIST = re.compile(rb"\[\s*\]")
 _MARK = re.compile(rb'"(?:type|ttl)"\s*:\s*"(\w{1,40})"')
 
 
@@ -62,6 +63,9 @@ class Body:
             return []
         items = self.require(name, _ITEMS)
         return [_decoded(item) if _STAMP in bytes(item) else item for item in items]
+
+    def has_items(self, name: str) -> bool:
+        return name in self and not _EMPTY_LIST.match(self._fields[name])
 
     def names(self) -> list[str]:
         return [name for name in self._fields if name in self]

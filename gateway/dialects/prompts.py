@@ -5,9 +5,10 @@ from gateway.dialects.body import Body
 from gateway.dialects.fields import OBJECTS
 from gateway.dialects.neutral.toolbox import to_json
 
+IMAGE_TYPES = ("image", "image_url", "input_image", "computer_screenshot")
 MEDIA_TYPES = (
-    *("image", "image_url", "input_image", "computer_screenshot", "video_url", "input_video"),
-    *("document", "file", "input_file", "input_audio"),
+    *IMAGE_TYPES,
+    *("video_url", "input_video", "document", "file", "input_file", "input_audio"),
 )
 
 _SETTINGS = (
@@ -20,6 +21,10 @@ _SETTINGS = (
 def count_media(body: Body) -> int:
     """At most this many. A tool's data can look like media, which `read_prompt` tells apart."""
     return sum(body.marks[kind.encode()] for kind in MEDIA_TYPES)
+
+
+def has_images(body: Body) -> bool:
+    return any(kind.encode() in body.marks for kind in IMAGE_TYPES)
 
 
 def besides_messages(body: Body, skip: str = "") -> Prompt:
@@ -49,7 +54,7 @@ def add_content(prompt: Prompt, content: object) -> None:
             case {"type": "tool_result", **result}:
                 prompt.messages += 1
                 add_content(prompt, result.get("content"))
-            case {"type": "image" | "image_url" | "input_image" | "computer_screenshot"}:
+            case {"type": kind} if kind in IMAGE_TYPES:
                 prompt.media += 1  # Its tokens depend on its pixels, not on its bytes.
             case {"type": "document", "source": {"type": "text", "data": str(text)}}:
                 prompt.certain.append(text)

@@ -170,8 +170,7 @@ class Draft(ABC):
         wanted = "none" if thinking.enabled is False else thinking.effort
         if thinking.budget is not None:
             self.report("thinking")
-            enough = (level for level in USUAL_EFFORTS if BUDGETS[level] >= thinking.budget)
-            wanted = wanted or next(enough, "high")
+            wanted = wanted or effort_for(thinking.budget)
         if not known:
             self._report_thinking()
             return None
@@ -246,6 +245,10 @@ class Wire:
     """Whatever its name, a model behind this format is treated as Claude."""
     has_claudes_seals: bool = False
     """It carries Claude's signatures as Claude made them, not in a reseller's shape."""
+
+
+def effort_for(budget: int) -> Effort:
+    return next((level for level in USUAL_EFFORTS if BUDGETS[level] >= budget), "high")
 
 
 def present(fields: Mapping[str, Any]) -> Json:

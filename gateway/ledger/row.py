@@ -7,6 +7,8 @@ import msgspec
 
 from gateway.catalog.pricing import Bill, Charge
 from gateway.catalog.usage import Tokens
+from policies.facts import Traits
+from policies.rules import Decision
 
 Status = Literal["ok", "error", "cancelled", "interrupted", "refused", "cached"]
 
@@ -56,6 +58,9 @@ class Row(msgspec.Struct, frozen=True, kw_only=True):
     """The answer ran into a cap that the gateway set or lowered."""
     latency_ms: int | None = None
     ttft_ms: int | None = None
+
+    facts: Traits | None = None
+    decision: Decision | None = None
 
     gateway_id: str = ""
     sequence: int = 0

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from gateway.catalog.models import ModelFacts
-from gateway.dialects.base import Dialect, Request
+from gateway.dialects.base import Request
 from gateway.dialects.passage import Passage
 from gateway.errors import bad_reply
 
@@ -82,9 +82,6 @@ class Outbound(ABC):
 
 class Provider(ABC):
     finish_after_hangup = False
-
-    @abstractmethod
-    def speaks(self, dialect: Dialect) -> bool: ...
 
     @abstractmethod
     async def prepare(self, request: Request, model: ModelFacts, envelope: Envelope) -> Outbound:

@@ -11,7 +11,7 @@ import msgspec
 from gateway.catalog.models import ModelFacts
 from gateway.config.endpoints import HostedEndpoint
 from gateway.config.schema import Timeouts
-from gateway.dialects.base import ConversationDialect, Dialect, Request
+from gateway.dialects.base import Request
 from gateway.dialects.wires import GEMINI_EMBEDDINGS
 from gateway.errors import ProviderError
 from gateway.providers.base import Envelope, Outbound, Provider, Reply
@@ -34,9 +34,6 @@ class HostedProvider(Provider):
         self._models: list[str] = []
         self._models_expire = 0.0
         self._listing = asyncio.Lock()
-
-    def speaks(self, dialect: Dialect) -> bool:
-        return isinstance(dialect, ConversationDialect) or self._link.site.embeds
 
     async def prepare(self, request: Request, model: ModelFacts, envelope: Envelope) -> Outbound:
         self._link.site.check(request)

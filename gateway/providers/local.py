@@ -7,7 +7,7 @@ from dataclasses import replace
 from gateway.catalog.models import ModelFacts
 from gateway.catalog.usage import Tokens
 from gateway.config.endpoints import LocalEndpoint
-from gateway.dialects.base import ConversationDialect, Dialect, Request
+from gateway.dialects.base import ConversationDialect, Request
 from gateway.dialects.neutral.events import Finished, Started, TextDelta
 from gateway.dialects.neutral.writer import Heading, Writer
 from gateway.dialects.passage import Passage, Verbatim
@@ -23,9 +23,6 @@ class LocalProvider(Provider):
         self._engine = EngineProcess(endpoint.source, endpoint.model)
         if preload:
             self._engine.start()
-
-    def speaks(self, dialect: Dialect) -> bool:
-        return isinstance(dialect, ConversationDialect)
 
     async def prepare(self, request: Request, model: ModelFacts, envelope: Envelope) -> Outbound:
         dialect = request.dialect

@@ -15,6 +15,7 @@ from gateway.text import as_label
 log = logging.getLogger(__name__)
 
 _SHORTEST_SECRET = 8
+_TOO_LONG = (400, 413, 422)
 _ABOUT_THE_ACCOUNT = re.compile(
     rb"insufficient_quota|enforced_spend_limit_reached|credit balance is too low"
     rb"|reached your specified (workspace )?API usage limits|API_KEY_INVALID|API key not valid"
@@ -58,13 +59,15 @@ def rejection(
     if translated_for:
         return _reworded(endpoint.name, status, content, headers, translated_for)
     wording = content.decode(errors="replace")
-    return ProviderError(
+    error = ProviderError(
         status,
         f"provider_http_{status}",
         f"Provider {endpoint.name} answered HTTP {status}: {as_label(' '.join(wording.split()))}",
         content=content if _is_json_object(content) else None,
         headers=headers,
     )
+    error.overflow = status in _TOO_LONG and read_complaint(content).overflow
+    return error
 
 
 def failure_inside(endpoint: HostedEndpoint, dialect: Dialect, content: bytes) -> ProviderError:
@@ -104,7 +107,7 @@ def _reworded(
     """The provider's words, to be sent in the shape that the client's SDK reads."""
     complaint = read_complaint(content)
     message, code = f"Provider {provider}: {complaint.message}", f"provider_http_{status}"
-    if complaint.overflow and status in (400, 413, 422):
+    if complaint.overflow and status in _TOO_LONG:
         status, code, message = 400, "context_length_exceeded", dialect.overflow_lead + message
     if complaint.retry_after_s:
         headers = {"retry-after": str(complaint.retry_after_s), **headers}

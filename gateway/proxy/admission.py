@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
+from msgspec.structs import replace
+
 from gateway.accounting.accountant import Answer, Ask
 from gateway.accounting.hold import Hold
-from gateway.budgets.budget import Budget, Standing, Unit
+from gateway.budgets.budget import Budget, Standing, Unit, share_used
 from gateway.budgets.rate_limit import Rate, RateLimit
 from gateway.catalog.counting import PromptSize
 from gateway.catalog.models import ModelFacts
@@ -40,7 +42,14 @@ class Admission:
         self._call = call
         self._facts = call.facts(model.target)
         self._request = outbound.request
-        self._sizing = Sizing(services, call, model, outbound)
+        self._sizing = Sizing(
+            services.counter,
+            services.config.max_tokens,
+            call,
+            model,
+            outbound.request,
+            outbound.size,
+        )
         self.model = self._sizing.model
 
     async def reserve(self, ceiling: int | None = None) -> Ticket:
@@ -62,6 +71,7 @@ class Admission:
             answer, hold = await accountant.reserve(ask, now)
             if answer is Answer.GRANTED:
                 self._call.paced = True
+                self._note_budget_used(hold)
                 return Ticket(hold, cap, sizing.size, quote)
             if answer is Answer.STORE_DOWN:
                 raise refusals.store_down()
@@ -78,6 +88,13 @@ class Admission:
             if waited_s >= patience_s or not await accountant.pause(waited_s):
                 busy = answer is Answer.REFUSED
                 raise refusals.budget_busy(hold, ask.amount) if busy else refusals.rebuilding()
+
+    def _note_budget_used(self, hold: Hold) -> None:
+        """The policy in force may not ask for it, but one that is replayed later may."""
+        traits = self._call.traits
+        if traits.budget_used is None and not traits.outage:
+            used = share_used((standing.budget, standing.spent) for standing in hold.standings)
+            self._call.traits = replace(traits, budget_used=used)
 
     def _quote(self, budgets: Sequence[Budget], now: datetime) -> Quote:
         hard = [budget for budget in budgets if budget.hard]

@@ -8,6 +8,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from gateway.accounting.sums import Spend
+from gateway.catalog.counting import guess
 from gateway.catalog.models import ModelFacts
 from gateway.catalog.usage import Tokens, Usage
 from gateway.config.loader import Target
@@ -24,6 +25,8 @@ from gateway.proxy.services import Services
 from gateway.text import as_label
 
 log = logging.getLogger(__name__)
+
+_MAX_RULES_CHARS = 1_024
 
 
 class Attempt:
@@ -58,12 +61,12 @@ class Attempt:
         self._sent_at = time.monotonic()
         self._ended = False
 
-    async def run(self) -> None:
+    async def run(self, by_rules: list[str], first_byte_s: float | None) -> None:
+        """`by_rules` are the fields that the policy has changed."""
         try:
-            self._announce(self._outbound.set_cap(self._cap))
+            self._announce([*by_rules, *self._outbound.set_cap(self._cap)])
             self._journal()
-            self._reply = await self._outbound.send()
-            await self._relay.run(self._reply, self._call.request.stream)
+            await self._exchange(first_byte_s)
         except asyncio.CancelledError:
             self._end("interrupted" if self._services.calls.cut_off else "cancelled")
             raise
@@ -79,6 +82,20 @@ class Attempt:
             if self._reply:
                 self._reply.close()
 
+    async def _exchange(self, first_byte_s: float | None) -> None:
+        try:
+            async with asyncio.timeout(first_byte_s) as patience:
+                self._reply = await self._outbound.send()
+                await self._relay.run(self._reply, self._call.request.stream, patience)
+        except TimeoutError:
+            provider = self._model.target.provider
+            message = f"Provider {provider} did not begin to answer within {first_byte_s} s."
+            raise ProviderError(504, "provider_timeout", message, may_bill=True) from None
+
+    @property
+    def first_byte_s(self) -> float:
+        return (self._relay.first_event_at or time.monotonic()) - self._sent_at
+
     @property
     def own_cap(self) -> bool:
         """Whether the gateway set the cap or lowered it."""
@@ -87,6 +104,10 @@ class Attempt:
     def _announce(self, changed: list[str]) -> None:
         request, target = self._call.request, self._model.target
         headers = {"x-tallygate-model": header_safe(str(target))}
+        if rules := self._call.decision.rules:
+            headers["x-tallygate-rules"] = ",".join(map(header_safe, rules))[:_MAX_RULES_CHARS]
+        if self._call.route.lower() != request.model.lower():
+            changed = ["model", *changed]
         if self.own_cap:
             headers["x-tallygate-max-tokens"] = str(self._cap)
             if request.cap is not None and request.cap_field:
@@ -200,7 +221,7 @@ class Attempt:
             likely = size.likely
             if size.counted is None:
                 with suppress(CallError):  # The body was malformed below its top level.
-                    likely = self._services.counter.guess(self._call.prompt)
+                    likely = guess(self._call.prompt)
             usage = Usage(Tokens(input=min(likely, size.most)), terms=request.survey.terms)
         seen = min(meter.output_seen, self._ticket.cap * request.answers)
         tokens = replace(usage.tokens, output=max(usage.tokens.output, seen))

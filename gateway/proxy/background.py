@@ -71,8 +71,12 @@ class Background:
                 followed.task.cancel()
                 await asyncio.wait([followed.task])
 
+    @property
+    def tasks(self) -> list[asyncio.Task[None]]:
+        return [followed.task for followed in self._followed.values()]
+
     async def close(self) -> None:
-        tasks = [followed.task for followed in self._followed.values()]
+        tasks = self.tasks
         for task in tasks:
             task.cancel()
         if tasks:

@@ -1,8 +1,10 @@
 """One call as it came in: who makes it, what for, and what it asks."""
 
 import asyncio
+import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
 
@@ -11,16 +13,22 @@ from aiohttp.http import HttpProcessingError
 
 from gateway.access.keys import Key
 from gateway.budgets.scope import Facts, facts_of
+from gateway.catalog.counting import BYTES_PER_TOKEN, guess
 from gateway.catalog.prompt import Prompt
 from gateway.config.loader import Config, Target
 from gateway.dialects.base import Dialect, Request
 from gateway.dialects.body import Body
+from gateway.dialects.prompts import has_images
 from gateway.errors import CallError, invalid_request
 from gateway.ledger.row import Row, Status
 from gateway.providers.base import Envelope
 from gateway.text import MAX_LABEL_CHARS, TAG_NAME, as_label, is_label
+from policies.facts import Facts as PolicyFacts
+from policies.facts import Traits
+from policies.rules import EFFORTS, Decision
 
 MAX_TAGS = 16
+_MAX_COUNT = 10**9
 _AGENT_SESSIONS = ("x-claude-code-session-id", "session-id", "session_id")  # The last two: Codex.
 _PARSE_OFF_LOOP_BYTES = 2**20
 
@@ -34,9 +42,48 @@ class Call:
     feature: str
     run: str
     tags: dict[str, str]
+    traits: Traits = field(init=False)
+    decision: Decision = field(default_factory=Decision)
+    spared: bool = False
+    """A budget is spent, and the call goes to the model that a rule has for that."""
     attempts: int = 0
     paced: bool = False
     """Whether it has been counted as a request by the rate limits."""
+
+    def __post_init__(self) -> None:
+        request = self.request
+        tokens = -(-len(request.body) // BYTES_PER_TOKEN)
+        if request.survey.media:  # Its bytes say nothing of its tokens.
+            with suppress(CallError):
+                tokens = guess(self.prompt)
+        self.traits = Traits(
+            at_s=int(time.time()),
+            input_tokens=tokens,
+            max_tokens=min(request.cap or 0, _MAX_COUNT),
+            answers=request.answers,
+            stream=request.stream,
+            tools=request.tools,
+            images=request.survey.media > 0 and has_images(request.body),
+            effort=request.effort if request.effort in EFFORTS else "",
+        )
+
+    @property
+    def policy_facts(self) -> PolicyFacts:
+        request = self.request
+        return PolicyFacts(
+            self.traits,
+            self.envelope.request_id,
+            *(self.team, self.key.label, self.user, self.feature, self.run),
+            tags=self.tags,
+            model=as_label(request.model),
+            api=request.dialect.api,
+        )
+
+    @property
+    def route(self) -> str:
+        """The model that it is to go to."""
+        cheaper = self.decision.on_budget_spent if self.spared else None
+        return cheaper or self.decision.route or self.request.model
 
     @property
     def team(self) -> str:
@@ -72,6 +119,8 @@ class Call:
             provider=target.provider if target else "",
             model=target.model if target else "",
             status=status,
+            facts=self.traits,
+            decision=self.decision,
         )
 
 
@@ -91,7 +140,7 @@ async def read_call(
         user=_label(headers, "x-tallygate-user") or as_label(request.user),
         feature=_label(headers, "x-tallygate-feature"),
         run=_label(headers, "x-tallygate-run") or _agent_session(headers),
-        tags=_tags(",".join(headers.getall("x-tallygate-tags", []))),
+        tags=read_tags(",".join(headers.getall("x-tallygate-tags", []))),
     )
 
 
@@ -134,7 +183,7 @@ def _checked(value: str, header: str) -> str:
     return value
 
 
-def _tags(header: str) -> dict[str, str]:
+def read_tags(header: str) -> dict[str, str]:
     tags = {}
     for pair in filter(str.strip, header.split(",")):
         name, equals, value = pair.partition("=")

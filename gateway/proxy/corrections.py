@@ -13,6 +13,7 @@ from gateway.ledger.responses import claim_background, due_background, postpone_
 from gateway.ledger.row import Row
 from gateway.providers.hosted import HostedProvider
 from gateway.proxy.background import look_up, pause_at
+from gateway.proxy.reloading import Reloader
 from gateway.proxy.services import Services
 
 GIVEN_UP_AFTER = timedelta(days=30)
@@ -21,9 +22,13 @@ _AT_A_TIME = 100
 
 
 class Corrections:
-    def __init__(self, services: Services) -> None:
-        self._services = services
+    def __init__(self, reloader: Reloader) -> None:
+        self._reloader = reloader
         self.chore = Chore("Charging background responses", self._tend, 1)
+
+    @property
+    def _services(self) -> Services:
+        return self._reloader.services
 
     async def _tend(self) -> None:
         if self._services.calls.draining:

@@ -18,6 +18,10 @@ class InFlight:
     def __len__(self) -> int:
         return len(self._tasks)
 
+    @property
+    def tasks(self) -> list[asyncio.Task[None]]:
+        return list(self._tasks)
+
     async def run(self, work: Coroutine[Any, Any, None], client: Client) -> bool:
         """Returns False if a shutdown cut the work off. aiohttp cancels this on a hang-up."""
         task = asyncio.create_task(work)

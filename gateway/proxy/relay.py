@@ -30,12 +30,17 @@ class Relay:
     ) -> None:
         self.first_event_at: float | None = None
         self._delivered = False
+        self._patience: asyncio.Timeout | None = None
         self._client = client
         self._passage = passage
         self._before_stored_id: Hook | None = before_stored_id
         self._before_last_byte = before_last_byte
 
-    async def run(self, reply: Reply, stream_wanted: bool) -> None:
+    async def run(
+        self, reply: Reply, stream_wanted: bool, patience: asyncio.Timeout | None = None
+    ) -> None:
+        """`patience` is lifted once the answer has begun."""
+        self._patience = patience
         self._client.headers |= reply.headers
         self._client.progress = self._passage.progress
         if reply.streamed and stream_wanted:
@@ -50,6 +55,7 @@ class Relay:
 
     async def _whole(self, reply: Reply, stream_wanted: bool) -> None:
         content = self._passage.whole(await reply.read_all())
+        self._be_patient()
         await self._note_progress()
         if stream_wanted:
             raise bad_reply("a whole reply where a stream was asked for")
@@ -61,8 +67,9 @@ class Relay:
         while True:
             data = await reply.read()
             shown = passage.feed(data) if data else passage.close()
-            if passage.begun:
-                self.first_event_at = self.first_event_at or time.monotonic()
+            if passage.begun and self.first_event_at is None:
+                self.first_event_at = time.monotonic()
+                self._be_patient()
             await self._note_progress()
             if passage.over or not data:
                 break
@@ -85,6 +92,10 @@ class Relay:
         with suppress(TimeoutError, ProviderError):
             async with asyncio.timeout(_WAIT_FOR_CLOSE_S):
                 await reply.read()
+
+    def _be_patient(self) -> None:
+        if self._patience and not self._patience.expired():
+            self._patience.reschedule(None)
 
     async def _note_progress(self) -> None:
         if self._passage.meter.stored and (hook := self._before_stored_id):

@@ -17,6 +17,7 @@ from gateway.errors import CallError
 from gateway.proxy.client import Client, new_request_id
 from gateway.proxy.model_list import list_models, show_model
 from gateway.proxy.pipeline import answer
+from gateway.proxy.reloading import Reloader
 from gateway.proxy.services import Services
 from gateway.proxy.stored_routes import serve_stored
 from gateway.proxy.token_count import count_tokens
@@ -28,30 +29,31 @@ log = logging.getLogger(__name__)
 Route = Callable[[Services, web.Request, Client], Awaitable[None]]
 
 
-def make_app(services: Services) -> web.Application:
+def make_app(reloader: Reloader) -> web.Application:
     async def healthz(_: web.Request) -> web.Response:
         return _status({"status": "ok"}, 200)
 
     async def readyz(_: web.Request) -> web.Response:
-        return _readiness(services)
+        return _readiness(reloader)
 
-    app = web.Application(client_max_size=services.config.limits.body)
+    app = web.Application(client_max_size=reloader.services.config.limits.body)
     app.add_routes([web.get("/healthz", healthz), web.get("/readyz", readyz)])
     for path, (method, route, dialect) in _ROUTES.items():
-        app.router.add_route(method, path, _handler(services, route, dialect))
-    app.router.add_get("/v1/models/{name:.+}", _handler(services, show_model, None))
+        app.router.add_route(method, path, _handler(reloader, route, dialect))
+    app.router.add_get("/v1/models/{name:.+}", _handler(reloader, show_model, None))
     for method, action in _ABOUT_A_RESPONSE:
-        handler = _handler(services, partial(serve_stored, action), RESPONSES)
+        handler = _handler(reloader, partial(serve_stored, action), RESPONSES)
         app.router.add_route(method, f"/v1/responses/{{id}}{action}", handler)
-    app.router.add_route("*", "/{path:(?s:.*)}", _handler(services, _no_route, None))
+    app.router.add_route("*", "/{path:(?s:.*)}", _handler(reloader, _no_route, None))
     return app
 
 
-def _handler(services: Services, route: Route, dialect: Dialect | None) -> Handler:
+def _handler(reloader: Reloader, route: Route, dialect: Dialect | None) -> Handler:
     async def handle(http: web.Request) -> web.StreamResponse:
         client = Client(
             http, dialect or (MESSAGES if "anthropic-version" in http.headers else CHAT)
         )
+        services = reloader.services
         calls = services.calls
         if calls.draining or not await calls.run(_guarded(services, route, http, client), client):
             message = "The gateway is shutting down. Try again."
@@ -89,25 +91,25 @@ async def _no_route(_: Services, http: web.Request, client: Client) -> None:
     raise CallError(404, "route_not_found", f"There is no {path}.{suggest(path, _ROUTES)}{bases}")
 
 
-def _readiness(services: Services) -> web.Response:
+def _readiness(reloader: Reloader) -> web.Response:
     """A store that is down is down for every replica, and some calls do not need it.
 
     So it makes a gateway `degraded`, and does not take them all out of service together.
     """
+    services = reloader.services
     books = services.books
     database_failing = books.database_failing or services.directory.chore.failing
     parts = {
         "journal": "failing" if books.journal.failing else "ok",
         "database": "failing" if database_failing else "ok",
         "counters": books.counters,
+        "config": "stale" if reloader.stale else "ok",
     }
+    status, code = "ready" if set(parts.values()) == {"ok"} else "degraded", 200
     if services.calls.draining or books.journal.failing:
-        return _status(
-            {"status": "draining" if services.calls.draining else "not ready", **parts}, 503
-        )
-    return _status(
-        {"status": "ready" if set(parts.values()) == {"ok"} else "degraded", **parts}, 200
-    )
+        status, code = "draining" if services.calls.draining else "not ready", 503
+    policy = services.config.policies.policy.version or "none"
+    return _status({"status": status, **parts, "policy": policy}, code)
 
 
 def _status(state: dict[str, str], status: int) -> web.Response:

@@ -1,16 +1,16 @@
 """From the name that a client sends to the models that may answer, in the order to try them."""
 
-import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from gateway.catalog.families import family_of, is_bedrock_id
 from gateway.config.endpoints import HostedEndpoint
 from gateway.config.loader import Config, Route, Target
-from gateway.dialects.base import Dialect
+from gateway.dialects.base import ConversationDialect, Dialect
 from gateway.errors import CallError
-from gateway.providers.base import Provider
+from gateway.providers.sites import site_of
 from gateway.text import is_label, suggest
+from policies.rules import Decision
 
 MAX_TARGETS = 8
 
@@ -20,51 +20,72 @@ _ON_VERTEX = ("gemini", "anthropic")
 
 class Targets(NamedTuple):
     deployments: list[Target]
-    """In weighted random order."""
     fallbacks: list[Target]
 
 
+Order = Callable[[Route], list[Target]]
+
+
+def _as_written(route: Route) -> list[Target]:
+    return route.deployments
+
+
 class Router:
-    def __init__(
-        self, config: Config, providers: Mapping[str, Provider], listed: Mapping[str, Sequence[str]]
-    ) -> None:
+    def __init__(self, config: Config, listed: Mapping[str, Sequence[str]]) -> None:
         """`listed` has the models that the price list knows at each provider."""
         self._config = config
-        self._providers = providers
         self._listed = listed
         self._hosted = {n: e for n, e in config.providers.items() if isinstance(e, HostedEndpoint)}
+        self._embedding = {name for name, each in self._hosted.items() if site_of(each).embeds}
         self._by_model = {target.model.lower(): target for target in reversed(config.targets)}
 
-    def targets(self, name: str, dialect: Dialect) -> Targets:
-        """Those without this API are left out."""
-        route = self.route(name)
+    def targets(
+        self, name: str, dialect: Dialect, decision: Decision, order: Order = _as_written
+    ) -> Targets:
+        """Those without this API are left out, and those that a rule does not allow."""
+        route, policy = self.route(name), self._config.policies.policy
+        found = list(dict.fromkeys(self._expand(route, {name.lower()}, order)))
+        if not isinstance(dialect, ConversationDialect):
+            found = [target for target in found if target.provider in self._embedding]
         # A fallback is for a failure. It never stands in for a model that cannot be called at all.
-        if not any(self._providers[t.provider].speaks(dialect) for t in route.deployments):
+        if not found or found[0] not in route.deployments:
             message = (
                 f"The model {name!r} is served by provider {route.deployments[0].provider}, which "
                 f"does not take the {dialect.api} API. Call another model."
             )
             raise CallError(400, "unsupported_api", message, param="model")
-        found = dict.fromkeys(self._expand(route, {name.lower()}))
-        able = [t for t in found if self._providers[t.provider].speaks(dialect)][:MAX_TARGETS]
-        first = sum(target in route.deployments for target in able)
-        return Targets(able[:first], able[first:])
+        allowed = [t for t in found if not policy.forbids(decision, *t)][:MAX_TARGETS]
+        first = sum(target in route.deployments for target in allowed)
+        if not first:
+            rule = policy.forbids(decision, *found[0])
+            message = (
+                f"The rule {rule!r} does not allow {name!r} for this call. Call another model."
+            )
+            final = {"x-should-retry": "false"}
+            raise CallError(403, "model_not_allowed", message, param="model", headers=final)
+        return Targets(allowed[:first], allowed[first:])
 
     def route(self, name: str) -> Route:
-        if alias := self._config.aliases.get(name.lower()):
-            return alias
-        if is_label(name) and (target := self._qualified(name) or self._bare(name)):
-            return Route([target], [1], [])
+        if route := self._find(name):
+            return route
         raise self._unknown(name)
 
-    def _expand(self, route: Route, seen: set[str]) -> list[Target]:
-        # Each deployment draws a waiting time at its own rate, and the earliest goes first.
-        draws = zip(map(random.expovariate, route.weights), route.deployments, strict=True)
-        targets = [target for _, target in sorted(draws)]
+    def deployments(self, name: str) -> list[Target]:
+        """None, for a name that leads nowhere."""
+        return route.deployments if (route := self._find(name)) else []
+
+    def _find(self, name: str) -> Route | None:
+        if alias := self._config.aliases.get(name.lower()):
+            return alias
+        target = (self._qualified(name) or self._bare(name)) if is_label(name) else None
+        return self._config.direct(target) if target else None
+
+    def _expand(self, route: Route, seen: set[str], order: Order) -> list[Target]:
+        targets = list(order(route))
         for name in route.fallback:
             if name.lower() not in seen:
                 seen.add(name.lower())
-                targets += self._expand(self.route(name), seen)
+                targets += self._expand(self.route(name), seen, order)
         return targets
 
     def _qualified(self, name: str) -> Target | None:

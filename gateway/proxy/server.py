@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 
@@ -14,19 +14,17 @@ from gateway.catalog.counting import TokenCounter
 from gateway.catalog.models import Catalog
 from gateway.catalog.price_list import PriceList
 from gateway.chores import Chore, running
-from gateway.config.endpoints import HostedEndpoint
 from gateway.config.loader import Config
 from gateway.config.settings import Settings
 from gateway.database.connection import Database
 from gateway.database.schema import open_database
 from gateway.database.tenancy import Occupied, Tenancy
-from gateway.providers.base import Provider
-from gateway.providers.hosted import HostedProvider
-from gateway.providers.local import LocalProvider
+from gateway.proxy.advice import advice
 from gateway.proxy.background import Background
 from gateway.proxy.corrections import Corrections
 from gateway.proxy.directory import Directory
 from gateway.proxy.listener import BACKLOG, Listener
+from gateway.proxy.reloading import Reloader, make_providers
 from gateway.proxy.routes import make_app
 from gateway.proxy.routing import Router
 from gateway.proxy.services import Services
@@ -38,6 +36,7 @@ log = logging.getLogger(__name__)
 @dataclass
 class Server:
     database: Database
+    reload: Callable[[], None]
     stop: asyncio.Event = field(default_factory=asyncio.Event)
     """Set when the gateway should stop. Whoever runs it waits for this."""
     hurry: asyncio.Event = field(default_factory=asyncio.Event)
@@ -48,18 +47,19 @@ class Server:
 @asynccontextmanager
 async def serving(settings: Settings, config: Config, listener: Listener) -> AsyncIterator[Server]:
     async with AsyncExitStack() as stack:
-        server = Server(await stack.enter_async_context(open_database(settings)))
-        tenancy = Tenancy(server.database, shared=settings.redis_url is not None)
+        database = await stack.enter_async_context(open_database(settings))
+        tenancy = Tenancy(database, shared=settings.redis_url is not None)
         await stack.enter_async_context(tenancy)
-        services = await _start_services(stack, settings, config, server.database)
+        reloader = await _start_services(stack, settings, config, database)
+        server, services = Server(database, reloader.ask), reloader.services
         keeping = Chore(
             "Keeping the database's lock", lambda: _keep(tenancy, services, server), 0.5
         )
-        chores = [keeping, services.directory.chore, Corrections(services).chore]
+        chores = [keeping, services.directory.chore, reloader.chore, Corrections(reloader).chore]
         await stack.enter_async_context(running(chores))
 
         runner = web.AppRunner(
-            make_app(services),
+            make_app(reloader),
             handler_cancellation=True,
             shutdown_timeout=1,
             access_log=None,
@@ -73,16 +73,17 @@ async def serving(settings: Settings, config: Config, listener: Listener) -> Asy
             yield server
         finally:
             await site.stop()
+            grace_s = reloader.services.config.timeouts.shutdown
             if services.calls:
-                log.info("Stopping. Calls under way have %gs to finish.", config.timeouts.shutdown)
-            await services.calls.drain(config.timeouts.shutdown, server.hurry)
+                log.info("Stopping. Calls under way have %gs to finish.", grace_s)
+            await services.calls.drain(grace_s, server.hurry)
     if server.evicted:
         raise server.evicted
 
 
 async def _start_services(
     stack: AsyncExitStack, settings: Settings, config: Config, database: Database
-) -> Services:
+) -> Reloader:
     catalog = Catalog(config, PriceList(settings.prices_file))
     directory = Directory(database)
     await directory.refresh()
@@ -91,15 +92,15 @@ async def _start_services(
     )
     counter = TokenCounter(config.allowances)
     stack.callback(counter.close)
-    providers = _make_providers(config)
-    for provider in providers.values():
-        stack.push_async_callback(provider.close)
-    router = Router(config, providers, catalog.listed)
+    parts = Router(config, catalog.listed), make_providers(config), catalog, counter
     stored, background = StoredResponses(database), Background(database)
+    services = Services(config, database, directory, books, *parts, stored, background)
+    reloader = Reloader(settings, services)
+    stack.push_async_callback(reloader.close)
     stack.push_async_callback(background.close)
-    return Services(
-        config, database, directory, books, router, providers, catalog, counter, stored, background
-    )
+    for warning in advice(config, catalog, services.router):
+        log.warning("%s", warning)
+    return reloader
 
 
 async def _keep(tenancy: Tenancy, services: Services, server: Server) -> None:
@@ -115,17 +116,6 @@ async def _keep(tenancy: Tenancy, services: Services, server: Server) -> None:
     except Occupied as error:
         server.evicted = error
         server.stop.set()
-
-
-def _make_providers(config: Config) -> dict[str, Provider]:
-    """A gateway that has hosted models downloads no local one until it is called."""
-    only_local = not any(isinstance(e, HostedEndpoint) for e in config.providers.values())
-    return {
-        name: HostedProvider(endpoint, config.timeouts)
-        if isinstance(endpoint, HostedEndpoint)
-        else LocalProvider(endpoint, only_local if endpoint.preload is None else endpoint.preload)
-        for name, endpoint in config.providers.items()
-    }
 
 
 def _http_log() -> logging.Logger:

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from gateway.catalog.counting import PromptSize
+from gateway.catalog.counting import PromptSize, TokenCounter
 from gateway.catalog.models import ModelFacts
+from gateway.dialects.base import Request
 from gateway.errors import CallError
-from gateway.providers.base import Outbound
+from gateway.providers.base import ExactSize
 from gateway.proxy.call import Call
-from gateway.proxy.services import Services
 from policies.caps import Cap, CapAsk, CapRule, CapTooLow, choose_cap
 
 _CREDIBLE_ROOM = 1_024
@@ -16,18 +16,27 @@ _CREDIBLE_ROOM = 1_024
 class Sizing:
     """It starts from the body's bytes, and counts tokens only when asked to."""
 
-    def __init__(self, services: Services, call: Call, model: ModelFacts, outbound: Outbound):
-        self._services = services
+    def __init__(
+        self,
+        counter: TokenCounter,
+        everyone: CapRule,
+        call: Call,
+        model: ModelFacts,
+        request: Request,
+        exact: ExactSize | None,
+    ):
+        self._counter = counter
+        self._rule = call.decision.cap_rule(everyone)
         self._call = call
-        self._request = outbound.request
-        self._exact = outbound.size is not None
+        self._request = request
+        self._exact = exact is not None
         self.model = model
-        if exact := outbound.size:
+        if exact:
             window = min(exact.context_window, model.context_window or exact.context_window)
             self.model = replace(model, context_window=window, overflows_past=window - 1)
             self.size = PromptSize.exact(exact.input_tokens)
         else:
-            self.size = services.counter.bound(self._request.survey, model)
+            self.size = counter.bound(self._request.survey, model)
             if self._request.may_outgrow_window:
                 self.model = replace(model, context_window=None, overflows_past=None)
 
@@ -44,7 +53,7 @@ class Sizing:
 
     async def count(self) -> None:
         survey, call = self._request.survey, self._call
-        self.size = await self._services.counter.count(lambda: call.prompt, survey, self.model)
+        self.size = await self._counter.count(lambda: call.prompt, survey, self.model)
 
     async def check_window(self, ceiling: int | None) -> None:
         """Refuse a prompt that certainly overflows."""
@@ -65,7 +74,7 @@ class Sizing:
         return self._choose(ceiling, None if doubtful else room)
 
     def _choose(self, ceiling: int | None, room: int | None) -> Cap:
-        request, model, configured = self._request, self.model, self._services.config.max_tokens
+        request, model, configured = self._request, self.model, self._rule
         if not request.answers:
             return Cap(0, 0)
         ask = CapAsk(
@@ -78,7 +87,7 @@ class Sizing:
             least=request.least_cap,
         )
         try:
-            return choose_cap(ask, CapRule(configured.default, configured.limit, configured.floor))
+            return choose_cap(ask, configured)
         except CapTooLow:
             message = (
                 f"This gateway limits max_tokens to {configured.limit}, which leaves no room after "

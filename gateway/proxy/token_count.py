@@ -7,7 +7,8 @@ from gateway.dialects.base import Dialect
 from gateway.dialects.openai_responses.dialect import RESPONSES
 from gateway.proxy.call import read_call
 from gateway.proxy.client import Client
-from gateway.proxy.pipeline import choose_targets
+from gateway.proxy.deciding import decide
+from gateway.proxy.planning import plan_call
 from gateway.proxy.services import Services
 from gateway.proxy.sizing import Sizing
 
@@ -18,11 +19,19 @@ async def count_tokens(
     """The provider's own count where it gives one in this dialect, and else the gateway's."""
     key = await services.directory.authenticate(http.headers)
     call = await read_call(http, client.request_id, key, dialect, services.config)
-    target = (await choose_targets(services, call)).deployments[0]
+    await decide(services, call, is_a_step=False)  # The prompt may go to the provider.
+    target = (await plan_call(services, call, call.route)).targets.deployments[0]
     model = services.catalog.facts(target)
     outbound = await services.providers[target.provider].prepare(call.request, model, call.envelope)
     if (content := await outbound.count_tokens()) is None:
-        sizing = Sizing(services, call, model, outbound)
+        sizing = Sizing(
+            services.counter,
+            services.config.max_tokens,
+            call,
+            model,
+            outbound.request,
+            outbound.size,
+        )
         if not sizing.counted:
             await sizing.count()
             client.headers["x-tallygate-estimated"] = "true"

@@ -30,6 +30,7 @@ class Workers:
     async def run(self, count: int) -> None:
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, self._pass_on_stop)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._pass_on, signal.SIGHUP)
         # The first starts alone, so that a mistake in the settings is reported once.
         if (first := await self._start()) is None:
             if self._stop.is_set():
@@ -85,6 +86,9 @@ class Workers:
     def _pass_on_stop(self) -> None:
         self._stop.set()
         self._socket.close()
+        self._pass_on(signal.SIGTERM)
+
+    def _pass_on(self, number: int) -> None:
         for process in self._processes:
             with suppress(ProcessLookupError):
-                process.terminate()
+                process.send_signal(number)

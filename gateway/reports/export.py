@@ -20,6 +20,7 @@ FIELDS = (
     *("reasoning_tokens", "cost_usd", "overrun_usd", "max_tokens", "cut_short"),
     *("latency_ms", "ttft_ms", "id", "kind", "corrects", "recorded_at", "key_id"),
     *("provider_request_id", "response_id", "service_tier", "charges"),
+    *("policy_version", "rules", "failed_rules", "shadow", "facts"),
 )
 
 
@@ -34,8 +35,12 @@ async def export_jsonl(connection: AsyncConnection, window: Window, output: Bina
 
 
 def _exported(row: sa.RowMapping) -> dict[str, object]:
-    cost = row["cost_nanos"]
+    cost, decision = row["cost_nanos"], row["decision"] or {}
     written = {
+        "policy_version": decision.get("version"),
+        "rules": decision.get("rules", []),
+        "failed_rules": decision.get("failed", []),
+        "shadow": decision.get("shadow", {}),
         "cost_usd": None if cost is None else usd(cost),
         "overrun_usd": usd(row["overrun_nanos"]),
         "started_at": f"{row['started_at']:%Y-%m-%dT%H:%M:%S.%fZ}",

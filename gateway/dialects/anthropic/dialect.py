@@ -24,6 +24,7 @@ from gateway.dialects.neutral.conversation import Conversation
 from gateway.dialects.neutral.writer import Heading, Writer
 from gateway.dialects.prompts import add_content, count_media, read_prompt
 from gateway.dialects.sse import write_event
+from gateway.dialects.wire import effort_for
 from gateway.errors import CallError
 
 _ERROR_TYPES = {
@@ -77,6 +78,8 @@ class Messages(ConversationDialect):
             cap_field="max_tokens",
             thinking_budget=thinking.budget_tokens,
             reasoning=thinking.type != "disabled",
+            effort=_effort(body, thinking),
+            tools=body.has_items("tools"),
             user=(body.get("metadata", _METADATA) or _Metadata()).user_id or "",
             may_outgrow_window="context_management" in body
             or b"compaction" in body.marks
@@ -126,6 +129,14 @@ class Messages(ConversationDialect):
 
     def writer(self, request: Request, heading: Heading) -> Writer:
         return MessagesWriter(heading)
+
+
+def _effort(body: Body, thinking: _Thinking) -> str:
+    if isinstance(named := (body.get("output_config", fields.OBJECT) or {}).get("effort"), str):
+        return named
+    if thinking.type == "disabled":
+        return "none" if "thinking" in body else ""
+    return effort_for(thinking.budget_tokens) if thinking.budget_tokens else "high"
 
 
 def _survey(body: Body, stored: bool) -> Survey:

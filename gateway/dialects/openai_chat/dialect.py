@@ -49,6 +49,8 @@ class Chat(OpenAIDialect, ConversationDialect):
             cap_field=cap_field,
             answers=body.get("n", _ANSWERS) or 1,
             reasoning=effort not in (None, "none") or "reasoning" in body,
+            effort=effort or "",
+            tools=body.has_items("tools") or body.has_items("functions"),
             user=body.get("safety_identifier", fields.TEXT) or body.get("user", fields.TEXT) or "",
             may_outgrow_window="transforms" in body or "truncate_prompt_tokens" in body,
         )

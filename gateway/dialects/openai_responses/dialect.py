@@ -71,6 +71,8 @@ class Responses(OpenAIDialect, ConversationDialect):
             cap_field="max_output_tokens",
             least_cap=min(cap or ResponsesDraft.least_cap, ResponsesDraft.least_cap),
             reasoning=effort not in (None, "none"),
+            effort=effort if isinstance(effort, str) else "",
+            tools=body.has_items("tools") or body.marks[b"additional_tools"] > 0,
             user=body.get("safety_identifier", fields.TEXT) or body.get("user", fields.TEXT) or "",
             may_outgrow_window="context_management" in body
             or body.get("truncation", fields.TEXT) == "auto",

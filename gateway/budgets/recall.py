@@ -1,0 +1,69 @@
+"""What gateways remember of conversations for a while: where each is served, and its steps.
+
+Losing it costs a cache miss or a step count, and no money, so it needs no ledger behind it.
+"""
+
+import time
+from abc import ABC, abstractmethod
+from collections import OrderedDict
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from gateway.budgets.redis_script import Script
+
+MAX_IN_PROCESS = 100_000
+
+
+class Recall(ABC):
+    """Each use of a key renews it. Any method may raise StoreUnavailable."""
+
+    @abstractmethod
+    async def count(self, key: str, more: int, ttl_s: int) -> int:
+        """Add to a count, and return what it was before."""
+
+    @abstractmethod
+    async def claim(self, key: str, value: str, ttl_s: int) -> str:
+        """The key's value, which is `value` if it had none."""
+
+    @abstractmethod
+    async def replace(self, key: str, value: str, ttl_s: int) -> None: ...
+
+
+class MemoryRecall(Recall):
+    def __init__(self) -> None:
+        self._kept: OrderedDict[str, tuple[str, float]] = OrderedDict()
+
+    async def count(self, key: str, more: int, ttl_s: int) -> int:
+        before = int(self._get(key) or 0)
+        await self.replace(key, str(before + more), ttl_s)
+        return before
+
+    async def claim(self, key: str, value: str, ttl_s: int) -> str:
+        await self.replace(key, value := self._get(key) or value, ttl_s)
+        return value
+
+    async def replace(self, key: str, value: str, ttl_s: int) -> None:
+        self._kept[key] = value, time.monotonic() + ttl_s
+        self._kept.move_to_end(key)
+        if len(self._kept) > MAX_IN_PROCESS:
+            self._kept.popitem(last=False)
+
+    def _get(self, key: str) -> str | None:
+        value, expires = self._kept.get(key, (None, 0))
+        return value if time.monotonic() < expires else None
+
+
+class RedisRecall(Recall):
+    def __init__(self, script: "Script") -> None:
+        self._send = script.send
+
+    async def count(self, key: str, more: int, ttl_s: int) -> int:
+        after, _ = await self._send(f"recall:{key}", ("INCRBY", more), ("EXPIRE", ttl_s))
+        return int(after) - more
+
+    async def claim(self, key: str, value: str, ttl_s: int) -> str:
+        commands = ("SET", value, "NX", "EX", ttl_s), ("EXPIRE", ttl_s), ("GET",)
+        return str((await self._send(f"recall:{key}", *commands))[-1])
+
+    async def replace(self, key: str, value: str, ttl_s: int) -> None:
+        await self._send(f"recall:{key}", ("SET", value, "EX", ttl_s))

@@ -1,0 +1,181 @@
+"""`tallygate policy explain`."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from gateway.cli.options import ConfigOption, parsed, query
+from gateway.cli.output import ListFormat, ListFormatOption, print_json, print_table
+from gateway.cli.policy import load_stage
+from gateway.errors import CallError, OperatorError
+
+if TYPE_CHECKING:
+    from gateway.dialects.base import Request
+    from gateway.proxy.call import Call
+    from gateway.rehearsal.stage import Stage
+
+_Name = Annotated[str, typer.Option(metavar="NAME", show_default=False)]
+_APIS = "chat, responses, messages or embeddings"
+
+
+def explain(
+    request: Annotated[
+        Path | None,
+        typer.Argument(metavar="[REQUEST]", help="A JSON body, or - for standard input."),
+    ] = None,
+    team: _Name = "",
+    key: _Name = "",
+    user: _Name = "",
+    feature: _Name = "",
+    run: _Name = "",
+    tag: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE")] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="In place of the body's.")
+    ] = None,
+    max_tokens: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="In place of the body's.")
+    ] = None,
+    api: Annotated[
+        str | None, typer.Option(metavar="NAME", help=f"{_APIS}. Default: by the body's shape.")
+    ] = None,
+    steps: Annotated[
+        int, typer.Option(metavar="N", min=0, max=10**9, help="Of the run, so far.")
+    ] = 0,
+    budget_used: Annotated[
+        float | None, typer.Option(metavar="SHARE", min=0, help="Default: from the ledger.")
+    ] = None,
+    at: Annotated[str | None, typer.Option(metavar="TIME", help="As 2026-12-24T18:00.")] = None,
+    files: Annotated[
+        list[Path] | None, typer.Option("--policy", metavar="FILE", help="Default: the config's.")
+    ] = None,
+    form: ListFormatOption = ListFormat.TABLE,
+    config: ConfigOption = None,
+) -> None:
+    """Show, for one request, each rule, the route, the cap and the hold."""
+    import asyncio
+    from datetime import UTC, datetime
+
+    import msgspec
+
+    from gateway.access.keys import Key
+    from gateway.access.roles import Role
+    from gateway.providers.base import Envelope
+    from gateway.proxy.call import Call, read_tags
+    from gateway.rehearsal import explanation
+
+    if request is None and model is None:
+        raise typer.BadParameter("Give a request's body, or a model.", param_hint="--model")
+    stage = load_stage(config, files)
+    moment = parsed(datetime.fromisoformat, at, "--at") if at else datetime.now(UTC)
+    moment = moment if moment.tzinfo else moment.replace(tzinfo=stage.config.timezone)
+    try:
+        read, tags = _read(request, api, model, max_tokens), read_tags(",".join(tag or []))
+    except CallError as error:
+        raise OperatorError(f"The gateway would refuse this request. {error.message}") from None
+    holder = Key("", "", key, team, Role.MEMBER, moment)
+    call = Call(Envelope("", {}, {}), holder, read, user or read.user, feature, run, tags)
+    if budget_used is None and "budget_used" in stage.policy.conditions.variables:
+        budget_used = _from_the_ledger(stage, call)
+    known = {"at_s": int(moment.timestamp()), "steps": steps, "budget_used": budget_used}
+    call.traits = msgspec.structs.replace(call.traits, **known)
+    result = msgspec.to_builtins(asyncio.run(explanation.explain(stage, call)))
+    (print_json if form is ListFormat.JSON else _print)(result)
+
+
+def _read(file: Path | None, api: str | None, model: str | None, cap: int | None) -> "Request":
+    from gateway.dialects.body import Body
+    from gateway.rehearsal.stage import DIALECTS
+
+    content = (
+        b"{}"
+        if file is None
+        else sys.stdin.buffer.read()
+        if str(file) == "-"
+        else file.read_bytes()
+    )
+    body = Body(content)
+    anthropics = "system" in body or "thinking" in body or body.marks[b"tool_use"]
+    api = (
+        api or ("responses" if "input" in body else "messages" if anthropics else "chat")
+    ).lower()
+    dialect = next((d for name, d in DIALECTS.items() if api in (name, name.split("-")[1])), None)
+    if dialect is None:
+        raise typer.BadParameter(f"Use {_APIS}.", param_hint="--api")
+    takes_input = dialect.api in ("openai-responses", "openai-embeddings")
+    changes: dict[str, object] = {"model": model} if model else {}
+    if file is None:
+        hello = [{"role": "user", "content": "Hello"}]
+        changes |= {"input": "Hello"} if takes_input else {"messages": hello}
+    if cap:
+        changes |= {
+            "max_completion_tokens": None,
+            "max_output_tokens" if takes_input else "max_tokens": cap,
+        }
+    return dialect.read(Body(body.rewrite(changes)) if changes else body, {})
+
+
+def _from_the_ledger(stage: "Stage", call: "Call") -> float:
+    from dataclasses import replace
+
+    from sqlalchemy.ext.asyncio import AsyncConnection
+
+    from gateway.access.keys import list_keys
+    from gateway.accounting.standings import ledger_standings
+    from gateway.budgets.budget import in_force, share_used
+    from gateway.budgets.definitions import list_budgets
+    from gateway.budgets.scope import ScopeIndex
+    from gateway.config.loader import Target
+
+    async def read(connection: AsyncConnection) -> float:
+        keys = (
+            k
+            for k in await list_keys(connection)
+            if (k.team, k.label) == (call.team, call.key.label)
+        )
+        known, index = (
+            replace(call, key=next(keys, call.key)),
+            ScopeIndex(await list_budgets(connection)),
+        )
+        targets = stage.router.deployments(call.request.model) or [Target("", "")]
+        budgets = {b for target in targets for b in in_force(index.matching(known.facts(target)))}
+        only = {"team": call.team, "user": call.user, "run": call.run}
+        standings = await ledger_standings(connection, budgets, stage.config.timezone, only)
+        return share_used((standing.budget, standing.spent) for standing in standings)
+
+    return query(read)
+
+
+def _print(result: dict[str, Any]) -> None:
+    facts = ", ".join(f"{name} = {value!r}" for name, value in sorted(result["facts"].items()))
+    typer.echo(
+        f"Policy {result['policy_version']}, given {facts or 'nothing'}\n"
+        if result["rules"]
+        else "There are no rules."
+    )
+    rules = [
+        [
+            rule["name"],
+            rule["result"] + " (shadow)" * rule["shadow"],
+            ", ".join(
+                name if name == "allow" else f"{name}: {v}" for name, v in rule["sets"].items()
+            ),
+            " ".join(rule["when"].split()),
+        ]
+        for rule in result["rules"]
+    ]
+    if rules:
+        print_table(["rule", "result", "sets", "when"], rules)
+    typer.echo(
+        f"\nRefused: {result['refused']}" if result["refused"] else f"\nRoute: {result['route']}"
+    )
+    for each in result["models"]:
+        name = each["model"] + " (fallback)" * each["fallback"]
+        if "refused" in each:
+            typer.echo(f"  {name}: passed over. {each['refused']}")
+            continue
+        dollars = "unpriced" if each["hold_usd"] is None else f"${each['hold_usd']}"
+        changed = f"; changes {', '.join(each['changed'])}" if each["changed"] else ""
+        hold = f"holds {each['hold_tokens']:,} tokens, {dollars}"
+        typer.echo(f"  {name}: max_tokens {each['max_tokens']:,}; {hold}{changed}")

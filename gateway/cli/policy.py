@@ -1,0 +1,124 @@
+"""`tallygate policy test`, `explain` and `replay`."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from gateway.cli.options import ConfigOption, load_settings, query
+from gateway.cli.output import ListFormat, ListFormatOption, print_json, print_table
+from gateway.cli.reports import FromOption, ToOption, period
+from gateway.errors import OperatorError
+from gateway.money import for_people, usd
+
+if TYPE_CHECKING:
+    from sqlalchemy.ext.asyncio import AsyncConnection
+
+    from gateway.rehearsal.replay import Change, Replay
+    from gateway.rehearsal.stage import Stage
+
+app = typer.Typer()
+policy = typer.Typer(no_args_is_help=True)
+app.add_typer(policy, name="policy", help="Try a policy out, with no call made.")
+
+
+def load_stage(config: Path | None, files: Sequence[Path] | None) -> "Stage":
+    from gateway.catalog.price_list import PriceList
+    from gateway.config.loader import load_without_keys
+    from gateway.rehearsal.stage import Stage
+
+    settings = load_settings(config)
+    loaded = load_without_keys(settings.config_file, files or ())
+    return Stage(loaded, PriceList(settings.prices_file))
+
+
+@policy.command()
+def test(
+    files: Annotated[
+        list[Path] | None, typer.Argument(metavar="[FILE]...", help="Default: the config's.")
+    ] = None,
+    config: ConfigOption = None,
+) -> None:
+    """Run the tests in policy files."""
+    from gateway.rehearsal.examples import differences
+
+    stage = load_stage(config, files)
+    if not (tests := stage.config.policies.tests):
+        fix = "Add some under `tests:`." if stage.policy.version else "Name a policy file."
+        raise OperatorError(f"There are no tests to run. {fix}")
+    failed = 0
+    for place, example in tests:
+        problems = list(differences(stage, example))
+        failed += bool(problems)
+        for problem in problems:
+            typer.echo(": ".join(filter(None, (place, example.name, problem))))
+    typer.echo(f"{len(tests) - failed} passed, {failed} failed.")
+    raise typer.Exit(bool(failed))
+
+
+@policy.command()
+def replay(
+    drafts: Annotated[
+        list[Path], typer.Argument(metavar="DRAFT...", help="In place of all the policy files.")
+    ],
+    first: FromOption = None,
+    last: ToOption = None,
+    form: ListFormatOption = ListFormat.TABLE,
+    config: ConfigOption = None,
+) -> None:
+    """Show what a draft would have done to recorded calls, and to their cost."""
+    from tqdm import tqdm
+
+    from gateway.rehearsal.replay import Replay, count_rows
+
+    result, (window, _) = Replay(load_stage(config, drafts)), period(first, last, config)
+
+    async def run(connection: "AsyncConnection") -> None:
+        total = await count_rows(connection, window)
+        with tqdm(total=total, unit=" rows", leave=False, delay=1, mininterval=0.5) as bar:
+            await result.run(connection, window, bar.update)
+
+    query(run)
+    _print_replay(result, form)
+
+
+def _print_replay(result: "Replay", form: ListFormat) -> None:
+    from gateway.rehearsal.replay import ASSUMPTIONS, Change
+
+    changes, total = sorted(result.changes.items()), sum(result.changes.values(), Change())
+    assumptions = list(ASSUMPTIONS)
+    if result.without_facts:
+        assumptions.append(
+            f"{result.without_facts:,} calls are from before the ledger kept facts, and are taken "
+            "to have had no cap, stream, tools, images or effort."
+        )
+    if form is ListFormat.JSON:
+        rows = [{"team": team, "rule": rule, **_for_json(c)} for (team, rule), c in changes]
+        recorded = {"calls": result.calls, "recorded_usd": usd(result.recorded_nanos)}
+        print_json({"rows": rows, "total": recorded | _for_json(total), "assumptions": assumptions})
+        return
+    if changes:
+        header = ["team", "rule", *(name.replace("_", " ") for name in _counts(total)), "change"]
+        cells = [[*names, *_for_people(change)] for names, change in changes]
+        print_table(header, cells, 2, ["total", "", *_for_people(total)])
+    before, after = result.recorded_nanos, result.recorded_nanos + total.nanos
+    verdict = f"The draft comes to {for_people(after)}." if changes else "No decision changes."
+    typer.echo(f"{result.calls:,} calls cost {for_people(before)}. {verdict}\n\nAssumptions:")
+    for assumption in assumptions:
+        typer.echo(f"- {assumption}")
+
+
+def _counts(change: "Change") -> dict[str, int]:
+    return {name: count for name, count in asdict(change).items() if name != "nanos"}
+
+
+def _for_json(change: "Change") -> dict[str, object]:
+    return {**_counts(change), "change_usd": usd(change.nanos)}
+
+
+def _for_people(change: "Change") -> list[str]:
+    sign = "-" if change.nanos < 0 else "+" if change.nanos else ""
+    counts = (f"{count:,}" for count in _counts(change).values())
+    return [*counts, sign + for_people(abs(change.nanos))]

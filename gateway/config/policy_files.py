@@ -1,0 +1,93 @@
+"""Loads policy files. A condition is type-checked here, so that no misspelling meets a call."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import tzinfo
+from pathlib import Path
+
+import msgspec
+
+from gateway.config.document import Document, read_document
+from gateway.config.policy_schema import Example, PolicyFile, RuleEntry
+from gateway.config.validation import validate
+from gateway.errors import OperatorError
+from gateway.text import suggest
+from policies import conditions
+from policies.rules import WHOLE, Allow, Policy, Rule
+
+
+@dataclass(frozen=True)
+class Policies:
+    """A policy, with what its files say besides. A place is `file:line`."""
+
+    policy: Policy = field(default_factory=Policy)
+    files: Sequence[Path] = ()
+    entries: Sequence[tuple[str, RuleEntry]] = ()
+    tests: Sequence[tuple[str, Example]] = ()
+
+
+def load_policies(
+    files: Sequence[Path],
+    environment: Mapping[str, str],
+    zone: tzinfo,
+    aliases: Mapping[str, Sequence[str]],
+) -> Policies:
+    """`aliases` has the deployments that each alias stands for in an `allow`."""
+    entries: dict[str, tuple[str, RuleEntry]] = {}
+    tests, complaints = [], []
+    for path in files:
+        document = read_document(path, environment, "rules")
+        file = validate(document, PolicyFile)
+        for index, entry in enumerate(file.rules):
+            if first := entries.get(entry.name):
+                problem = f"The rule at {first[0]} has this name too. Rename one."
+                complaints.append(document.complaint(("rules", index, "name"), problem))
+            complaints += _check(document, index, entry.when)
+            entries[entry.name] = document.place(("rules", index)), entry
+        tests += [(document.place(("tests", i)), test) for i, test in enumerate(file.tests)]
+    if complaints:
+        raise OperatorError("\n".join(complaints))
+    rules = [_rule(entry, aliases) for _, entry in entries.values()]
+    # Of what the rules mean, so that neither a comment nor a test makes a new version.
+    version = hashlib.sha256(msgspec.json.encode([rules, str(zone)])).hexdigest()[:12]
+    policy = Policy(rules, version if files else None, zone)
+    return Policies(policy, files, list(entries.values()), tests)
+
+
+def _check(document: Document, index: int, condition: str) -> list[str]:
+    try:
+        conditions.check(condition)
+    except conditions.BadCondition as bad:
+        names = f" The variables are: {', '.join(sorted(conditions.VARIABLES))}."
+        hint = (suggest(bad.name, conditions.VARIABLES) or names) if bad.name else ""
+        line = "".join(condition.split("\n")[bad.line : bad.line + 1])
+        complaint = document.complaint(("rules", index, "when"), f"{bad}{hint}")
+        return [f"{complaint}\n    {line}\n    {' ' * bad.column}^"]
+    return []
+
+
+def _rule(entry: RuleEntry, aliases: Mapping[str, Sequence[str]]) -> Rule:
+    cap, reasoning, allow = entry.max_tokens, entry.reasoning, None
+    settings = {
+        "deny": entry.deny,
+        "route": entry.route,
+        "on_budget_spent": entry.on_budget_spent,
+        "default_cap": cap and cap.default,
+        "cap_limit": cap and cap.limit,
+        "effort": reasoning and reasoning.effort,
+        "thinking_budget": reasoning and reasoning.budget,
+        **(entry.sampling.model_dump() if entry.sampling else {}),
+    }
+    if entry.allow:
+        models = [each for name in entry.allow.models for each in aliases.get(name.lower(), [name])]
+        allow = Allow([p.lower() for p in entry.allow.providers], [m.lower() for m in models])
+    return Rule(
+        entry.name,
+        entry.when,
+        {name: value for name, value in settings.items() if value is not None},
+        allow,
+        {route: int(percent * WHOLE / 100) for route, percent in entry.split.items()},
+        entry.split_by,
+        entry.shadow,
+    )

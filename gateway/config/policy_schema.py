@@ -1,0 +1,150 @@
+"""The shape of a policy file."""
+
+from datetime import datetime
+from decimal import Decimal
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from gateway.config.values import (
+    AnyCase,
+    Count,
+    OneOrMany,
+    PositiveCount,
+    PositiveSeconds,
+    Section,
+    mistake,
+)
+
+MAX_RULES = 1_000
+
+Effort = Annotated[Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"], AnyCase]
+Api = Annotated[
+    Literal["openai-chat", "openai-responses", "openai-embeddings", "anthropic-messages"], AnyCase
+]
+Name = Annotated[str, Field(min_length=1, max_length=256, pattern=r"^[^\x00-\x1f]+$")]
+Names = Annotated[list[Name], Field(min_length=1), OneOrMany]
+Percent = Annotated[
+    Decimal,
+    BeforeValidator(lambda text: str(text).removesuffix("%").strip()),
+    Field(ge=0, le=100, decimal_places=2),
+]
+
+
+class _Something(Section):
+    @model_validator(mode="after")
+    def _is_not_empty(self) -> Self:
+        if not self.model_fields_set:
+            raise mistake(f"This sets nothing. Add one of: {', '.join(type(self).model_fields)}.")
+        return self
+
+
+class Allowed(_Something):
+    providers: Names = []
+    models: Names = []
+
+
+class RuleMaxTokens(_Something):
+    default: PositiveCount | None = None
+    limit: PositiveCount | None = None
+
+    @model_validator(mode="after")
+    def _default_within_limit(self) -> Self:
+        if self.default and self.limit and self.default > self.limit:
+            raise mistake(f"This is above the limit of {self.limit}. Lower it.", "default")
+        return self
+
+
+class ReasoningLimit(_Something):
+    effort: Effort | None = None
+    budget: Count | None = None
+
+
+class Sampling(_Something):
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+
+
+class Cache(Section):
+    ttl: PositiveSeconds
+
+
+class RuleEntry(Section):
+    name: Name
+    when: str = "true"
+    shadow: bool = False
+
+    route: Name | None = None
+    split: dict[Name, Percent] = {}
+    split_by: Annotated[Literal["run", "user"], AnyCase] = "run"
+    deny: Annotated[str, Field(min_length=1, max_length=1_000)] | None = None
+    allow: Allowed | None = None
+    max_tokens: RuleMaxTokens | None = None
+    reasoning: ReasoningLimit | None = None
+    sampling: Sampling | None = None
+    on_budget_spent: Name | None = None
+    cache: Cache | None = None
+
+    @classmethod
+    def expand(cls, shorthand: Any) -> Any:
+        """An empty `when` would otherwise match every call, and an empty `deny` none."""
+        for key, value in shorthand.items() if isinstance(shorthand, dict) else ():
+            if value in (None, "", {}):
+                raise mistake("This is empty. Fill it in, or remove it.", key)
+            if key.lower() == "deny" and str(value).lower() in ("false", "no", "off"):
+                raise mistake("This is the message for a denied call. To allow, remove it.", key)
+        return shorthand
+
+    @model_validator(mode="after")
+    def _does_one_clear_thing(self) -> Self:
+        if not self.model_fields_set - {"name", "when", "shadow", "split_by"}:
+            raise mistake("This rule does nothing. Add an action, such as `route` or `deny`.")
+        if self.route and self.split:
+            raise mistake("Keep either `route` or `split`.", "split")
+        if (total := sum(self.split.values())) > 100:
+            raise mistake(f"These add up to {total}%. They may come to 100 at most.", "split")
+        return self
+
+
+class Given(Section):
+    """A call, for a test."""
+
+    team: str = ""
+    key: str = ""
+    user: str = ""
+    feature: str = ""
+    run: str = ""
+    tags: dict[str, str] = {}
+    model: str = ""
+    api: Api = "openai-chat"
+    input_tokens: Count = 0
+    max_tokens: Count = 0
+    stream: bool = False
+    tools: bool = False
+    images: bool = False
+    effort: Effort | None = None
+    steps: Count = 0
+    budget_used: Annotated[float, Field(ge=0)] = 0.0
+    now: datetime | None = None
+
+
+class Expected(_Something):
+    route: str | None = None
+    deny: str | None = None
+    max_tokens: Count | None = None
+    effort: Effort | None = None
+    models: Annotated[list[str], OneOrMany] | None = None
+    rules: Annotated[list[str], OneOrMany] | None = None
+    shadow: Annotated[list[str], OneOrMany] | None = None
+    on_budget_spent: str | None = None
+
+
+class Example(Section):
+    name: str = ""
+    given: Given = Field(default_factory=Given)
+    expect: Expected
+
+
+class PolicyFile(Section):
+    rules: Annotated[list[RuleEntry], Field(max_length=MAX_RULES), OneOrMany]
+    tests: Annotated[list[Example], OneOrMany] = []

@@ -1,0 +1,49 @@
+"""The part of a request that stays the same through a conversation, by which to know it again."""
+
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec.json import Decoder
+
+from gateway.catalog.prompt import Prompt
+from gateway.dialects.base import Request, tolerant
+from gateway.dialects.fields import ANYTHING
+from gateway.dialects.prompts import add_content
+
+_MAX_MESSAGES = 16
+_ITEMS: Decoder[list[msgspec.Raw]] = Decoder(list[msgspec.Raw])
+_CHANGES_WITH_EACH_CALL = "x-anthropic-billing-header"
+_ASKS_FOR_STATE = ("prompt_cache_key", "include", "thinking")
+
+
+class Opening(NamedTuple):
+    text: str
+    goes_on: bool
+    """It has a history, or shows that it will: it asks for caching, or for signed reasoning."""
+
+
+def read_opening(request: Request) -> Opening:
+    """Its text up to the first answer. Cache markers move, so they are no part of it."""
+    body, prompt = request.body, Prompt()
+    for name in ("prompt_cache_key", "system", "instructions"):
+        add_content(prompt, _decoded(body.raw(name)))
+    given = body.raw("input") or body.raw("messages")
+    items = tolerant(_ITEMS, given) if isinstance(given, msgspec.Raw) else None
+    if items is None:
+        add_content(prompt, _decoded(given))
+    answered = False
+    for item in (items or [])[:_MAX_MESSAGES]:
+        match _decoded(item):
+            case {"role": "system" | "developer" | "user", **said}:
+                add_content(prompt, said.get("content"))
+            case _:
+                answered = True
+                break
+    texts = (text for text in prompt.certain if not text.startswith(_CHANGES_WITH_EACH_CALL))
+    stateless = _decoded(body.raw("store")) is False and "input" in body
+    asks = stateless or any(name in body for name in _ASKS_FOR_STATE)
+    return Opening("\n".join(texts), answered or asks)
+
+
+def _decoded(raw: object) -> Any:
+    return tolerant(ANYTHING, raw) if isinstance(raw, msgspec.Raw) else None

@@ -1,0 +1,1 @@
+"""A policy tried out with no call made: on its own tests, on one request, or on the ledger."""

@@ -1,0 +1,89 @@
+"""What would become of one request, by the code that would serve it."""
+
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Any
+
+from gateway.catalog.counting import TokenCounter
+from gateway.config.endpoints import HostedEndpoint
+from gateway.config.loader import Target
+from gateway.dialects.base import Request
+from gateway.dialects.reining import reined
+from gateway.errors import CallError
+from gateway.money import usd
+from gateway.providers.hosted import HostedProvider
+from gateway.proxy.call import Call
+from gateway.proxy.quote import Quote
+from gateway.proxy.sizing import Sizing
+from gateway.rehearsal.stage import Stage
+
+_RESULTS = {True: "matched", False: "not matched", None: "failed"}
+
+
+async def explain(stage: Stage, call: Call) -> dict[str, Any]:
+    facts, policy = call.policy_facts, stage.policy
+    outcome = stage.outcome(facts)
+    call.decision = outcome.decision
+    rules = [
+        {
+            "name": rule.name,
+            "when": rule.when,
+            "result": _RESULTS[matched],
+            "shadow": rule.shadow,
+            "sets": _sets(rule.name, call),
+        }
+        for rule, matched in zip(policy.rules, policy.conditions.evaluate(facts), strict=True)
+    ]
+    models = [
+        {"model": str(target), "fallback": target in outcome.targets.fallbacks}
+        | await _attempt(stage, call, target)
+        for target in (*outcome.targets.deployments, *outcome.targets.fallbacks)
+    ]
+    return {
+        "policy_version": policy.version,
+        "facts": policy.conditions.values(facts),
+        "rules": rules,
+        "route": outcome.route,
+        "refused": outcome.refusal and outcome.refusal.message,
+        "models": models,
+    }
+
+
+def _sets(rule: str, call: Call) -> Mapping[str, object]:
+    """What it has the last word on. A rule in shadow mode shows what it would set."""
+    decision = call.decision
+    won = {name: getattr(decision, name) for name, by in decision.by.items() if by == rule}
+    allows = {"allow": rule} if rule in decision.allow else {}
+    return decision.shadow.get(rule) or won | allows
+
+
+async def _attempt(stage: Stage, call: Call, target: Target) -> dict[str, object]:
+    """The hold is the one that a budget with room to spare would take."""
+    config, model = stage.config, stage.catalog.facts(target)
+    counter = TokenCounter(config.allowances)
+    try:
+        request, changed = reined(call.request, call.decision, model, {})
+        request = await _as_sent(stage, call, target, request)
+        sizing = Sizing(counter, config.max_tokens, call, model, request, None)
+        await sizing.check_window(None)
+        cap = sizing.cap(None).tokens
+    except CallError as error:
+        return {"refused": error.message}
+    finally:
+        counter.close()
+    quote = Quote(request, sizing.model, sizing.most, config.allowances, datetime.now(UTC))
+    hold = quote.amount(cap)
+    held = {"hold_tokens": hold.tokens, "hold_usd": usd(hold.nanos) if quote.priced else None}
+    return {"max_tokens": cap, **held, "changed": changed}
+
+
+async def _as_sent(stage: Stage, call: Call, target: Target, request: Request) -> Request:
+    """A local model is not loaded for this, so its input is a bound and not a count."""
+    endpoint = stage.config.providers[target.provider]
+    if not isinstance(endpoint, HostedEndpoint):
+        return request
+    provider = HostedProvider(endpoint, stage.config.timeouts)
+    try:
+        return (await provider.prepare(request, stage.catalog.facts(target), call.envelope)).request
+    finally:
+        await provider.close()

@@ -1,0 +1,244 @@
+"""Runs the ledger's calls through a draft policy, in batches, and prices what would differ."""
+
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from datetime import datetime
+
+import msgspec
+import sqlalchemy as sa
+from msgspec.json import Decoder
+from msgspec.structs import replace
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from gateway.catalog.usage import Terms, Tokens, Usage
+from gateway.config.loader import Target
+from gateway.database.tables import ledger_rows
+from gateway.periods import Window
+from gateway.rehearsal.stage import DENIALS, Outcome, Stage
+from policies.facts import Facts, Traits
+from policies.rules import Decision
+
+ASSUMPTIONS = (
+    "Each call has the same token counts under the draft, but for output past a lower cap.",
+    "A call that moves finds a cold cache, and costs the weighted mean of its new deployments.",
+    "A call that was denied and would be admitted is priced for its input alone.",
+    "Limits on reasoning, and raised caps, are counted and not priced.",
+    "Budgets stand as they did, and nobody changes what they send.",
+)
+MAX_RUNS = 100_000
+
+_BATCH_ROWS = 2_000
+_AS_TEXT = ("tags", "facts", "decision")
+_SETTINGS = ("default_cap", "cap_limit", "effort", "thinking_budget", "temperature", "top_p")
+_TAGS = Decoder(dict[str, str])
+_TRAITS: Decoder[Traits | None] = Decoder(Traits | None)
+_DECISION: Decoder[Decision | None] = Decoder(Decision | None)
+_NO_RULES = Decision()
+
+
+class _Row(msgspec.Struct):
+    """The columns that a replay reads."""
+
+    request_id: str
+    team: str
+    key: str
+    user: str
+    feature: str
+    run: str
+    requested_model: str
+    api: str
+    attempt: int
+    started_at: datetime
+    provider: str
+    model: str
+    status: str
+    error: str | None
+    service_tier: str | None
+    cost_nanos: int | None
+    max_tokens: int | None
+    input_tokens: int
+    output_tokens: int
+    tags: str
+    facts: str | None
+    decision: str | None
+
+
+@dataclass
+class Change:
+    """Calls, by what would become of them, and the difference in cost."""
+
+    moved: int = 0
+    capped: int = 0
+    cut_short: int = 0
+    denied: int = 0
+    admitted: int = 0
+    other: int = 0
+    unpriced: int = 0
+    nanos: int = 0
+
+    def __add__(self, other: "Change") -> "Change":
+        return Change(*(getattr(self, f.name) + getattr(other, f.name) for f in fields(self)))
+
+
+class Replay:
+    def __init__(self, stage: Stage) -> None:
+        self.changes: defaultdict[tuple[str, str], Change] = defaultdict(Change)
+        """By team and rule."""
+        self.calls = 0
+        self.recorded_nanos = 0
+        self.without_facts = 0
+        self._stage = stage
+        self._needs = stage.policy.conditions.variables
+        self._steps: OrderedDict[tuple[str, str], int] = OrderedDict()
+
+    async def run(
+        self, connection: AsyncConnection, window: Window, advance: Callable[[int], object]
+    ) -> None:
+        row = ledger_rows.c
+        columns = (
+            sa.cast(row[n], sa.Text).label(n) if n in _AS_TEXT else row[n]
+            for n in _Row.__struct_fields__
+        )
+        query = sa.select(*columns).where(_within(window))
+        query = query.order_by(row.started_at, row.id).execution_options(yield_per=_BATCH_ROWS)
+        async with connection.stream(query) as result:
+            async for batch in result.partitions():
+                for values in batch:
+                    self._add(_Row(*values))
+                advance(len(batch))
+
+    def _add(self, row: _Row) -> None:
+        """A call counts by its first attempt, and each attempt has its own cost."""
+        first = int(row.attempt == 1)
+        self.calls += first
+        self.recorded_nanos += row.cost_nanos or 0
+        was_denied = row.error in DENIALS and row.status == "refused"
+        facts, before = (
+            self._facts(row, first),
+            _DECISION.decode(row.decision or "null") or _NO_RULES,
+        )
+        if row.status == "refused" and not was_denied:
+            return  # A budget or a mistake turned it away, which no rule is to blame for.
+        now = self._stage.outcome(facts)
+        if was_denied:
+            if not now.refusal:
+                cost = self._cost_at(now, Tokens(input=facts.traits.input_tokens), row)
+                rule = before.by.get("deny") or next(iter(before.allow), "")
+                self._note(row, rule, cost, admitted=1)
+        elif now.denied or (now.refusal and now.decision.route != before.route):
+            self._note(row, self._denier(now), 0, denied=first)
+        else:
+            self._compare(row, first, facts.traits, before, now)
+
+    def _compare(
+        self, row: _Row, first: int, traits: Traits, before: Decision, now: Outcome
+    ) -> None:
+        after, served = now.decision, Target(row.provider, row.model)
+        rerouted = now.route.lower() != (before.route or row.requested_model).lower()
+        barred = self._stage.policy.forbids(after, *served)
+        moves = (
+            now.targets.deployments
+            and (barred or rerouted)
+            and served not in now.targets.deployments
+        )
+        output, limit_rule = row.output_tokens, None
+        if (after.default_cap, after.cap_limit) != (
+            before.default_cap,
+            before.cap_limit,
+        ) and row.max_tokens:
+            cap = self._stage.cap(after, traits, now.targets.deployments[0] if moves else served)
+            if cap < row.max_tokens:
+                limit_rule = _whose(
+                    "cap_limit" if cap == after.cap_limit else "default_cap", after, before
+                )
+                output = min(output, cap * traits.answers)
+        capping = {"capped": first * bool(limit_rule), "cut_short": int(output < row.output_tokens)}
+        if moves:
+            cost = self._cost_at(now, Tokens(input=row.input_tokens, output=output), row)
+            rule = _whose("route", after, before) if rerouted else barred or ""
+            self._note(row, rule, cost, moved=first, **capping)
+        elif limit_rule:
+            self._note(row, limit_rule, self._shortened(row, served, output), **capping)
+        elif changed := next(
+            (n for n in _SETTINGS if getattr(after, n) != getattr(before, n)), None
+        ):
+            self._note(row, _whose(changed, after, before), row.cost_nanos or 0, other=first)
+
+    def _facts(self, row: _Row, first: int) -> Facts:
+        traits = _TRAITS.decode(row.facts or "null")
+        if traits is None:
+            self.without_facts += first
+            traits = Traits(at_s=int(row.started_at.timestamp()), input_tokens=row.input_tokens)
+        if "steps" in self._needs:
+            steps = self._count_step(row, first)
+            if traits.steps is None and not traits.outage:
+                traits = replace(traits, steps=steps)
+        if traits.budget_used is None and not traits.outage and "budget_used" in self._needs:
+            traits = replace(traits, budget_used=0.0)
+        who = row.request_id, row.team, row.key, row.user, row.feature, row.run
+        return Facts(traits, *who, _TAGS.decode(row.tags), row.requested_model, row.api)
+
+    def _count_step(self, row: _Row, first: int) -> int:
+        """For calls made under a policy that did not count them."""
+        if not row.run:
+            return 0
+        self._steps[row.team, row.run] = count = self._steps.pop((row.team, row.run), 0) + first
+        if len(self._steps) > MAX_RUNS:
+            self._steps.popitem(last=False)
+        return max(0, count - 1)
+
+    def _denier(self, now: Outcome) -> str:
+        decision, policy = now.decision, self._stage.policy
+        barring = (policy.forbids(decision, *t) for t in self._stage.router.deployments(now.route))
+        return decision.by.get("deny") or next(filter(None, barring), decision.by.get("route", ""))
+
+    def _cost_at(self, now: Outcome, tokens: Tokens, row: _Row) -> int | None:
+        route, total, weights = self._stage.router.route(now.route), 0, 0
+        for target, weight in zip(route.deployments, route.weights, strict=True):
+            if target in now.targets.deployments:
+                if (cost := self._price(target, Usage(tokens), row)) is None:
+                    return None
+                total, weights = total + cost * weight, weights + weight
+        return total // weights
+
+    def _shortened(self, row: _Row, served: Target, output: int) -> int | None:
+        """What was charged, less the price of the output that would not be written."""
+        if output == row.output_tokens:
+            return row.cost_nanos or 0
+        terms = Terms(row.service_tier)
+        whole, short = (
+            self._price(served, Usage(Tokens(input=row.input_tokens, output=n), terms=terms), row)
+            for n in (row.output_tokens, output)
+        )
+        return (
+            None
+            if whole is None or short is None
+            else max(0, (row.cost_nanos or 0) - whole + short)
+        )
+
+    def _price(self, target: Target, usage: Usage, row: _Row) -> int | None:
+        catalog = self._stage.catalog
+        return catalog.price(catalog.facts(target), usage, row.started_at).bill.cost_nanos
+
+    def _note(self, row: _Row, rule: str, cost_nanos: int | None, **calls: int) -> None:
+        """Where either cost is unknown, so is the difference."""
+        if cost_nanos is None or row.cost_nanos is None:
+            self.changes[row.team, rule] += Change(**calls, unpriced=1)
+        else:
+            self.changes[row.team, rule] += Change(**calls, nanos=cost_nanos - row.cost_nanos)
+
+
+async def count_rows(connection: AsyncConnection, window: Window) -> int:
+    query = sa.select(sa.func.count()).select_from(ledger_rows).where(_within(window))
+    return await connection.scalar(query) or 0
+
+
+def _within(window: Window) -> sa.ColumnElement[bool]:
+    row = ledger_rows.c
+    return (row.started_at >= window.start) & (row.started_at < window.end) & (row.kind == "usage")
+
+
+def _whose(setting: str, after: Decision, before: Decision) -> str:
+    """The rule that now sets it, or else the one that did."""
+    return after.by.get(setting) or before.by.get(setting) or ""

@@ -1,0 +1,66 @@
+"""A config's policy, router and catalog: what serving uses, with no provider behind it."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from gateway.catalog.models import Catalog
+from gateway.catalog.price_list import PriceList
+from gateway.config.loader import Config, Target
+from gateway.dialects.anthropic.dialect import MESSAGES
+from gateway.dialects.openai_chat.dialect import CHAT
+from gateway.dialects.openai_embeddings import EMBEDDINGS
+from gateway.dialects.openai_responses.dialect import RESPONSES
+from gateway.errors import CallError
+from gateway.proxy.deciding import denial
+from gateway.proxy.routing import Router, Targets
+from policies.caps import CapAsk, choose_cap
+from policies.facts import Facts, Traits
+from policies.rules import Decision
+
+DIALECTS = {dialect.api: dialect for dialect in (CHAT, RESPONSES, MESSAGES, EMBEDDINGS)}
+DENIALS = ("policy_denied", "model_not_allowed")
+
+
+class Outcome(NamedTuple):
+    decision: Decision
+    route: str
+    targets: Targets
+    refusal: CallError | None
+
+    @property
+    def denied(self) -> bool:
+        return self.refusal is not None and self.refusal.code in DENIALS
+
+
+class Stage:
+    def __init__(self, config: Config, prices: PriceList) -> None:
+        self.config = config
+        self.policy = config.policies.policy
+        self.catalog = Catalog(config, prices)
+        self.router = Router(config, self.catalog.listed)
+        self._targets = lru_cache(maxsize=4096)(self._find_targets)
+
+    def outcome(self, facts: Facts) -> Outcome:
+        decision = self.policy.decide(facts)
+        route = decision.route or facts.model
+        if decision.deny is not None:
+            return Outcome(decision, route, Targets([], []), denial(decision))
+        return Outcome(decision, route, *self._targets(route, facts.api, tuple(decision.allow)))
+
+    def cap(self, decision: Decision, traits: Traits, target: Target | None) -> int:
+        """Before any fitting to a window or a budget."""
+        model = self.catalog.facts(target) if target else None
+        ask = CapAsk(
+            asked=traits.max_tokens or None,
+            reasoning=traits.effort not in ("", "none") or bool(model and model.reasoning),
+            output_limit=model.max_output_tokens if model else None,
+        )
+        return choose_cap(ask, decision.cap_rule(self.config.max_tokens)).tokens
+
+    def _find_targets(
+        self, route: str, api: str, allow: tuple[str, ...]
+    ) -> tuple[Targets, CallError | None]:
+        try:
+            return self.router.targets(route, DIALECTS[api], Decision(allow=list(allow))), None
+        except CallError as error:
+            return Targets([], []), error

@@ -1,0 +1,37 @@
+"""What a condition can know of a call. The ledger keeps all of it, and none of it is a prompt."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import msgspec
+
+
+class Traits(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The facts that a ledger row has no column for. A new one needs a default."""
+
+    at_s: int
+    input_tokens: int = 0
+    max_tokens: int = 0
+    answers: int = 1
+    stream: bool = False
+    tools: bool = False
+    images: bool = False
+    effort: str = ""
+    steps: int | None = None
+    """This and the next are looked up only for a policy that asks for them."""
+    budget_used: float | None = None
+    outage: bool = False
+    """They were asked for, and their store was down."""
+
+
+class Facts(NamedTuple):
+    traits: Traits
+    request_id: str = ""
+    team: str = ""
+    key: str = ""
+    user: str = ""
+    feature: str = ""
+    run: str = ""
+    tags: Mapping[str, str] = {}
+    model: str = ""
+    api: str = ""

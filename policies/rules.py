@@ -1,0 +1,153 @@
+"""Rules, and the decision that they come to for one call."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, tzinfo
+from fnmatch import fnmatchcase
+from typing import Any
+
+import msgspec
+
+from policies.caps import CapRule
+from policies.conditions import Conditions
+from policies.facts import Facts
+
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+WHOLE = 10_000
+"""A split's shares are hundredths of a percent."""
+
+_LIMITS = ("cap_limit", "thinking_budget", "effort")
+_RESTRICTIONS = ("deny", "allow", *_LIMITS)
+
+
+@dataclass(frozen=True)
+class Allow:
+    """Patterns, in lower case. An empty list allows any."""
+
+    providers: Sequence[str] = ()
+    models: Sequence[str] = ()
+
+    def admits(self, provider: str, model: str) -> bool:
+        names = model.lower(), f"{provider}/{model}".lower()
+        return (not self.providers or any(fnmatchcase(provider, p) for p in self.providers)) and (
+            not self.models or any(fnmatchcase(n, p) for p in self.models for n in names)
+        )
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    when: str = "true"
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """By the names of Decision's fields."""
+    allow: Allow | None = None
+    split: Mapping[str, int] = field(default_factory=dict)
+    split_by: str = "run"
+    shadow: bool = False
+
+    @property
+    def models(self) -> list[str]:
+        """Those that it can send a call to."""
+        named = (self.settings.get(name) for name in ("route", "on_budget_spent"))
+        return [*filter(None, named), *self.split]
+
+    def actions(self, facts: Facts) -> dict[str, Any]:
+        actions = dict(self.settings)
+        if self.allow:
+            actions["allow"] = self.name
+        if self.split and (route := self._arm(facts)):
+            actions["route"] = route
+        return actions
+
+    def _arm(self, facts: Facts) -> str | None:
+        """The same for one run or user, on any gateway. As a share grows, those in it stay."""
+        first, second = (
+            (facts.user, facts.run) if self.split_by == "user" else (facts.run, facts.user)
+        )
+        subject = f"{self.name}\t{facts.team}\t{first or second or facts.request_id}"
+        place = int.from_bytes(hashlib.blake2b(subject.encode(), digest_size=8).digest()) % WHOLE
+        for route, share in self.split.items():
+            if (place := place - share) < 0:
+                return route
+        return None
+
+
+class Decision(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """The ledger stores this by field name. A new field needs a default."""
+
+    version: str | None = None
+    rules: list[str] = []
+    """Those that applied."""
+    failed: list[str] = []
+    """Those whose condition could not be evaluated."""
+    shadow: dict[str, dict[str, Any]] = {}
+    """What each rule in shadow mode would have done."""
+    by: dict[str, str] = {}
+    """The rule that each of the fields below comes from."""
+
+    deny: str | None = None
+    route: str | None = None
+    allow: list[str] = []
+    """The rules that each model must satisfy."""
+    on_budget_spent: str | None = None
+    default_cap: int | None = None
+    cap_limit: int | None = None
+    effort: str | None = None
+    thinking_budget: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+
+    def cap_rule(self, everyone: CapRule) -> CapRule:
+        if self.default_cap is None and self.cap_limit is None:
+            return everyone
+        limit = min(filter(None, (self.cap_limit, everyone.limit)), default=None)
+        return CapRule(self.default_cap or everyone.default, limit, everyone.floor)
+
+
+@dataclass
+class Policy:
+    rules: Sequence[Rule] = ()
+    version: str | None = None
+    zone: tzinfo = UTC
+
+    def __post_init__(self) -> None:
+        self.conditions = Conditions([rule.when for rule in self.rules], self.zone)
+        self._allows = {rule.name: rule.allow for rule in self.rules if rule.allow}
+
+    def decide(self, facts: Facts) -> Decision:
+        """Any `deny` refuses, the tightest limit wins, and else the first rule to set a thing."""
+        decision = Decision(version=self.version)
+        for rule, matched in zip(self.rules, self.conditions.evaluate(facts), strict=True):
+            if matched is False:
+                continue
+            actions = rule.actions(facts)
+            if matched is None:  # In doubt a rule restricts, and grants nothing.
+                decision.failed.append(rule.name)
+                actions = {name: actions[name] for name in _RESTRICTIONS if name in actions}
+            if rule.shadow and (matched or actions):
+                decision.shadow[rule.name] = actions
+            elif matched or actions:
+                decision.rules.append(rule.name)
+                _apply(decision, rule.name, actions)
+        return decision
+
+    def forbids(self, decision: Decision, provider: str, model: str) -> str | None:
+        """The rule that does not allow this model, if there is one."""
+        return next(
+            (n for n in decision.allow if not self._allows[n].admits(provider, model)), None
+        )
+
+
+def _apply(decision: Decision, rule: str, actions: Mapping[str, Any]) -> None:
+    for name, value in actions.items():
+        so_far = getattr(decision, name)
+        if name == "allow":
+            so_far.append(value)
+        elif so_far is None or (name in _LIMITS and _rank(value) < _rank(so_far)):
+            setattr(decision, name, value)
+            decision.by[name] = rule
+
+
+def _rank(limit: int | str) -> int:
+    return EFFORTS.index(limit) if isinstance(limit, str) else limit
