@@ -61,6 +61,10 @@ def priced(input, output, **more):
     return {"prices": [{"input": input, "output": output} | more]}
 
 
+def rule(name, when="true", **actions):
+    return {"name": name, "when": when} | actions
+
+
 def total_cost(rows):
     return sum(Decimal(row["cost_usd"]) for row in rows)
 
@@ -132,6 +136,14 @@ class Harness:
             await upgrade(self.database)
             await self.change(create_team, self.team)
             self.key = await self.new_key(label="app")
+
+    def rules(self, *rules, file="policy.yaml", **more):
+        """Write a policy. That in `policy.yaml` is the gateway's."""
+        draft = Path(f"{file}.new")
+        draft.write_text(yaml.safe_dump({"rules": list(rules)} | more, sort_keys=False))
+        draft.replace(file)
+        if file == "policy.yaml":
+            self.config["policies"] = [file]
 
     async def start(self, **sections):
         """In this process."""
