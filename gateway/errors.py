@@ -69,6 +69,10 @@ class ProviderError(CallError):
         return max(0, until.timestamp() - time.time())
 
     @property
+    def model_missing(self) -> bool:
+        return self.status == 404 and bool(re.search("model|deployment", self.message, re.I))
+
+    @property
     def falls_back(self) -> bool:
         """A mistake in the request would be a mistake anywhere."""
         return self.status in (408, 429) or self.status >= 500

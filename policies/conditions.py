@@ -1,14 +1,14 @@
 """Conditions in CEL. No other module knows the library."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime, tzinfo
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 from cel_expr_python import cel
 
-from policies.facts import Facts
+from policies.facts import APIS, EFFORTS, Facts
 
 MAX_CHARS = 4_000
 
@@ -22,6 +22,10 @@ VARIABLES = {
     "now": cel.Type.TIMESTAMP,
 }
 _WEEKDAYS = ("mon", "tue", "wed", "thu", "fri", "sat", "sun")
+_VALUES = {"weekday": _WEEKDAYS, "api": APIS, "effort": ("", *EFFORTS)}
+_COMPARISON = re.compile(
+    r"""(?<![\w."'])(model|weekday|api|effort)\s*([=!]=|[<>]=?|in)\s*("[^"]*"|'[^']*'|\[[^]]*])"""
+)
 _COMPLAINT = re.compile(r"<input>:(\d+):(\d+): (.*)")
 _UNKNOWN = re.compile(r"undeclared reference to '(\w+)'.*")
 _MISMATCH = re.compile(r"found no matching overload for '[_@]?(.+?)_?' applied to '(.*)'")
@@ -54,12 +58,29 @@ def check(text: str) -> None:
         raise BadCondition("A condition must be true or false. Compare this with something.")
 
 
+@lru_cache(maxsize=4096)
+def variables_in(text: str) -> frozenset[str]:
+    return frozenset(m[1] for m in _STRING_OR_NAME.finditer(text) if m[1] in VARIABLES)
+
+
+def doubts(text: str) -> Iterator[str]:
+    """Comparisons that are well typed, and can never do what they seem to."""
+    for name, operator, compared in _COMPARISON.findall(text):
+        if operator[0] in "<>":
+            yield f"compares `{name}` by the alphabet. List its values with `in`."
+        for value in re.findall(r"""["']([^"']*)["']""", compared):
+            if name == "model" and value != value.lower():
+                yield f"compares `model`, which is in lower case, with {value!r}."
+            elif name in _VALUES and value not in _VALUES[name]:
+                known = ", ".join(filter(None, _VALUES[name]))
+                yield f"compares `{name}` with {value!r}. Its values are: {known}."
+
+
 class Conditions:
     """Checked conditions. They are evaluated as one list, which is ten times as fast as apart."""
 
     def __init__(self, texts: Sequence[str], zone: tzinfo) -> None:
-        found = (match[1] for text in texts for match in _STRING_OR_NAME.finditer(text))
-        self.variables = frozenset(found) & VARIABLES.keys()
+        self.variables = frozenset(name for text in texts for name in variables_in(text))
         self._zone = zone
         self._groups = [
             (_together(group), [_environment().compile(text) for text in group])

@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 import msgspec
 
+APIS = ("openai-chat", "openai-responses", "openai-embeddings", "anthropic-messages")
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+
 
 class Traits(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The facts that a ledger row has no column for. A new one needs a default."""
@@ -22,6 +25,8 @@ class Traits(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     budget_used: float | None = None
     outage: bool = False
     """They were asked for, and their store was down."""
+    spent: bool = False
+    """A budget has refused the call at the model that it was first routed to."""
 
 
 class Facts(NamedTuple):

@@ -10,10 +10,9 @@ from typing import Any
 import msgspec
 
 from policies.caps import CapRule
-from policies.conditions import Conditions
-from policies.facts import Facts
+from policies.conditions import Conditions, variables_in
+from policies.facts import EFFORTS, Facts, Traits
 
-EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 WHOLE = 10_000
 """A split's shares are hundredths of a percent."""
 
@@ -58,6 +57,9 @@ class Rule:
             actions["allow"] = self.name
         if self.split and (route := self._arm(facts)):
             actions["route"] = route
+        # Another model's vectors are no use to a caller, so a rule must mean to move these.
+        if facts.api == "openai-embeddings" and not variables_in(self.when) & {"api", "model"}:
+            return {name: value for name, value in actions.items() if name in _RESTRICTIONS}
         return actions
 
     def _arm(self, facts: Facts) -> str | None:
@@ -97,6 +99,9 @@ class Decision(msgspec.Struct, kw_only=True, omit_defaults=True):
     thinking_budget: int | None = None
     temperature: float | None = None
     top_p: float | None = None
+
+    def destination(self, traits: Traits) -> str | None:
+        return self.on_budget_spent if traits.spent else self.route
 
     def cap_rule(self, everyone: CapRule) -> CapRule:
         if self.default_cap is None and self.cap_limit is None:

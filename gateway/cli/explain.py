@@ -13,6 +13,7 @@ from gateway.errors import CallError, OperatorError
 
 if TYPE_CHECKING:
     from gateway.dialects.base import Request
+    from gateway.dialects.body import Body
     from gateway.proxy.call import Call
     from gateway.rehearsal.stage import Stage
 
@@ -96,10 +97,7 @@ def _read(file: Path | None, api: str | None, model: str | None, cap: int | None
         else file.read_bytes()
     )
     body = Body(content)
-    anthropics = "system" in body or "thinking" in body or body.marks[b"tool_use"]
-    api = (
-        api or ("responses" if "input" in body else "messages" if anthropics else "chat")
-    ).lower()
+    api = (api or _likely_api(body, model)).lower()
     dialect = next((d for name, d in DIALECTS.items() if api in (name, name.split("-")[1])), None)
     if dialect is None:
         raise typer.BadParameter(f"Use {_APIS}.", param_hint="--api")
@@ -114,6 +112,13 @@ def _read(file: Path | None, api: str | None, model: str | None, cap: int | None
             "max_output_tokens" if takes_input else "max_tokens": cap,
         }
     return dialect.read(Body(body.rewrite(changes)) if changes else body, {})
+
+
+def _likely_api(body: "Body", model: str | None) -> str:
+    if "embed" in (model or (body.text("model") if "model" in body else "")).lower():
+        return "embeddings"
+    anthropics = "system" in body or "thinking" in body or body.marks[b"tool_use"]
+    return "responses" if "input" in body else "messages" if anthropics else "chat"
 
 
 def _from_the_ledger(stage: "Stage", call: "Call") -> float:
@@ -179,3 +184,5 @@ def _print(result: dict[str, Any]) -> None:
         changed = f"; changes {', '.join(each['changed'])}" if each["changed"] else ""
         hold = f"holds {each['hold_tokens']:,} tokens, {dollars}"
         typer.echo(f"  {name}: max_tokens {each['max_tokens']:,}; {hold}{changed}")
+    if result["on_budget_spent"] and not result["refused"]:
+        typer.echo(f"If a budget cannot cover that: {result['on_budget_spent']}")

@@ -109,6 +109,11 @@ def _syntax_complaint(path: Path, text: str, error: yaml.MarkedYAMLError) -> str
     return f"{path}:{number + 1}: This is not valid YAML ({error.problem}). {fix}"
 
 
+def _first_character(node: yaml.Node) -> str:
+    mark = node.start_mark
+    return (mark.buffer or "")[mark.pointer :][:1]
+
+
 class _Builder:
     def __init__(self, document: Document, environment: Mapping[str, str]) -> None:
         self._document = document
@@ -124,7 +129,7 @@ class _Builder:
             return self._mapping(node, location)
         if isinstance(node, yaml.SequenceNode):
             return [self._child(item, item, (*location, i)) for i, item in enumerate(node.value)]
-        if node.tag.startswith("!") and plain_key(location[-1] if location else "") == "when":
+        if location and plain_key(location[-1]) == "when" and _first_character(node) == "!":
             raise self._error(node, "YAML takes a leading ! for a tag. Put the value in quotes.")
         if node.tag.endswith(":null"):
             return None

@@ -29,6 +29,10 @@ def reined(
             request.dialect.api, _in_responses
         )
         changes |= edit(request.body, limit)
+    if decision.cap_limit and decision.cap_limit <= request.thinking_budget:
+        left = changes.get("thinking", {"budget_tokens": request.thinking_budget})
+        if decision.cap_limit <= left.get("budget_tokens", 0):
+            changes |= _under_the_cap(request.body, decision.cap_limit)
     if decision.temperature is not None or decision.top_p is not None:
         changes |= _sampling(request, decision, model, headers)
     if not changes:
@@ -60,11 +64,15 @@ def _in_chat(body: Body, limit: _Limit) -> Json:
     """OpenRouter has a `reasoning` object, with either an effort or a budget."""
     changes: Json = {}
     reasoning = body.get("reasoning", fields.OBJECT) or {}
-    if isinstance(budget := reasoning.get("max_tokens"), int | float):
-        if budget > limit.budget:
-            changes["reasoning"] = reasoning | {"max_tokens": limit.budget}
-    elif reasoning and (effort := limit.effort(reasoning.get("effort") or "medium")):
-        changes["reasoning"] = reasoning | {"effort": effort}
+    lowered: Json = {}
+    budget = reasoning.get("max_tokens")
+    if isinstance(budget, int | float) and budget > limit.budget:
+        lowered["max_tokens"] = limit.budget
+    by_level = "effort" in reasoning or (reasoning and budget is None)
+    if by_level and (effort := limit.effort(reasoning.get("effort") or "medium")):
+        lowered["effort"] = effort
+    if lowered:
+        changes["reasoning"] = reasoning | lowered
     asked = body.get("reasoning_effort", fields.TEXT)
     if (asked or not reasoning) and (effort := limit.effort(asked)):
         changes["reasoning_effort"] = effort
@@ -81,21 +89,30 @@ def _in_messages(body: Body, limit: _Limit) -> Json:
     thinking = body.get("thinking", fields.OBJECT) or {}
     output = body.get("output_config", fields.OBJECT) or {}
     kind, changes = thinking.get("type"), Json()
-    if kind == "disabled" or (kind is None and limit.effort(None) is None and not output):
-        return changes
-    if limit.budget < _LEAST_BUDGET and not limit.can.always_thinks:
-        needs_thinking = any(mark.startswith(b"clear_thinking") for mark in body.marks)
-        return {
-            "thinking": {"type": "disabled"},
-            **dict.fromkeys(["context_management"] * needs_thinking),
-        }
-    if kind == "enabled" and thinking.get("budget_tokens", 0) > limit.budget:
+    thinks = kind != "disabled" and (kind is not None or limit.effort(None) is not None)
+    if thinks and limit.budget < _LEAST_BUDGET and not limit.can.always_thinks:
+        changes, kind = _without_thinking(body), "disabled"
+    elif kind == "enabled" and thinking.get("budget_tokens", 0) > limit.budget:
         changes["thinking"] = thinking | {"budget_tokens": limit.budget}
     # Adaptive thinking is at high effort unless it is told otherwise.
-    asked = output.get("effort") or {None: None, "enabled": "none"}.get(kind, "high")
-    if effort := limit.effort(asked):
-        changes["output_config"] = output | {"effort": effort}
+    usual = {None: None, "enabled": "none", "disabled": "none"}.get(kind, "high")
+    asked = output.get("effort") or usual
+    if asked != "none" and (effort := limit.effort(asked)):
+        changes["output_config"] = output | {"effort": "low" if effort == "none" else effort}
     return changes
+
+
+def _under_the_cap(body: Body, cap: int) -> Json:
+    """A thinking budget must stay below the cap, or the call would be refused."""
+    if cap <= _LEAST_BUDGET:
+        return _without_thinking(body)
+    thinking = body.require("thinking", fields.OBJECT)
+    return {"thinking": thinking | {"budget_tokens": max(_LEAST_BUDGET, cap // 2)}}
+
+
+def _without_thinking(body: Body) -> Json:
+    needs_it = any(mark.startswith(b"clear_thinking") for mark in body.marks)
+    return {"thinking": {"type": "disabled"}, **dict.fromkeys(["context_management"] * needs_it)}
 
 
 def _sampling(

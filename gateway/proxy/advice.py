@@ -11,6 +11,8 @@ from gateway.errors import CallError
 from gateway.money import NANOS_PER_USD
 from gateway.proxy.routing import Router
 from gateway.text import suggest
+from policies.conditions import doubts
+from policies.facts import Facts, Traits
 
 
 def advice(config: Config, catalog: Catalog, router: Router) -> Iterator[str]:
@@ -43,6 +45,8 @@ def _about_a_model(target: Target, catalog: Catalog) -> Iterator[str]:
 
 
 def _about_rules(config: Config, router: Router) -> Iterator[str]:
+    plain = Facts(Traits(at_s=0, steps=0, budget_used=0.0))
+    failing = config.policies.policy.decide(plain).failed
     for (place, entry), rule in zip(
         config.policies.entries, config.policies.policy.rules, strict=True
     ):
@@ -59,6 +63,9 @@ def _about_rules(config: Config, router: Router) -> Iterator[str]:
             if not matching(config.providers, pattern):
                 hint = suggest(pattern, config.providers)
                 yield f"{lead} allows {pattern!r}, which is no provider.{hint}"
+        yield from (f"{lead} {doubt}" for doubt in doubts(rule.when))
+        if rule.name in failing:
+            yield f"{lead} fails for a plain call. Check its arguments, or guard a tag with `in`."
         if entry.cache:
             yield f"{lead} has `cache`, which does nothing: this version has no response cache."
 

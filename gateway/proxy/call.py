@@ -23,9 +23,9 @@ from gateway.errors import CallError, invalid_request
 from gateway.ledger.row import Row, Status
 from gateway.providers.base import Envelope
 from gateway.text import MAX_LABEL_CHARS, TAG_NAME, as_label, is_label
+from policies.facts import EFFORTS, Traits
 from policies.facts import Facts as PolicyFacts
-from policies.facts import Traits
-from policies.rules import EFFORTS, Decision
+from policies.rules import Decision
 
 MAX_TAGS = 16
 _MAX_COUNT = 10**9
@@ -44,8 +44,6 @@ class Call:
     tags: dict[str, str]
     traits: Traits = field(init=False)
     decision: Decision = field(default_factory=Decision)
-    spared: bool = False
-    """A budget is spent, and the call goes to the model that a rule has for that."""
     attempts: int = 0
     paced: bool = False
     """Whether it has been counted as a request by the rate limits."""
@@ -62,9 +60,9 @@ class Call:
             max_tokens=min(request.cap or 0, _MAX_COUNT),
             answers=request.answers,
             stream=request.stream,
-            tools=request.tools,
+            tools=request.tools or request.survey.provider_tools > 0,
             images=request.survey.media > 0 and has_images(request.body),
-            effort=request.effort if request.effort in EFFORTS else "",
+            effort=effort if (effort := request.effort.lower()) in EFFORTS else "",
         )
 
     @property
@@ -82,8 +80,7 @@ class Call:
     @property
     def route(self) -> str:
         """The model that it is to go to."""
-        cheaper = self.decision.on_budget_spent if self.spared else None
-        return cheaper or self.decision.route or self.request.model
+        return self.decision.destination(self.traits) or self.request.model
 
     @property
     def team(self) -> str:

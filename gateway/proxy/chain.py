@@ -21,6 +21,8 @@ from policies.health import Health, backoff_s
 
 log = logging.getLogger(__name__)
 
+_ABOUT_ONE_MODEL = ("budget_exceeded", "model_unpriced")  # Another deployment may have room.
+
 
 class Chain:
     def __init__(self, services: Services, call: Call, client: Client, plan: Plan) -> None:
@@ -81,15 +83,21 @@ class Chain:
             self._refused(error, target)
             return None
         config, asked_s = self._services.config, error.retry_after_s
-        if error.falls_back and health.failed(began, time.monotonic(), config.breaker, asked_s):
+        # That a model is missing is the config's fault, where the config chose it.
+        failed = error.falls_back or (self._has_a_choice and error.model_missing)
+        if failed and health.failed(began, time.monotonic(), config.breaker, asked_s):
             log.warning("%s keeps failing (%s), and is tried last.", target, error.code)
-        if self._client.committed or self._client.gone or not (error.falls_back or error.overflow):
+        if self._client.committed or self._client.gone or not (failed or error.overflow):
             raise error
         if error.overflow:
             self._overflowed(error, target)
             return None
         self._failure = error
-        if error.headers.get("x-should-retry") == "false" or asked_s > config.retry.max_wait:
+        if (
+            not error.falls_back
+            or error.headers.get("x-should-retry") == "false"
+            or asked_s > config.retry.max_wait
+        ):
             return None
         wait_s = backoff_s(retry, config.retry.backoff, asked_s, random.random())
         return min(wait_s, config.retry.max_wait)
@@ -97,17 +105,21 @@ class Chain:
     def _refused(self, error: CallError, target: Target) -> None:
         """The gateway itself turned the call away from this model."""
         self._client.headers = {}
+        deployments = self._plan.targets.deployments
         if error.overflow:
             self._overflowed(error, target)
-        elif not isinstance(error, Untranslatable):
+        if error.overflow or isinstance(error, Untranslatable):
+            self._refusals[target] = error
+        elif error.code in _ABOUT_ONE_MODEL and target in deployments and len(deployments) > 1:
+            if all(error.code != earlier.code for earlier in self._refusals.values()):
+                self._refusals[target] = error
+        else:
             self._services.record_refusal(self._call, target, error)
             # That a fallback cannot take the call is not why the call failed.
-            if self._failure or self._overflow:
-                return
-            if target in self._plan.targets.deployments or not self._resting:
+            if not (
+                self._failure or self._overflow or (self._resting and target not in deployments)
+            ):
                 raise error
-            return
-        self._refusals[target] = error
 
     def _overflowed(self, error: CallError, target: Target) -> None:
         self._overflow = error

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
 from aiohttp import web
+from msgspec.structs import replace
 
 from gateway.dialects.base import Dialect
 from gateway.errors import CallError
@@ -35,7 +36,7 @@ async def _ask_a_cheaper_model(
     services: Services, call: Call, client: Client, spent: CallError
 ) -> None:
     """If it cannot take the call either, the spent budget is still why the call failed."""
-    call.spared = True
+    call.traits = replace(call.traits, spent=True)
     try:
         with _refusable(services, call):
             plan = await plan_call(services, call, call.route)

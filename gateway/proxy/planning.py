@@ -11,11 +11,13 @@ from gateway.catalog.pricing import Item, price
 from gateway.catalog.usage import Terms, Tokens
 from gateway.config.loader import Route, Target
 from gateway.dialects.openings import read_opening
+from gateway.dialects.side_models import side_models
 from gateway.errors import CallError
 from gateway.proxy.call import Call
-from gateway.proxy.deciding import key_of
+from gateway.proxy.deciding import FINAL, key_of
 from gateway.proxy.routing import Targets
 from gateway.proxy.services import Services
+from gateway.text import as_label
 from policies.choice import Candidate, order
 
 AFFINITY_S = 3_600
@@ -36,7 +38,14 @@ class Plan:
 
 async def plan_call(services: Services, call: Call, name: str) -> Plan:
     """`name` is the model that the call is routed to."""
+    if name != call.request.model and not services.router.deployments(name):
+        message = (
+            f"A rule sends this call to {name!r}, which is no model. Tell the gateway's operator."
+        )
+        raise CallError(503, "model_unavailable", message, headers=FINAL)
     plan = Plan(services.router.route(name), _targets(services, call, name))
+    if call.decision.allow:
+        _check_side_models(services, call, plan.targets)
     previous = call.request.previous
     if previous and (origin := await services.stored.to_continue(previous, call.team)):
         plan.targets = _where_stored(services, call, plan.targets, Target(*origin[:2]))
@@ -62,6 +71,17 @@ def _targets(services: Services, call: Call, name: str) -> Targets:
     return found
 
 
+def _check_side_models(services: Services, call: Call, targets: Targets) -> None:
+    policy = services.config.policies.policy
+    for name in side_models(call.request.body):
+        for target in (*targets.deployments, *targets.fallbacks):
+            if rule := policy.forbids(call.decision, target.provider, name):
+                message = (
+                    f"The rule {rule!r} does not allow {as_label(name)!r}, which the request names."
+                )
+                raise CallError(403, "model_not_allowed", message, headers=FINAL)
+
+
 def _ordered(services: Services, call: Call, route: Route) -> list[Target]:
     if len(route.deployments) == 1:
         return route.deployments
@@ -84,12 +104,12 @@ def _likely_cost(services: Services, call: Call, target: Target) -> int | None:
 def _where_stored(services: Services, call: Call, routed: Targets, origin: Target) -> Targets:
     """A stored reply is continued where it is, even if a rule would now send the call elsewhere."""
     assert call.request.previous is not None
-    found = [*routed.deployments, *routed.fallbacks]
-    if call.decision.route:
+    provider = origin.provider
+    there = [t for t in (*routed.deployments, *routed.fallbacks) if t.provider == provider]
+    if not there and call.decision.route:
         with suppress(CallError):
             asked = _targets(services, call, call.request.model)
-            found += [*asked.deployments, *asked.fallbacks]
-    there = [target for target in dict.fromkeys(found) if target.provider == origin.provider]
+            there = [t for t in (*asked.deployments, *asked.fallbacks) if t.provider == provider]
     if not there:
         raise call.request.previous.elsewhere
     there.sort(key=lambda target: target != origin)

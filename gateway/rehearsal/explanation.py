@@ -11,6 +11,7 @@ from gateway.dialects.base import Request
 from gateway.dialects.reining import reined
 from gateway.errors import CallError
 from gateway.money import usd
+from gateway.providers.base import Outbound
 from gateway.providers.hosted import HostedProvider
 from gateway.proxy.call import Call
 from gateway.proxy.quote import Quote
@@ -44,6 +45,7 @@ async def explain(stage: Stage, call: Call) -> dict[str, Any]:
         "facts": policy.conditions.values(facts),
         "rules": rules,
         "route": outcome.route,
+        "on_budget_spent": outcome.decision.on_budget_spent,
         "refused": outcome.refusal and outcome.refusal.message,
         "models": models,
     }
@@ -63,10 +65,12 @@ async def _attempt(stage: Stage, call: Call, target: Target) -> dict[str, object
     counter = TokenCounter(config.allowances)
     try:
         request, changed = reined(call.request, call.decision, model, {})
-        request = await _as_sent(stage, call, target, request)
+        outbound = await _prepared(stage, call, target, request)
+        request = outbound.request if outbound else request
         sizing = Sizing(counter, config.max_tokens, call, model, request, None)
         await sizing.check_window(None)
         cap = sizing.cap(None).tokens
+        changed += outbound.set_cap(cap) if outbound else []
     except CallError as error:
         return {"refused": error.message}
     finally:
@@ -74,16 +78,16 @@ async def _attempt(stage: Stage, call: Call, target: Target) -> dict[str, object
     quote = Quote(request, sizing.model, sizing.most, config.allowances, datetime.now(UTC))
     hold = quote.amount(cap)
     held = {"hold_tokens": hold.tokens, "hold_usd": usd(hold.nanos) if quote.priced else None}
-    return {"max_tokens": cap, **held, "changed": changed}
+    return {"max_tokens": cap, **held, "changed": list(dict.fromkeys(changed))}
 
 
-async def _as_sent(stage: Stage, call: Call, target: Target, request: Request) -> Request:
+async def _prepared(stage: Stage, call: Call, target: Target, request: Request) -> Outbound | None:
     """A local model is not loaded for this, so its input is a bound and not a count."""
     endpoint = stage.config.providers[target.provider]
     if not isinstance(endpoint, HostedEndpoint):
-        return request
+        return None
     provider = HostedProvider(endpoint, stage.config.timeouts)
     try:
-        return (await provider.prepare(request, stage.catalog.facts(target), call.envelope)).request
+        return await provider.prepare(request, stage.catalog.facts(target), call.envelope)
     finally:
         await provider.close()

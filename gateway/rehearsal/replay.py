@@ -1,5 +1,6 @@
 """Runs the ledger's calls through a draft policy, in batches, and prices what would differ."""
 
+import math
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, fields
@@ -24,9 +25,10 @@ ASSUMPTIONS = (
     "A call that moves finds a cold cache, and costs the weighted mean of its new deployments.",
     "A call that was denied and would be admitted is priced for its input alone.",
     "Limits on reasoning, and raised caps, are counted and not priced.",
+    "A model takes any call that fits its window, which a translation may not bear out.",
     "Budgets stand as they did, and nobody changes what they send.",
 )
-MAX_RUNS = 100_000
+MAX_REMEMBERED = 100_000
 
 _BATCH_ROWS = 2_000
 _AS_TEXT = ("tags", "facts", "decision")
@@ -90,6 +92,7 @@ class Replay:
         self.without_facts = 0
         self._stage = stage
         self._needs = stage.policy.conditions.variables
+        self._counted: OrderedDict[str, None] = OrderedDict()
         self._steps: OrderedDict[tuple[str, str], int] = OrderedDict()
 
     async def run(
@@ -109,61 +112,72 @@ class Replay:
                 advance(len(batch))
 
     def _add(self, row: _Row) -> None:
-        """A call counts by its first attempt, and each attempt has its own cost."""
         first = int(row.attempt == 1)
         self.calls += first
         self.recorded_nanos += row.cost_nanos or 0
-        was_denied = row.error in DENIALS and row.status == "refused"
-        facts, before = (
-            self._facts(row, first),
-            _DECISION.decode(row.decision or "null") or _NO_RULES,
-        )
-        if row.status == "refused" and not was_denied:
-            return  # A budget or a mistake turned it away, which no rule is to blame for.
+        facts = self._facts(row, first)
+        before = _DECISION.decode(row.decision or "null") or _NO_RULES
+        was_denied = row.status == "refused" and row.error in DENIALS and first
+        if row.status in ("refused", "error") and not (was_denied or row.input_tokens):
+            return  # It cost nothing, and no rule is to blame for that.
         now = self._stage.outcome(facts)
-        if was_denied:
-            if not now.refusal:
-                cost = self._cost_at(now, Tokens(input=facts.traits.input_tokens), row)
-                rule = before.by.get("deny") or next(iter(before.allow), "")
-                self._note(row, rule, cost, admitted=1)
-        elif now.denied or (now.refusal and now.decision.route != before.route):
-            self._note(row, self._denier(now), 0, denied=first)
-        else:
-            self._compare(row, first, facts.traits, before, now)
+        if not was_denied:
+            self._compare(row, facts.traits, before, now)
+        # With the same rules against it, it was denied for a model that its body named.
+        elif not now.refusal and (before.deny or now.decision.version != before.version):
+            cost = self._cost_at(
+                now.targets.deployments, now, Tokens(input=facts.traits.input_tokens), row
+            )
+            self._note(row, before.by.get("deny") or next(iter(before.allow), ""), cost, admitted=1)
 
-    def _compare(
-        self, row: _Row, first: int, traits: Traits, before: Decision, now: Outcome
-    ) -> None:
+    def _compare(self, row: _Row, traits: Traits, before: Decision, now: Outcome) -> None:
         after, served = now.decision, Target(row.provider, row.model)
-        rerouted = now.route.lower() != (before.route or row.requested_model).lower()
+        rerouted = now.route.lower() != (before.destination(traits) or row.requested_model).lower()
         barred = self._stage.policy.forbids(after, *served)
-        moves = (
-            now.targets.deployments
-            and (barred or rerouted)
-            and served not in now.targets.deployments
+        mover = (
+            _whose("on_budget_spent" if traits.spent else "route", after, before)
+            if rerouted
+            else barred
         )
-        output, limit_rule = row.output_tokens, None
-        if (after.default_cap, after.cap_limit) != (
-            before.default_cap,
-            before.cap_limit,
-        ) and row.max_tokens:
-            cap = self._stage.cap(after, traits, now.targets.deployments[0] if moves else served)
-            if cap < row.max_tokens:
-                limit_rule = _whose(
-                    "cap_limit" if cap == after.cap_limit else "default_cap", after, before
-                )
-                output = min(output, cap * traits.answers)
-        capping = {"capped": first * bool(limit_rule), "cut_short": int(output < row.output_tokens)}
-        if moves:
-            cost = self._cost_at(now, Tokens(input=row.input_tokens, output=output), row)
-            rule = _whose("route", after, before) if rerouted else barred or ""
-            self._note(row, rule, cost, moved=first, **capping)
-        elif limit_rule:
-            self._note(row, limit_rule, self._shortened(row, served, output), **capping)
-        elif changed := next(
-            (n for n in _SETTINGS if getattr(after, n) != getattr(before, n)), None
-        ):
-            self._note(row, _whose(changed, after, before), row.cost_nanos or 0, other=first)
+        instead = self._instead(row, now, rerouted) if mover else None
+        if now.denied or instead == [] or (traits.spent and not after.on_budget_spent):
+            self._note(row, after.by.get("deny") or self._barring(now) or mover or "", 0, denied=1)
+            return
+        output, limiter = self._capped(
+            row, traits, before, after, instead[0] if instead else served
+        )
+        capping = {"capped": int(bool(limiter)), "cut_short": int(output < row.output_tokens)}
+        if instead:
+            cost = self._cost_at(instead, now, Tokens(input=row.input_tokens, output=output), row)
+            self._note(row, mover or "", cost, moved=1, **capping)
+        elif limiter:
+            self._note(row, limiter, self._shortened(row, served, output), **capping)
+        elif name := next((n for n in _SETTINGS if getattr(after, n) != getattr(before, n)), None):
+            self._note(row, _whose(name, after, before), row.cost_nanos or 0, other=1)
+
+    def _instead(self, row: _Row, now: Outcome, rerouted: bool) -> list[Target] | None:
+        """The models that would serve it: none if it is refused, and None if it stays."""
+        served, (deployments, fallbacks) = Target(row.provider, row.model), now.targets
+        if served in deployments:
+            return None
+        if not rerouted and served not in self._stage.router.deployments(now.route):
+            deployments = []  # They had failed, or it would not have come to a fallback.
+        windows = {
+            t: self._stage.catalog.facts(t).overflows_past for t in (*deployments, *fallbacks)
+        }
+        fit = [target for target, most in windows.items() if row.input_tokens <= (most or math.inf)]
+        return [target for target in fit if target in deployments] or fit[:1]
+
+    def _capped(
+        self, row: _Row, traits: Traits, before: Decision, after: Decision, target: Target
+    ) -> tuple[int, str]:
+        """Its output, and the rule that would lower its cap, if one would."""
+        same = (after.default_cap, after.cap_limit) == (before.default_cap, before.cap_limit)
+        if same or (cap := self._stage.cap(after, traits, target)) >= (row.max_tokens or 0):
+            return row.output_tokens, ""
+        setting = "cap_limit" if cap == after.cap_limit else "default_cap"
+        limiter = _whose(setting, after, before) or _whose("cap_limit", after, before)
+        return min(row.output_tokens, cap * traits.answers), limiter
 
     def _facts(self, row: _Row, first: int) -> Facts:
         traits = _TRAITS.decode(row.facts or "null")
@@ -184,23 +198,25 @@ class Replay:
         if not row.run:
             return 0
         self._steps[row.team, row.run] = count = self._steps.pop((row.team, row.run), 0) + first
-        if len(self._steps) > MAX_RUNS:
+        if len(self._steps) > MAX_REMEMBERED:
             self._steps.popitem(last=False)
         return max(0, count - 1)
 
-    def _denier(self, now: Outcome) -> str:
-        decision, policy = now.decision, self._stage.policy
-        barring = (policy.forbids(decision, *t) for t in self._stage.router.deployments(now.route))
-        return decision.by.get("deny") or next(filter(None, barring), decision.by.get("route", ""))
+    def _barring(self, now: Outcome) -> str | None:
+        policy, asked = self._stage.policy, self._stage.router.deployments(now.route)
+        return policy.forbids(now.decision, *asked[0]) if now.denied and asked else None
 
-    def _cost_at(self, now: Outcome, tokens: Tokens, row: _Row) -> int | None:
-        route, total, weights = self._stage.router.route(now.route), 0, 0
-        for target, weight in zip(route.deployments, route.weights, strict=True):
-            if target in now.targets.deployments:
-                if (cost := self._price(target, Usage(tokens), row)) is None:
-                    return None
-                total, weights = total + cost * weight, weights + weight
-        return total // weights
+    def _cost_at(
+        self, targets: list[Target], now: Outcome, tokens: Tokens, row: _Row
+    ) -> int | None:
+        route = self._stage.router.route(now.route)
+        weights = dict(zip(route.deployments, route.weights, strict=True))
+        total = 0
+        for target in targets:
+            if (cost := self._price(target, Usage(tokens), row)) is None:
+                return None
+            total += cost * weights.get(target, 1)
+        return total // sum(weights.get(target, 1) for target in targets)
 
     def _shortened(self, row: _Row, served: Target, output: int) -> int | None:
         """What was charged, less the price of the output that would not be written."""
@@ -222,7 +238,12 @@ class Replay:
         return catalog.price(catalog.facts(target), usage, row.started_at).bill.cost_nanos
 
     def _note(self, row: _Row, rule: str, cost_nanos: int | None, **calls: int) -> None:
-        """Where either cost is unknown, so is the difference."""
+        """Each attempt has its own cost, and its call counts once."""
+        if row.request_id in self._counted:
+            calls = {"cut_short": calls.get("cut_short", 0)}
+        self._counted[row.request_id] = None
+        if len(self._counted) > MAX_REMEMBERED:
+            self._counted.popitem(last=False)
         if cost_nanos is None or row.cost_nanos is None:
             self.changes[row.team, rule] += Change(**calls, unpriced=1)
         else:

@@ -42,7 +42,7 @@ class Stage:
 
     def outcome(self, facts: Facts) -> Outcome:
         decision = self.policy.decide(facts)
-        route = decision.route or facts.model
+        route = decision.destination(facts.traits) or facts.model
         if decision.deny is not None:
             return Outcome(decision, route, Targets([], []), denial(decision))
         return Outcome(decision, route, *self._targets(route, facts.api, tuple(decision.allow)))

@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from typing import Annotated
 
-from msgspec import Meta
+from msgspec import Meta, Raw
 from msgspec.json import Decoder
 
 from gateway.catalog.prompt import Prompt, Survey
 from gateway.catalog.usage import Terms
 from gateway.config.vendors import Vendor
 from gateway.dialects import fields
-from gateway.dialects.base import ConversationDialect, Meter, Outgoing, Request
+from gateway.dialects.base import ConversationDialect, Meter, Outgoing, Request, tolerant
 from gateway.dialects.body import Body
 from gateway.dialects.neutral.conversation import Conversation
 from gateway.dialects.neutral.writer import Heading, Writer
@@ -19,6 +19,7 @@ from gateway.dialects.openai_chat.read_request import read_conversation, without
 from gateway.dialects.openai_chat.write_reply import ChatWriter
 from gateway.dialects.openai_errors import OpenAIDialect
 from gateway.dialects.prompts import count_media, read_prompt
+from gateway.dialects.wire import effort_for
 
 _CAP_FIELDS = ("max_completion_tokens", "max_tokens")  # The first wins when both are sent.
 _CAP: Decoder[int] = Decoder(Annotated[int, Meta(ge=1)])
@@ -49,7 +50,7 @@ class Chat(OpenAIDialect, ConversationDialect):
             cap_field=cap_field,
             answers=body.get("n", _ANSWERS) or 1,
             reasoning=effort not in (None, "none") or "reasoning" in body,
-            effort=effort or "",
+            effort=effort or _effort_of(body.raw("reasoning")),
             tools=body.has_items("tools") or body.has_items("functions"),
             user=body.get("safety_identifier", fields.TEXT) or body.get("user", fields.TEXT) or "",
             may_outgrow_window="transforms" in body or "truncate_prompt_tokens" in body,
@@ -82,6 +83,18 @@ class Chat(OpenAIDialect, ConversationDialect):
 
     def writer(self, request: Request, heading: Heading) -> Writer:
         return ChatWriter(heading, request.stream_usage)
+
+
+def _effort_of(reasoning: object) -> str:
+    """OpenRouter has a `reasoning` object, with an effort or a budget."""
+    match tolerant(fields.ANYTHING, reasoning) if isinstance(reasoning, Raw) else None:
+        case {"effort": str(effort)}:
+            return effort
+        case {"max_tokens": int(budget)}:
+            return effort_for(budget)
+        case {"enabled": True}:
+            return "medium"
+    return ""
 
 
 def _survey(body: Body, model: str) -> Survey:

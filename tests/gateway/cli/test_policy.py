@@ -54,6 +54,7 @@ def test_a_failing_test_says_where_and_how(gateway, tallygate):
         ("when: steps", "must be true or false"),
         ("when: true) || (true", "Syntax error"),
         ("when: !tools", "Put the value in quotes"),
+        ("when: ! tools", "Put the value in quotes"),
         ('when: "a" in tags', "Put the whole condition in single quotes"),
         ("when:", "This is empty"),
         ("wehn: stream", "Did you mean 'when'?"),
@@ -72,7 +73,12 @@ def test_a_mistake_in_a_rule_is_named_with_its_line(entry, words):
 
 async def test_check_warns_of_what_is_valid_and_unwise(gateway, tallygate):
     gateway.rules(
-        rule("lost", route="smrt", allow={"providers": "opnai"}),
+        rule(
+            "lost",
+            'model == "Smart" || effort > "low" || api in ["chat"] || tags.a == ""',
+            route="smrt",
+            allow={"providers": "opnai"},
+        ),
         rule("new", split={"anthropic/claude-x-latest": 5}),
     )
     aliases = {
@@ -84,6 +90,10 @@ async def test_check_warns_of_what_is_valid_and_unwise(gateway, tallygate):
     for words in (
         "policy.yaml:2: The rule 'lost' routes to nowhere.",
         "There is no model 'smrt'. Did you mean 'smart'?",
+        "with 'Smart'",
+        "`effort` by the alphabet",
+        "with 'chat'. Its values are: openai-chat",
+        "'lost' fails for a plain call",
         "'opnai', which is no provider",
         "other -> smart -> other",
         "anthropic/claude-x-latest has no price",
@@ -211,3 +221,37 @@ async def test_a_draft_is_priced_by_team_and_rule(gateway, provider, tallygate):
     }
     table = tallygate("policy", "replay", "draft.yaml").stdout
     assert "+$0.002714" in table and "cold cache" in table and "1 calls are from before" in table
+
+
+async def test_a_replay_follows_calls_that_a_later_attempt_served(gateway, provider, tallygate):
+    spare = rule("spare", 'model == "openai/spent"', on_budget_spent="openai/m")
+    gateway.rules(spare, rule("only", 'feature == "only"', allow={"models": "spent"}))
+    prices = {
+        "openai/spent": priced(1, 10),
+        "openai/dear": priced(2, 20),
+        "openai/short": priced(1, 1) | {"context_window": 5},
+    }
+    await gateway.start(
+        catalog=prices,
+        models={"smart": {"deployments": "openai/rejected", "fallback": "anthropic/m"}},
+    )
+    await gateway.budget(tokens=1, model="spent")
+    for feature in ("", "only"):
+        await gateway.chat({"x-tallygate-feature": feature}, model="openai/spent")
+    await gateway.chat(model="smart")
+    await gateway.stop()
+
+    def replayed(*rules):
+        gateway.rules(*rules, file="draft.yaml")
+        rows = tallygate.json("policy", "replay", "draft.yaml" if rules else "policy.yaml")["rows"]
+        return [
+            {name: value for name, value in row.items() if value and name != "team"} for row in rows
+        ]
+
+    assert replayed() == []
+    dearer = spare | {"on_budget_spent": "openai/dear"}
+    assert replayed(dearer) == [{"rule": "spare", "moved": 1, "change_usd": "0.00003"}]
+    refused = [{"rule": "new", "denied": 1, "change_usd": "-0.00003"}]
+    assert replayed(spare, rule("new", 'model == "openai/spent"', deny="No.")) == refused
+    assert replayed(spare, rule("new", allow={"providers": "openai"})) == refused
+    assert replayed(spare, rule("new", 'model == "smart"', route="openai/short"))[0]["denied"] == 1

@@ -72,6 +72,18 @@ async def test_a_deployment_that_recovers_is_used_again(gateway, provider):
     assert models(provider)[5:] == ["b", "a", "a"]
 
 
+async def test_a_missing_or_spent_deployment_does_not_fail_a_call(gateway, provider):
+    await gateway.start(models={"smart": ["openai/rejected", "openai/spent", "openai/m"]})
+    await gateway.budget(tokens=1, model="spent")
+    for _ in range(20):
+        assert (await gateway.chat(model="smart")).headers["x-tallygate-model"] == "openai/m"
+    assert (await gateway.chat(model="openai/rejected")).status == 404
+    await gateway.budget(tokens=1)
+    assert (await gateway.chat(model="smart")).error == (402, "budget_exceeded")
+    await gateway.stop()
+    assert [row["status"] for row in await gateway.exported()].count("refused") == 1
+
+
 async def test_a_retry_waits_as_long_as_it_is_told_and_has_its_own_row(gateway, provider):
     await gateway.start(retry={"times": 2, "backoff": "1ms", "max_wait": "2s"})
     times = []

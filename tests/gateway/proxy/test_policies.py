@@ -196,6 +196,54 @@ async def test_reasoning_is_limited_in_every_dialect(gateway, vendors):
     assert await sent(gateway.message(model=MODELS["anthropic"]), "thinking") == (None, set())
 
 
+async def test_no_other_spelling_gets_past_a_rule(gateway, provider):
+    gateway.rules(
+        rule("deep", 'feature == "" && (effort in ["high", "max"] || tools)', deny="No."),
+        rule("low", 'feature == "low"', reasoning={"effort": "low"}, max_tokens={"limit": 2048}),
+        rule("off", 'feature == "off"', reasoning={"effort": "none"}),
+        rule("listed", allow={"models": ["m", "claude-opus-4-6"]}),
+        rule("cheap", 'feature == "cheap"', route="anthropic/m"),
+        rule("lost", 'feature == "lost"', route="nowhere"),
+    )
+    await gateway.start()
+    for asked in (
+        {"reasoning": {"effort": "HIGH"}},
+        {"reasoning": {"max_tokens": 60_000}},
+        {"web_search_options": {}},
+    ):
+        assert (await gateway.chat(**asked)).error == (403, "policy_denied")
+    assert (await gateway.chat(models=["m", "other"])).error == (403, "model_not_allowed")
+    assert (await gateway.message(fallbacks=[{"model": "other"}])).error == (
+        403,
+        "model_not_allowed",
+    )
+    assert (await gateway.chat({"x-tallygate-feature": "lost"})).error == (503, "model_unavailable")
+    assert provider.seen == []
+
+    low, off = ({"x-tallygate-feature": name} for name in ("low", "off"))
+    for headers in (low, off):
+        await gateway.message(
+            headers,
+            model="claude-opus-4-6",
+            thinking={"type": "disabled"},
+            output_config={"effort": "max"},
+        )
+        assert provider.seen[-1].body["output_config"] == {"effort": "low"}
+    await gateway.chat(low, reasoning={"effort": "high", "max_tokens": 100})
+    assert provider.seen[-1].body["reasoning"] == {"effort": "low", "max_tokens": 100}
+    await gateway.message(
+        low, max_tokens=20_000, thinking={"type": "enabled", "budget_tokens": 10_000}
+    )
+    assert (provider.seen[-1].cap, provider.seen[-1].body["thinking"]["budget_tokens"]) == (
+        2048,
+        1024,
+    )
+    embedding = await gateway.post(
+        "/v1/embeddings", {"model": "openai/m", "input": "Hi"}, {"x-tallygate-feature": "cheap"}
+    )
+    assert served(embedding) == "openai/m"
+
+
 async def test_sampling_defaults_go_only_where_they_are_taken(gateway, vendors):
     gateway.rules(rule("cold", sampling={"temperature": 0}))
     await gateway.start()
