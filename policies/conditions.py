@@ -1,16 +1,17 @@
 """Conditions in CEL. No other module knows the library."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime, tzinfo
 from functools import cache, lru_cache
+from operator import attrgetter
 from typing import Any
 
 from cel_expr_python import cel
 
 from policies.facts import APIS, EFFORTS, Facts
 
-MAX_CHARS = 4_000
+MAX_CHARS = 3_000
 
 _TEXTS = ("team", "key", "user", "feature", "run", "model", "api", "effort", "weekday")
 VARIABLES = {
@@ -30,7 +31,9 @@ _COMPLAINT = re.compile(r"<input>:(\d+):(\d+): (.*)")
 _UNKNOWN = re.compile(r"undeclared reference to '(\w+)'.*")
 _MISMATCH = re.compile(r"found no matching overload for '[_@]?(.+?)_?' applied to '(.*)'")
 _STRING_OR_NAME = re.compile(r""""(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|//.*|(\w+)""")
-_AT_ONCE = 100
+_VOLATILE = {"input_tokens", "steps", "budget_used", "now", "run"}
+_MAX_REMEMBERED = 10_000
+_AT_ONCE = 25  # So many of the longest fit in one expression.
 
 
 class BadCondition(Exception):
@@ -51,7 +54,7 @@ def check(text: str) -> None:
         raise BadCondition(f"A condition may have {MAX_CHARS:,} characters. Split the rule.")
     try:
         kind = _environment().compile(text).return_type()
-        _together([text])
+        _together([text, *["true"] * (_AT_ONCE - 1)])
     except RuntimeError as error:
         raise _reworded(str(error)) from None
     if kind != cel.Type.BOOL:
@@ -77,49 +80,81 @@ def doubts(text: str) -> Iterator[str]:
 
 
 class Conditions:
-    """Checked conditions. They are evaluated as one list, which is ten times as fast as apart."""
+    """Checked conditions. The results of those on names and flags are kept, since these repeat."""
 
     def __init__(self, texts: Sequence[str], zone: tzinfo) -> None:
         self.variables = frozenset(name for text in texts for name in variables_in(text))
-        self._zone = zone
-        self._groups = [
-            (_together(group), [_environment().compile(text) for text in group])
-            for group in (texts[at : at + _AT_ONCE] for at in range(0, len(texts), _AT_ONCE))
-        ]
+        numbered = dict(enumerate(texts))
+        steady = {i: text for i, text in numbered.items() if not variables_in(text) & _VOLATILE}
+        self._steady = _Batch(steady, zone)
+        self._volatile = _Batch({i: text for i, text in numbered.items() if i not in steady}, zone)
+        hashable: dict[str, Callable[[Facts], Any]] = {
+            "tags": lambda facts: tuple(facts.tags.items())
+        }
+        self._key = [hashable.get(name, read) for name, read in self._steady.readers.items()]
+        self._remembered: dict[tuple[object, ...], dict[int, bool]] = {}
 
-    def evaluate(self, facts: Facts) -> list[bool | None]:
-        """None for one that fails, as on a missing tag. The library returns a true value then."""
-        if not self._groups:
-            return []
-        given = _environment().Activation(self.values(facts))
-        outcomes: list[Any] = []
-        for together, apart in self._groups:
-            if (result := together.eval(given)).type() != cel.Type.ERROR:
-                outcomes += result.plain_value()
-            else:
-                results = (each.eval(given) for each in apart)
-                outcomes += [r.value() if r.type() == cel.Type.BOOL else None for r in results]
-        return outcomes
+    def evaluate(self, facts: Facts) -> dict[int, bool]:
+        """By index, those that are not false: True, or False for one that fails."""
+        key = tuple([read(facts) for read in self._key])
+        if (steady := self._remembered.get(key)) is None:
+            if len(self._remembered) >= _MAX_REMEMBERED:
+                self._remembered.clear()
+            steady = self._remembered[key] = self._steady.evaluate(facts)
+        return steady | self._volatile.evaluate(facts)
 
     def values(self, facts: Facts) -> dict[str, Any]:
-        """Of the variables that are used. One that is not known is left out, and so fails."""
-        values = {}
-        for name in self.variables:
-            if (value := self._value(name, facts)) is not None:
-                values[name] = value
-        return values
+        """Of the variables that are used."""
+        return self._steady.values(facts) | self._volatile.values(facts)
 
-    def _value(self, name: str, facts: Facts) -> object:
-        if name in Facts._fields:
-            return facts.model.lower() if name == "model" else getattr(facts, name)
-        if name not in ("now", "hour", "weekday"):
-            return getattr(facts.traits, name)
-        moment = datetime.fromtimestamp(facts.traits.at_s, UTC if name == "now" else self._zone)
-        return {"now": moment, "hour": moment.hour, "weekday": _WEEKDAYS[moment.weekday()]}[name]
+
+def _reader(name: str, zone: tzinfo) -> Callable[[Facts], Any]:
+    derived: dict[str, Callable[[Facts], Any]] = {
+        "model": lambda facts: facts.model.lower(),
+        "now": lambda facts: datetime.fromtimestamp(facts.traits.at_s, UTC),
+        "hour": lambda facts: datetime.fromtimestamp(facts.traits.at_s, zone).hour,
+        "weekday": lambda f: _WEEKDAYS[datetime.fromtimestamp(f.traits.at_s, zone).weekday()],
+    }
+    return derived.get(name) or attrgetter(name if name in Facts._fields else f"traits.{name}")
+
+
+class _Batch:
+    """Many conditions are evaluated as one, since each call into the library is slow."""
+
+    def __init__(self, texts: Mapping[int, str], zone: tzinfo) -> None:
+        names = {name for text in texts.values() for name in variables_in(text)}
+        self.readers = {name: _reader(name, zone) for name in names}
+        indexes = list(texts)
+        groups = (indexes[at : at + _AT_ONCE] for at in range(0, len(indexes), _AT_ONCE))
+        self._groups = [(_together([texts[i] for i in group]), group) for group in groups]
+        self._apart = {index: _environment().compile(text) for index, text in texts.items()}
+
+    def values(self, facts: Facts) -> dict[str, Any]:
+        """One that is not known is left out, and so fails."""
+        return {n: value for n, read in self.readers.items() if (value := read(facts)) is not None}
+
+    def evaluate(self, facts: Facts) -> dict[int, bool]:
+        """The library does not raise for a failure, but returns a value that is true."""
+        outcomes: dict[int, bool] = {}
+        given = _environment().Activation(self.values(facts)) if self._groups else None
+        for together, indexes in self._groups:
+            if type(bits := together.eval(given).value()) is int:
+                while bits:
+                    outcomes[indexes[(bits & -bits).bit_length() - 1]] = True
+                    bits &= bits - 1
+                continue
+            for index in indexes:
+                if (result := self._apart[index].eval(given).value()) is not False:
+                    outcomes[index] = result is True
+        return outcomes
 
 
 def _together(texts: Sequence[str]) -> cel.Expression:
-    return _environment().compile("[" + ",".join(f"({text}\n)" for text in texts) + "]")
+    """A number with a bit for each. The sum is a balanced tree, since nesting is limited."""
+    terms = [f"(({text}\n) ? {1 << index} : 0)" for index, text in enumerate(texts)]
+    while len(terms) > 1:
+        terms = [f"({' + '.join(terms[at : at + 2])})" for at in range(0, len(terms), 2)]
+    return _environment().compile(terms[0])
 
 
 def _reworded(complaint: str) -> BadCondition:

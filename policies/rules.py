@@ -123,11 +123,12 @@ class Policy:
     def decide(self, facts: Facts) -> Decision:
         """Any `deny` refuses, the tightest limit wins, and else the first rule to set a thing."""
         decision = Decision(version=self.version)
-        for rule, matched in zip(self.rules, self.conditions.evaluate(facts), strict=True):
-            if matched is False:
-                continue
+        if not self.rules:
+            return decision
+        for index, matched in sorted(self.conditions.evaluate(facts).items()):
+            rule = self.rules[index]
             actions = rule.actions(facts)
-            if matched is None:  # In doubt a rule restricts, and grants nothing.
+            if not matched:  # It failed. In doubt a rule restricts, and grants nothing.
                 decision.failed.append(rule.name)
                 actions = {name: actions[name] for name in _RESTRICTIONS if name in actions}
             if rule.shadow and (matched or actions):

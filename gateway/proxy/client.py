@@ -6,6 +6,7 @@ import secrets
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from urllib.parse import quote
 
 import msgspec
@@ -29,6 +30,7 @@ def new_request_id() -> str:
     return f"req_{time.time_ns() // 1_000_000:011x}{secrets.token_hex(9)}"
 
 
+@lru_cache(maxsize=1024)
 def header_safe(text: str) -> str:
     return quote(text, safe="/:@+[]")
 
@@ -57,7 +59,15 @@ class Client:
         """Add to the fields that the reply names as changed."""
         if changed:
             earlier = filter(None, self.headers.get(_CHANGED, "").split(","))
-            names = dict.fromkeys([*earlier, *map(header_safe, changed[:_MAX_CHANGED_CHARS])])
+            names = dict.fromkeys(
+                [
+                    *earlier,
+                    *(
+                        header_safe(name[:_MAX_CHANGED_CHARS])
+                        for name in changed[:_MAX_CHANGED_CHARS]
+                    ),
+                ]
+            )
             self.headers[_CHANGED] = ",".join(names)[:_MAX_CHANGED_CHARS]
 
     def reply(self, content: bytes, status: int = 200) -> web.StreamResponse:

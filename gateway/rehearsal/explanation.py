@@ -18,22 +18,23 @@ from gateway.proxy.quote import Quote
 from gateway.proxy.sizing import Sizing
 from gateway.rehearsal.stage import Stage
 
-_RESULTS = {True: "matched", False: "not matched", None: "failed"}
+_RESULTS = {True: "matched", False: "failed", None: "not matched"}
 
 
 async def explain(stage: Stage, call: Call) -> dict[str, Any]:
     facts, policy = call.policy_facts, stage.policy
     outcome = stage.outcome(facts)
     call.decision = outcome.decision
+    results = policy.conditions.evaluate(facts)
     rules = [
         {
             "name": rule.name,
             "when": rule.when,
-            "result": _RESULTS[matched],
+            "result": _RESULTS[results.get(index)],
             "shadow": rule.shadow,
             "sets": _sets(rule.name, call),
         }
-        for rule, matched in zip(policy.rules, policy.conditions.evaluate(facts), strict=True)
+        for index, rule in enumerate(policy.rules)
     ]
     models = [
         {"model": str(target), "fallback": target in outcome.targets.fallbacks}

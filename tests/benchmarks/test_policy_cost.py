@@ -2,6 +2,8 @@
 
 import asyncio
 import os
+import random
+import shutil
 import subprocess
 import sys
 import time
@@ -13,12 +15,13 @@ import sqlalchemy as sa
 from gateway.database.tables import ledger_rows
 from tests.support.harness import CHAT, HELLO, priced, rule
 
-CALLS, CALLERS, ROUNDS = 5_000, 20, 7
+BURST, BURSTS, CALLERS, ROUNDS = 200, 20, 20, 8
+USERS = 1_000
 HEADERS = {"x-tallygate-feature": "f3", "x-tallygate-user": "ann", "x-tallygate-tags": "plan=free"}
 
 
 def fifty_rules(action):
-    """Five kinds of condition. Three of the rules match."""
+    """Five kinds of condition. Three of the rules match a call."""
     kinds = [
         'team == "t{n}" && model == "smart"',
         'feature == "f{n}" && input_tokens < 8000',
@@ -38,49 +41,49 @@ def cpu_s(pid):
     return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e9
 
 
-async def cpu_us_per_call(gateway, url, pid):
+async def burst(gateway, url):
     async def caller():
-        for _ in range(CALLS // CALLERS):
+        for _ in range(BURST // CALLERS):
             body, key = {"model": "openai/m", "messages": HELLO}, {"x-api-key": gateway.key}
-            async with gateway.http.post(url + CHAT, json=body, headers=HEADERS | key) as reply:
+            headers = HEADERS | key | {"x-tallygate-user": f"a{random.randrange(USERS)}"}
+            async with gateway.http.post(url + CHAT, json=body, headers=headers) as reply:
                 assert reply.status == 200 and await reply.read()
 
-    before = cpu_s(pid)
     await asyncio.gather(*(caller() for _ in range(CALLERS)))
-    await asyncio.sleep(1)  # The ledger's work is part of the cost.
-    return (cpu_s(pid) - before) / CALLS * 1e6
 
 
 async def test_fifty_rules(gateway, provider):
-    script = Path(__file__).with_name("bare_relay.py")
-    relay = await asyncio.create_subprocess_exec(
-        sys.executable, script, provider.url, stdout=subprocess.PIPE
-    )
+    """The three servers take short turns, so that a change in the machine's speed meets all."""
+    plain = await gateway.replica()
+    await gateway.database.close()
+    shutil.copytree(gateway.data_dir, plain.data_dir)
+    shutil.copy("tallygate.yaml", "plain.yaml")
+    await plain.spawn("--config", "plain.yaml")
+    gateway.rules(*fifty_rules({"max_tokens": {"limit": 999}}))
+    await gateway.spawn()
+    assert (await gateway.chat(HEADERS)).headers["x-tallygate-rules"].count("rule") == 3
+    command = sys.executable, Path(__file__).with_name("bare_relay.py"), provider.url
+    relay = await asyncio.create_subprocess_exec(*command, stdout=subprocess.PIPE)
+    servers = {relay.pid: f"http://127.0.0.1:{int(await relay.stdout.readline())}"}
+    servers |= {each.process.pid: each.url for each in (plain, gateway)}
     try:
-        relay_url = f"http://127.0.0.1:{int(await relay.stdout.readline())}"
-        gateway.rules()
-        await gateway.spawn()
-        rounds = []
-        for _ in range(ROUNDS):
-            rounds.append([await cpu_us_per_call(gateway, relay_url, relay.pid)])
-            for rules in ([], fifty_rules({"max_tokens": {"limit": 999}})):
-                gateway.rules(*rules)
-                await asyncio.sleep(2)
-                assert (await gateway.chat(HEADERS)).headers.get("x-tallygate-rules", "").count(
-                    "rule"
-                ) == 3 * bool(rules)
-                rounds[-1].append(await cpu_us_per_call(gateway, gateway.url, gateway.process.pid))
+        ratios = []
+        for number in range(ROUNDS):
+            before = list(map(cpu_s, servers))
+            for _ in range(BURSTS):
+                for url in servers.values():
+                    await burst(gateway, url)
                 provider.seen.clear()
+            await asyncio.sleep(0.5)  # The ledger's work is part of the cost.
+            spent = (cpu_s(pid) - then for pid, then in zip(servers, before, strict=True))
+            bare, without, ruled = (seconds / BURST / BURSTS * 1e6 for seconds in spent)
+            figures = f"relay {bare:.0f} µs, gateway {without:.0f} µs, with 50 rules {ruled:.0f} µs"
+            print(f"\n{number or 'Warm-up'}: {figures}: {(ruled - without) / bare:.2f}", end="")
+            ratios.append((ruled - without) / bare)
+        print(f"\nThe rules cost {median(ratios[1:]):.2f} of the relay")
     finally:
         relay.terminate()
         await relay.wait()
-    bare, without, with_rules = map(median, zip(*rounds, strict=True))
-    extras = sorted(ruled - plain for _, plain, ruled in rounds)
-    print(
-        f"\nBare relay {bare:.0f} µs; gateway {without:.0f} µs; with 50 rules {with_rules:.0f} µs"
-    )
-    added, spread = median(extras), f"{extras[0]:.0f} to {extras[-1]:.0f}"
-    print(f"The rules add {added:.0f} µs ({spread}): {added / bare:.2f} of the relay")
 
 
 async def test_replaying_a_million_rows(either_database, gateway):

@@ -1,0 +1,26 @@
+"""Many conditions at once give what each gives alone."""
+
+from datetime import UTC
+
+from policies.conditions import MAX_CHARS, Conditions, check
+from policies.facts import Facts, Traits
+
+
+def test_many_of_the_longest_conditions_match_miss_and_fail_each_in_its_place():
+    padding = " || team == 'x'" * (MAX_CHARS // 16)
+    texts = [f"input_tokens % {number} == 0{padding}  // why" for number in range(60)]
+    check(texts[-1])
+    outcomes = Conditions(texts, UTC).evaluate(Facts(Traits(at_s=0, input_tokens=360)))
+    assert outcomes == {0: False} | {n: True for n in range(1, 60) if 360 % n == 0}
+
+
+def test_a_remembered_result_is_only_for_the_same_facts():
+    conditions = Conditions(['tags.a == "1"', 'user == "ann"', 'user == "ann" && steps > 0'], UTC)
+    for user, tags, steps, expected in 2 * [
+        ("ann", {"a": "1"}, 0, {0: True, 1: True}),
+        ("ann", {"a": "2"}, 1, {1: True, 2: True}),
+        ("bob", {"a": "1"}, 1, {0: True}),
+        ("ann", {}, None, {0: False, 1: True, 2: False}),
+    ]:
+        facts = Facts(Traits(at_s=0, steps=steps), user=user, tags=tags)
+        assert conditions.evaluate(facts) == expected
