@@ -53,12 +53,11 @@ def check(text: str) -> None:
     if len(text) > MAX_CHARS:
         raise BadCondition(f"A condition may have {MAX_CHARS:,} characters. Split the rule.")
     try:
-        kind = _environment().compile(text).return_type()
+        if _environment().compile(text).return_type() != cel.Type.BOOL:
+            raise BadCondition("A condition must be true or false. Compare this with something.")
         _together([text, *["true"] * (_AT_ONCE - 1)])
     except RuntimeError as error:
         raise _reworded(str(error)) from None
-    if kind != cel.Type.BOOL:
-        raise BadCondition("A condition must be true or false. Compare this with something.")
 
 
 @lru_cache(maxsize=4096)

@@ -18,6 +18,7 @@ class Item(msgspec.Struct):
 
     type: str | None = None
     role: str | None = None
+    id: object = None
 
     @property
     def is_reference(self) -> bool:

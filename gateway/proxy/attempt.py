@@ -61,8 +61,11 @@ class Attempt:
         self._sent_at = time.monotonic()
         self._ended = False
 
-    async def run(self, by_rules: list[str], first_byte_s: float | None) -> None:
+    async def run(
+        self, by_rules: list[str], first_byte_s: float | None, may_fail_over: bool
+    ) -> None:
         """`by_rules` are the fields that the policy has changed."""
+        self._relay.may_fail_over = may_fail_over
         try:
             self._announce([*by_rules, *self._outbound.set_cap(self._cap)])
             self._journal()

@@ -149,7 +149,9 @@ class Chain:
                 attempt = Attempt(services, call, client, outbound, admission.model, ticket)
                 try:
                     with client.outlived() if outlives else nullcontext():
-                        await attempt.run(changed, self._plan.route.first_byte_s)
+                        await attempt.run(
+                            changed, self._plan.route.first_byte_s, self._has_a_choice
+                        )
                     break
                 except ProviderError as error:
                     may_retry = ceiling is None and attempt.own_cap and not client.committed

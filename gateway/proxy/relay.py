@@ -6,6 +6,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from gateway.dialects.passage import Passage
+from gateway.dialects.provider_errors import read_complaint
+from gateway.dialects.sse import EventSplitter, data_of
 from gateway.errors import ProviderError, bad_reply
 from gateway.providers.base import Reply
 from gateway.proxy.client import Client
@@ -29,6 +31,8 @@ class Relay:
         before_last_byte: Hook = _nothing,
     ) -> None:
         self.first_event_at: float | None = None
+        self.may_fail_over = False
+        """Another model could answer, so an error that opens a stream need not be relayed."""
         self._delivered = False
         self._patience: asyncio.Timeout | None = None
         self._client = client
@@ -81,6 +85,8 @@ class Relay:
                 await self._client.send(shown)
         if meter.failed and not meter.ended:
             shown += await self._after_error(reply)
+        if self.may_fail_over and meter.failed and not (passage.failure or self._client.committed):
+            self._raise_if_transient(shown)
         if passage.failure:
             if shown:
                 await self._client.send(shown)
@@ -92,6 +98,16 @@ class Relay:
         with suppress(TimeoutError, ProviderError):
             async with asyncio.timeout(_WAIT_FOR_CLOSE_S):
                 await reply.read()
+
+    def _raise_if_transient(self, shown: bytes) -> None:
+        meter = self._passage.meter
+        errors = (
+            data for event in EventSplitter().feed(shown) if b'"error"' in (data := data_of(event))
+        )
+        complaint = read_complaint([b"", *errors][-1])
+        error = ProviderError(complaint.status, "provider_error", complaint.message)
+        if error.falls_back and not (meter.output_seen or meter.pending):
+            raise error
 
     def _be_patient(self) -> None:
         if self._patience and not self._patience.expired():

@@ -54,8 +54,11 @@ class Responses(OpenAIDialect, ConversationDialect):
     def read(self, body: Body, headers: Mapping[str, str]) -> Request:
         model = body.require("model", fields.MODEL)
         given = body.get("input", _INPUT)
-        refers = "conversation" in body or "prompt" in body
-        refers |= isinstance(given, list) and any(item.is_reference for item in given)
+        references = [i.id for i in given if i.is_reference] if isinstance(given, list) else []
+        if any(map(is_own_id, references)):
+            problem = "`input` names an item of another vendor's answer, which nobody stores."
+            raise invalid_request(f"{problem} Send the item itself.", "input")
+        refers = bool(references) or "conversation" in body or "prompt" in body
         previous = _previous(body, alone=not refers)
         if given is None and not (refers or previous):
             raise invalid_request("The request needs `input`.", "input")

@@ -21,7 +21,7 @@ from gateway.dialects.neutral.conversation import (
 )
 from gateway.dialects.neutral.reading import Node
 from gateway.dialects.neutral.toolbox import Declared, Kind, to_json
-from gateway.errors import Untranslatable, invalid_request
+from gateway.errors import Untranslatable
 
 _SPELLINGS = {
     "format": "text.format",
@@ -74,20 +74,18 @@ def read_conversation(body: Body) -> Conversation:
 
 
 def without_seals(body: Body) -> Outgoing:
-    """OpenAI can read no reasoning that the gateway brought, and stores none of its items."""
-    items, kept = body.stamped("input"), []
-    for index, item in enumerate(items):
-        made_here = isinstance(item, dict) and (
-            seals.is_own_id(item.get("id")) or seals.is_wrapped(item.get("encrypted_content"))
-        )
-        if made_here and item.keys() <= {"id", "type"}:
-            problem = f"`input[{index}]` names an item that nobody stores."
-            raise invalid_request(f"{problem} {_SEND_IT_ALL}.", "input")
-        if not made_here or item.get("type") != "reasoning":
-            kept.append(item)
-    return (
-        Outgoing({}) if len(kept) == len(items) else Outgoing({"input": kept}, ["input.reasoning"])
-    )
+    """OpenAI can read no reasoning that the gateway brought."""
+    items = body.stamped("input")
+    kept = [item for item in items if not _is_sealed(item)]
+    if len(kept) == len(items):
+        return Outgoing({})
+    return Outgoing({"input": kept}, ["input.reasoning"])
+
+
+def _is_sealed(item: object) -> bool:
+    if not isinstance(item, dict) or item.get("type") != "reasoning":
+        return False
+    return seals.is_own_id(item.get("id")) or seals.is_wrapped(item.get("encrypted_content"))
 
 
 def _add_tools(owner: Node, conversation: Conversation, within: str | None = None) -> list[str]:

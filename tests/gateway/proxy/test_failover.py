@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 from aiohttp import web
 
-from tests.support.fake_provider import FOREVER, chat_events, stream
+from tests.support.fake_provider import FOREVER, chat_events, named, stream
 from tests.support.harness import HELLO, priced, until
 from tests.support.postgres import free_port
 from tests.support.sdk_clients import TALKS, ResponsesTalk
@@ -127,6 +127,24 @@ async def test_some_failures_are_never_retried(gateway, provider):
         "down": 3,
         "m": 1,
     }
+
+
+@pytest.mark.parametrize(
+    ("kind", "tried"), [("overloaded_error", ["a", "b"]), ("invalid_request_error", ["a"])]
+)
+async def test_an_error_that_opens_a_stream_falls_back_unless_it_is_the_callers(
+    gateway, provider, kind, tried
+):
+    async def answer(request, seen):
+        if seen.body["model"] == "b":
+            return await provider.usual(request, seen)
+        return await stream(request, [named("error", error={"type": kind, "message": "No"})])
+
+    await gateway.start(models={"smart": {"deployments": "anthropic/a", "fallback": "anthropic/b"}})
+    provider.answer = answer
+    reply = await gateway.message(model="smart", stream=True)
+    assert (models(provider), b"message_stop" in reply.content) == (tried, len(tried) == 2)
+    assert (await gateway.rows(len(tried)))[0]["error"] == "provider_error"
 
 
 async def test_a_stream_that_has_begun_may_be_slow(gateway, provider):
