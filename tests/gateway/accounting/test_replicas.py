@@ -153,7 +153,11 @@ async def test_a_gateway_whose_disk_is_lost_is_reported_and_can_be_forgotten(
     long_ago = gateways.update().filter_by(id=lost).values(seen_at=datetime.now(UTC) - timedelta(1))
     await here.change(lambda connection: connection.execute(long_ago))
     assert f"tallygate ledger forget {lost}" in (await run("verify", status=1)).stdout
-    assert await left(here) < Decimal("0.4")
+
+    async def is_in_doubt():  # It is once the hold's lease has lapsed.
+        return await left(here) < Decimal("0.4")
+
+    await until(is_in_doubt)
     await run("forget", lost, status=0)
     await until_left(here, 1)
     await run("verify", status=0)
