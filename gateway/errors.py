@@ -5,6 +5,9 @@ import time
 from collections.abc import Mapping
 from email.utils import parsedate_to_datetime
 
+FINAL = {"x-should-retry": "false"}
+"""Tells an SDK that asking again will not help."""
+
 
 class OperatorError(Exception):
     """A command cannot go on. The message names the cause and the fix, and is all that is shown."""

@@ -99,6 +99,9 @@ class Decision(msgspec.Struct, kw_only=True, omit_defaults=True):
     thinking_budget: int | None = None
     temperature: float | None = None
     top_p: float | None = None
+    lint: str | None = None
+    repair: list[str] | None = None
+    drop: list[str] | None = None
 
     def destination(self, traits: Traits) -> str | None:
         return self.on_budget_spent if traits.spent else self.route

@@ -61,7 +61,7 @@ class Books:
         flusher = Flusher(self.journal, database)
         self._feed = Feed(folder.name, store, database, flusher, self._meters, config.redis.lease)
         self.accountant = Accountant(self.journal, store, self._feed, zone, config.redis)
-        outbox = Outbox(database, Destinations(config.alerts))
+        self.outbox = outbox = Outbox(database, Destinations(config.alerts))
         self.watch = Watch(self.accountant, outbox, budgets, config.alerts.thresholds, zone)
         self.peers = Peers(folder, store, database, self._feed, self.watch, self._alone)
 

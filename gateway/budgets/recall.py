@@ -1,4 +1,4 @@
-"""What gateways remember of conversations for a while: where each is served, and its steps.
+"""What gateways remember of conversations for a while: where each is served, its steps, its shape.
 
 Losing it costs a cache miss or a step count, and no money, so it needs no ledger behind it.
 """
@@ -6,6 +6,7 @@ Losing it costs a cache miss or a step count, and no money, so it needs no ledge
 import time
 from abc import ABC, abstractmethod
 from collections import OrderedDict
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -28,6 +29,13 @@ class Recall(ABC):
     @abstractmethod
     async def replace(self, key: str, value: str, ttl_s: int) -> None: ...
 
+    @abstractmethod
+    async def put_all(self, values: Mapping[str, str], ttl_s: int) -> None: ...
+
+    @abstractmethod
+    async def get_all(self, keys: Sequence[str]) -> list[str | None]:
+        """This alone renews nothing."""
+
 
 class MemoryRecall(Recall):
     def __init__(self) -> None:
@@ -48,6 +56,13 @@ class MemoryRecall(Recall):
         if len(self._kept) > MAX_IN_PROCESS:
             self._kept.popitem(last=False)
 
+    async def put_all(self, values: Mapping[str, str], ttl_s: int) -> None:
+        for key, value in values.items():
+            await self.replace(key, value, ttl_s)
+
+    async def get_all(self, keys: Sequence[str]) -> list[str | None]:
+        return list(map(self._get, keys))
+
     def _get(self, key: str) -> str | None:
         value, expires = self._kept.get(key, (None, 0))
         return value if time.monotonic() < expires else None
@@ -56,6 +71,7 @@ class MemoryRecall(Recall):
 class RedisRecall(Recall):
     def __init__(self, script: "Script") -> None:
         self._send = script.send
+        self._send_each = script.send_each
 
     async def count(self, key: str, more: int, ttl_s: int) -> int:
         after, _ = await self._send(f"recall:{key}", ("INCRBY", more), ("EXPIRE", ttl_s))
@@ -67,3 +83,9 @@ class RedisRecall(Recall):
 
     async def replace(self, key: str, value: str, ttl_s: int) -> None:
         await self._send(f"recall:{key}", ("SET", value, "EX", ttl_s))
+
+    async def put_all(self, values: Mapping[str, str], ttl_s: int) -> None:
+        await self._send_each(("SET", f"recall:{k}", v, "EX", ttl_s) for k, v in values.items())
+
+    async def get_all(self, keys: Sequence[str]) -> list[str | None]:
+        return await self._send_each(("GET", f"recall:{key}") for key in keys)

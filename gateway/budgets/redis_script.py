@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import logging
 import re
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterable
 from contextlib import suppress
 from importlib.resources import files
 from typing import Any, TypeVar
@@ -54,9 +54,13 @@ class Script:
 
     async def send(self, key: str, *commands: tuple[str | int, ...]) -> list[Any]:
         """Plain commands on one key, each without it, in one round trip."""
+        return await self.send_each([(name, key, *arguments) for name, *arguments in commands])
+
+    async def send_each(self, commands: Iterable[tuple[str | int, ...]]) -> list[Any]:
+        """Plain commands, each with its key as its first argument, in one round trip."""
         pipeline = self._redis.pipeline(transaction=False)
-        for name, *arguments in commands:
-            pipeline.execute_command(name, self._prefix + key, *arguments)
+        for name, key, *arguments in commands:
+            pipeline.execute_command(name, f"{self._prefix}{key}", *arguments)
         return await self._in_time(pipeline.execute())
 
     async def keys(self, prefix: str) -> set[str]:

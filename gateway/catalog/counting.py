@@ -156,7 +156,7 @@ class TokenCounter:
                 least = tokens = sum(len(encoding.encode_ordinary(each)) for each in slices)
             else:
                 least = sum(map(_fewest_tokens, slices))
-                tokens = max(least, sum(len(_PIECE.findall(each)) for each in slices))
+                tokens = max(least, sum(map(guess_tokens, slices)))
             # A cut through a word can add a token or two.
             self._remembered[key] = max(0, least - 2 * len(slices[1:])), tokens
         return self._remembered[key]
@@ -166,6 +166,11 @@ def guess(prompt: Prompt) -> int:
     """The likely input, quickly enough to be worked out on the event loop."""
     size = sum(len(text.encode()) for text in (*prompt.certain, *prompt.possible))
     return math.ceil(size / BYTES_PER_TOKEN) + _besides_text(prompt)
+
+
+def guess_tokens(text: str) -> int:
+    """Closer than a count of bytes, and much slower."""
+    return len(_PIECE.findall(text))
 
 
 def _fewest_tokens(text: str) -> int:

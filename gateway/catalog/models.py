@@ -5,7 +5,7 @@ from datetime import datetime
 from functools import lru_cache
 
 from gateway.catalog.abilities import USUAL_EFFORTS, Abilities, abilities_of
-from gateway.catalog.families import Family, family_of, undated
+from gateway.catalog.families import Family, family_of, plain_name, undated
 from gateway.catalog.price_list import Listing, PriceList
 from gateway.catalog.pricing import Bill, Item, price, restate
 from gateway.catalog.tariff import Tariff
@@ -14,6 +14,7 @@ from gateway.config.endpoints import HostedEndpoint
 from gateway.config.loader import Config, Target
 from gateway.config.schema import CatalogEntry, Price
 from gateway.text import as_label
+from policies.lint.caches import Cache, cache_of
 
 _LISTED_WINDOW_SLACK = 1.05  # The list rounds some windows down: 1,047,576 to a million.
 
@@ -31,6 +32,7 @@ class ModelFacts:
     reasoning: bool
     overflows_past: int | None
     """A prompt longer than this is sure not to fit."""
+    cache: Cache | None
 
 
 @dataclass(frozen=True)
@@ -133,7 +135,13 @@ class Catalog:
             reasoning=reasoning,
             overflows_past=entry.context_window
             or (listed_window and int(listed_window * _LISTED_WINDOW_SLACK)),
+            cache=self._cache(target, name),
         )
+
+    def _cache(self, target: Target, name: str) -> Cache | None:
+        cache, endpoint = cache_of(plain_name(name)), self._hosted.get(target.provider)
+        is_anthropics = endpoint is not None and endpoint.vendor.kind == "anthropic"
+        return cache if is_anthropics or not cache else replace(cache, skips_billing_header=False)
 
 
 def _configured(known: Abilities, entry: CatalogEntry, reasoning: bool) -> Abilities:

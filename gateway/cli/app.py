@@ -6,7 +6,19 @@ from typing import Annotated
 
 import typer
 
-from gateway.cli import budgets, explain, keys, ledger, limits, policy, reports, serve, setup, teams
+from gateway.cli import (
+    budgets,
+    explain,
+    keys,
+    ledger,
+    limits,
+    lint,
+    policy,
+    reports,
+    serve,
+    setup,
+    teams,
+)
 from gateway.cli.options import ConfigOption
 from gateway.errors import OperatorError
 
@@ -19,7 +31,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for commands in (serve, setup, teams, keys, budgets, limits, reports, ledger, policy):
+for commands in (serve, setup, teams, keys, budgets, limits, reports, ledger, lint, policy):
     app.add_typer(commands.app)
 policy.policy.command()(explain.explain)
 

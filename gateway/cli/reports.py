@@ -144,6 +144,7 @@ def _print_report(result: "Report") -> None:
         return
     names = result.by or [""]
     header = ["requests", "input", "cache read", "cache write", "output", "reasoning", "cost"]
+    header.append("hit rate")
     rows = [[*(n or "-" for n in group), *_cells(totals)] for group, totals in result.rows if group]
     footer = ["total", *[""] * (len(names) - 1), *_cells(result.total)]
     print_table([*names, *header], rows, numbers_from=len(names), footer=footer)
@@ -166,4 +167,6 @@ def _cells(totals: "Totals") -> list[str]:
     shown = "unpriced" if cost is None else for_people(cost)
     if cost is not None and totals.unpriced_requests:
         shown += " + unpriced"
-    return [*(f"{getattr(totals, name):,}" for name in ("requests", *TOKEN_COUNTS)), shown]
+    counts = [f"{getattr(totals, name):,}" for name in ("requests", *TOKEN_COUNTS)]
+    rate = totals.cache_hit_rate
+    return [*counts, shown, "-" if rate is None else f"{rate:.0%}"]

@@ -65,6 +65,7 @@ class Config:
     timezone: ZoneInfo
     retry: schema.Retry
     breaker: Breaker
+    lint: schema.LintOptions
     policies: Policies = field(default_factory=Policies)
 
     def direct(self, target: Target) -> Route:
@@ -110,6 +111,13 @@ def load_without_keys(path: Path | None, policies: Sequence[Path] = ()) -> Confi
     names += [v.key_variable for v in VENDORS.values() if v.key_variable and v.base_url]
     stand_ins = {name: _STAND_IN for name in names if not os.environ.get(name)}
     return load_config(path, os.environ | stand_ins, policies)
+
+
+def with_every_vendor(config: Config) -> Config:
+    """So that a model's bare name has its maker's prices, where no provider will be called."""
+    entry = schema.ProviderEntry(api_key=_STAND_IN)
+    known = {name: complete(name, entry, {}, Path()) for name, v in VENDORS.items() if v.base_url}
+    return replace(config, providers=known | config.providers)
 
 
 def load_outline(path: Path | None) -> schema.ConfigFile:
@@ -190,6 +198,7 @@ def _resolve(file: schema.ConfigFile, environment: Mapping[str, str], folder: Pa
         file.timezone,
         file.retry,
         Breaker(file.breaker.failures, file.breaker.rest),
+        file.lint,
     )
 
 

@@ -78,6 +78,9 @@ def _rule(entry: RuleEntry, aliases: Mapping[str, Sequence[str]]) -> Rule:
         "effort": reasoning and reasoning.effort,
         "thinking_budget": reasoning and reasoning.budget,
         **(entry.sampling.model_dump() if entry.sampling else {}),
+        "lint": entry.lint and entry.lint.mode,
+        "repair": entry.lint and entry.lint.repair,
+        "drop": entry.lint and entry.lint.drop,
     }
     if entry.allow:
         models = [each for name in entry.allow.models for each in aliases.get(name.lower(), [name])]

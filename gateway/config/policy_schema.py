@@ -1,15 +1,16 @@
 """The shape of a policy file."""
 
 from datetime import datetime
-from decimal import Decimal
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from gateway.config.document import plain_key
 from gateway.config.values import (
     AnyCase,
     Count,
     OneOrMany,
+    Percent,
     PositiveCount,
     PositiveSeconds,
     Section,
@@ -24,10 +25,10 @@ Api = Annotated[
 ]
 Name = Annotated[str, Field(min_length=1, max_length=256, pattern=r"^[^\x00-\x1f]+$")]
 Names = Annotated[list[Name], Field(min_length=1), OneOrMany]
-Percent = Annotated[
-    Decimal,
-    BeforeValidator(lambda text: str(text).removesuffix("%").strip()),
-    Field(ge=0, le=100, decimal_places=2),
+LintMode = Annotated[Literal["off", "observe", "warn", "deny"], AnyCase]
+Repair = Annotated[
+    Literal["markers", "cache_key", "tool_order"],
+    BeforeValidator(lambda word: plain_key(str(word))),
 ]
 
 
@@ -69,6 +70,16 @@ class Cache(Section):
     ttl: PositiveSeconds
 
 
+class Lint(_Something):
+    mode: LintMode | None = None
+    repair: Annotated[list[Repair], Field(min_length=1), OneOrMany] | None = None
+    drop: Names | None = None
+
+    @classmethod
+    def expand(cls, shorthand: Any) -> Any:
+        return {"mode": shorthand} if isinstance(shorthand, str) else shorthand
+
+
 class RuleEntry(Section):
     name: Name
     when: str = "true"
@@ -84,6 +95,7 @@ class RuleEntry(Section):
     sampling: Sampling | None = None
     on_budget_spent: Name | None = None
     cache: Cache | None = None
+    lint: Lint | None = None
 
     @classmethod
     def expand(cls, shorthand: Any) -> Any:
@@ -137,6 +149,7 @@ class Expected(_Something):
     rules: Annotated[list[str], OneOrMany] | None = None
     shadow: Annotated[list[str], OneOrMany] | None = None
     on_budget_spent: str | None = None
+    lint: LintMode | None = None
 
 
 class Example(Section):

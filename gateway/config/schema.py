@@ -16,6 +16,7 @@ from gateway.config.values import (
     Dollars,
     HeaderValue,
     OneOrMany,
+    Percent,
     PositiveCount,
     PositiveSeconds,
     Seconds,
@@ -193,6 +194,29 @@ class Alerts(Section):
     slack: Annotated[list[SlackHook], OneOrMany] = []
 
 
+class HitRateTarget(Section):
+    team: str = ""
+    feature: str = ""
+    hit_rate: Percent
+    min_requests: PositiveCount = 20
+
+    @model_validator(mode="after")
+    def _is_clear(self) -> Self:
+        if not (self.team or self.feature):
+            raise mistake("Add a `team`, a `feature` or both.")
+        if self.hit_rate <= 1:
+            raise mistake("This is a percentage. Write 80% for four tokens in five.", "hit_rate")
+        return self
+
+    def covers(self, team: str, feature: str) -> bool:
+        return self.team.casefold() in ("", team.casefold()) and self.feature in ("", feature)
+
+
+class LintOptions(Section):
+    memory: Annotated[ByteSize, Field(ge=2**20)] = 64 * 2**20
+    targets: Annotated[list[HitRateTarget], OneOrMany] = []
+
+
 def _unless_off(value: Any) -> Any:
     return None if str(value).lower() in ("off", "false", "no") else value
 
@@ -209,5 +233,6 @@ class ConfigFile(Section):
     alerts: Alerts = Field(default_factory=Alerts)
     retry: Retry = Field(default_factory=Retry)
     breaker: BreakerOptions = Field(default_factory=BreakerOptions)
+    lint: LintOptions = Field(default_factory=LintOptions)
     policies: Annotated[list[str], OneOrMany] = []
     timezone: Zone = ZoneInfo("UTC")

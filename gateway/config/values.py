@@ -137,6 +137,11 @@ ByteSize = Annotated[
 Count = Annotated[int, BeforeValidator(plain_number), Field(ge=0, le=10**9)]
 PositiveCount = Annotated[int, BeforeValidator(plain_number), Field(ge=1, le=10**9)]
 Dollars = Annotated[Decimal, BeforeValidator(_price), Field(ge=0, le=10**6, decimal_places=9)]
+Percent = Annotated[
+    Decimal,
+    BeforeValidator(lambda text: str(text).removesuffix("%").strip()),
+    Field(ge=0, le=100, decimal_places=2),
+]
 Day = Annotated[date, BeforeValidator(parse_day)]
 Zone = Annotated[ZoneInfo, BeforeValidator(_zone)]
 BaseUrl = Annotated[str, AfterValidator(_base_url)]

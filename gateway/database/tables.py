@@ -38,6 +38,8 @@ ROLLUP_SUMS = (
     "cut_short_requests",
     "overrun_nanos",
 )
+FINDING_DIMENSIONS = ("team", "feature", "model", "rule", "path", "kind")
+FINDING_SUMS = ("calls", "tokens_lost", "lost_nanos", "unpriced_calls")
 
 metadata = sa.MetaData()
 
@@ -188,3 +190,15 @@ rollups = sa.Table(
     *(sa.Column(name, sa.Text, nullable=False) for name in ROLLUP_DIMENSIONS),
     *(sa.Column(name, sa.BigInteger, nullable=False) for name in ROLLUP_SUMS),
 )
+
+lint_findings = sa.Table(
+    "lint_findings",
+    metadata,
+    sa.Column("start_s", sa.BigInteger, primary_key=True),
+    sa.Column("series", sa.Text, primary_key=True),
+    *(sa.Column(name, sa.Text, nullable=False) for name in FINDING_DIMENSIONS),
+    *(sa.Column(name, sa.BigInteger, nullable=False) for name in FINDING_SUMS),
+)
+
+# One row. It keys the hashes in Redis, which is never told it.
+lint_key = sa.Table("lint_key", metadata, sa.Column("secret", sa.Text, nullable=False))

@@ -57,6 +57,13 @@ class Body:
         """A field that is null counts as absent."""
         return name in self._fields and self._fields[name] != _NULL
 
+    @property
+    def fields(self) -> Mapping[str, msgspec.Raw]:
+        return self._fields
+
+    def mentions(self, word: bytes) -> bool:
+        return word in self._content
+
     def stamped(self, name: str) -> list[Any]:
         """A list's items, if any bears the gateway's stamp. Only those that do are decoded."""
         if _STAMP not in self._content or not bytes(self._fields.get(name, b"")).startswith(b"["):

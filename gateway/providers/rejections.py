@@ -9,7 +9,7 @@ import msgspec
 from gateway.config.endpoints import HostedEndpoint
 from gateway.dialects.base import Dialect
 from gateway.dialects.provider_errors import read_complaint
-from gateway.errors import ProviderError
+from gateway.errors import FINAL, ProviderError
 from gateway.text import as_label
 
 log = logging.getLogger(__name__)
@@ -83,7 +83,7 @@ def credential_error(provider: str, retry: bool = False) -> ProviderError:
         f"Provider {provider} refused the gateway's own credential or account. "
         "Your key is fine. Tell the gateway's operator."
     )
-    headers = {} if retry else {"x-should-retry": "false"}
+    headers = {} if retry else FINAL
     return ProviderError(502, "provider_credential", message, headers=headers)
 
 

@@ -20,6 +20,7 @@ from gateway.proxy.admission import Ticket
 from gateway.proxy.call import Call
 from gateway.proxy.client import Client, header_safe
 from gateway.proxy.limit_headers import budget_headers, rate_headers
+from gateway.proxy.linting import Linted
 from gateway.proxy.relay import Relay
 from gateway.proxy.services import Services
 from gateway.text import as_label
@@ -38,6 +39,7 @@ class Attempt:
         outbound: Outbound,
         model: ModelFacts,
         ticket: Ticket,
+        linted: Linted,
     ) -> None:
         self._services = services
         self._call = call
@@ -45,6 +47,7 @@ class Attempt:
         self._outbound = outbound
         self._model = model
         self._ticket = ticket
+        self._linted = linted
         self._cap = ticket.cap if call.request.answers else None
         worst = ticket.worst
         self._in_doubt = replace(
@@ -61,13 +64,10 @@ class Attempt:
         self._sent_at = time.monotonic()
         self._ended = False
 
-    async def run(
-        self, by_rules: list[str], first_byte_s: float | None, may_fail_over: bool
-    ) -> None:
-        """`by_rules` are the fields that the policy has changed."""
+    async def run(self, first_byte_s: float | None, may_fail_over: bool) -> None:
         self._relay.may_fail_over = may_fail_over
         try:
-            self._announce([*by_rules, *self._outbound.set_cap(self._cap)])
+            self._announce([*self._linted.changed, *self._outbound.set_cap(self._cap)])
             self._journal()
             await self._exchange(first_byte_s)
         except asyncio.CancelledError:
@@ -109,6 +109,8 @@ class Attempt:
         headers = {"x-tallygate-model": header_safe(str(target))}
         if rules := self._call.decision.rules:
             headers["x-tallygate-rules"] = ",".join(map(header_safe, rules))[:_MAX_RULES_CHARS]
+        if self._linted.warning:
+            headers["x-tallygate-lint"] = self._linted.warning
         if self._call.route.lower() != request.model.lower():
             changed = ["model", *changed]
         if self.own_cap:
@@ -188,6 +190,8 @@ class Attempt:
         if self._meter.usage and self._meter.final:
             survey, reported = self._outbound.request.survey, self._meter.usage.tokens.input
             self._services.counter.learn(survey, self._model, self._ticket.size, reported)
+        if self._linted.subject and row.input_tokens:
+            self._services.inspector.answered(self._linted.subject, self._meter.usage)
         self._services.books.watch.spent(self._ticket.hold)
 
     def _final_row(self, status: Status, error: str | None, billed: bool) -> Row:

@@ -15,6 +15,7 @@ from gateway.proxy.admission import Admission
 from gateway.proxy.attempt import Attempt
 from gateway.proxy.call import Call
 from gateway.proxy.client import Client
+from gateway.proxy.linting import linted
 from gateway.proxy.planning import Plan, note_home
 from gateway.proxy.services import Services
 from policies.health import Health, backoff_s
@@ -138,7 +139,8 @@ class Chain:
         """One attempt, and a second if the provider turns down a cap that the gateway chose."""
         services, call, client = self._services, self._call, self._client
         provider, model = services.providers[target.provider], services.catalog.facts(target)
-        request, changed = reined(call.request, call.decision, model, call.envelope.headers)
+        edits = reined(call.request, call.decision, model, call.envelope.headers)
+        request = (edited := linted(services, call, model, *edits)).request
         outlives = provider.finish_after_hangup or request.background
         health.in_flight += 1
         try:
@@ -146,12 +148,10 @@ class Chain:
             admission, ceiling = Admission(services, call, model, outbound), None
             while True:
                 ticket = await admission.reserve(ceiling)
-                attempt = Attempt(services, call, client, outbound, admission.model, ticket)
+                attempt = Attempt(services, call, client, outbound, admission.model, ticket, edited)
                 try:
                     with client.outlived() if outlives else nullcontext():
-                        await attempt.run(
-                            changed, self._plan.route.first_byte_s, self._has_a_choice
-                        )
+                        await attempt.run(self._plan.route.first_byte_s, self._has_a_choice)
                     break
                 except ProviderError as error:
                     may_retry = ceiling is None and attempt.own_cap and not client.committed

@@ -10,12 +10,10 @@ from gateway.budgets.budget import Budget, share_used
 from gateway.budgets.meter import RUN_IDLE, Counter, Meter
 from gateway.budgets.store import StoreUnavailable
 from gateway.config.loader import Target
-from gateway.errors import CallError
+from gateway.errors import FINAL, CallError
 from gateway.proxy.call import Call
 from gateway.proxy.services import Services
 from policies.rules import Decision
-
-FINAL = {"x-should-retry": "false"}
 
 
 async def decide(services: Services, call: Call, is_a_step: bool = True) -> None:

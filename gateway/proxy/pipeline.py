@@ -23,7 +23,7 @@ async def answer(services: Services, dialect: Dialect, http: web.Request, client
     with client.kept_alive(services.config.timeouts) if call.request.stream else nullcontext():
         with _refusable(services, call):
             await decide(services, call)
-            plan = await plan_call(services, call, call.route)
+            plan = await plan_call(services, call)
         try:
             await Chain(services, call, client, plan).run()
         except CallError as error:
@@ -39,7 +39,7 @@ async def _ask_a_cheaper_model(
     call.traits = replace(call.traits, spent=True)
     try:
         with _refusable(services, call):
-            plan = await plan_call(services, call, call.route)
+            plan = await plan_call(services, call)
         await Chain(services, call, client, plan).run()
     except CallError as error:
         raise error if client.committed or error.status in (429, 502, 503, 504) else spent from None

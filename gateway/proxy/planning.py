@@ -12,9 +12,9 @@ from gateway.catalog.usage import Terms, Tokens
 from gateway.config.loader import Route, Target
 from gateway.dialects.openings import read_opening
 from gateway.dialects.side_models import side_models
-from gateway.errors import CallError
+from gateway.errors import FINAL, CallError
 from gateway.proxy.call import Call
-from gateway.proxy.deciding import FINAL, key_of
+from gateway.proxy.deciding import key_of
 from gateway.proxy.routing import Targets
 from gateway.proxy.services import Services
 from gateway.text import as_label
@@ -36,22 +36,22 @@ class Plan:
     home: str | None = None
 
 
-async def plan_call(services: Services, call: Call, name: str) -> Plan:
-    """`name` is the model that the call is routed to."""
+async def plan_call(services: Services, call: Call) -> Plan:
+    name = call.route
     if name != call.request.model and not services.router.deployments(name):
         message = (
             f"A rule sends this call to {name!r}, which is no model. Tell the gateway's operator."
         )
         raise CallError(503, "model_unavailable", message, headers=FINAL)
     plan = Plan(services.router.route(name), _targets(services, call, name))
-    if call.decision.allow:
-        _check_side_models(services, call, plan.targets)
     previous = call.request.previous
     if previous and (origin := await services.stored.to_continue(previous, call.team)):
         plan.targets = _where_stored(services, call, plan.targets, Target(*origin[:2]))
         call.request = call.request.after(origin.tokens)
     elif plan.route.affinity and len(plan.targets.deployments) > 1 and call.request.answers:
         await _bring_home(services, call, plan, name)
+    if call.decision.allow:
+        _check_side_models(services, call, plan.targets)
     return plan
 
 

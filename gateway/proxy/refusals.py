@@ -7,14 +7,13 @@ from gateway.accounting.hold import Hold
 from gateway.budgets.budget import Amount, Budget, Standing
 from gateway.config.loader import Target
 from gateway.dialects.base import Dialect
-from gateway.errors import CallError
+from gateway.errors import FINAL, CallError
 from gateway.periods import Period
 from gateway.proxy.limit_headers import budget_headers, rate_headers
 
 MAX_RETRY_AFTER_S = 60
 """Anthropic's SDK sleeps for as long as it is told to, and Claude Code gives up past this."""
 
-_FINAL = {"x-should-retry": "false"}
 _SOON = {"retry-after": "1"}
 
 
@@ -28,7 +27,7 @@ def budget_exceeded(hold: Hold, standing: Standing, needed: int, allowed: int) -
         f"{show(standing.left)} left, and the call needs room for {show(needed)}{unseen}. "
         f"{'It does not reopen until it is raised.' if total else reopens}"
     )
-    return CallError(402, "budget_exceeded", message, headers=_FINAL | budget_headers(hold))
+    return CallError(402, "budget_exceeded", message, headers=FINAL | budget_headers(hold))
 
 
 def budget_busy(hold: Hold, amount: Amount) -> CallError:
@@ -57,7 +56,7 @@ def model_unpriced(target: Target, budget: Budget) -> CallError:
         "its dollars per million tokens under `catalog:` in tallygate.yaml, like this: "
         f"{json.dumps(str(target))}: {{prices: [{{{rates}}}]}}"
     )
-    return CallError(403, "model_unpriced", message, headers=_FINAL)
+    return CallError(403, "model_unpriced", message, headers=FINAL)
 
 
 def store_down() -> CallError:

@@ -87,6 +87,7 @@ class Reloader:
         config, self.stale = replace(config, **kept), bool(kept)
         providers, router = make_providers(config, old), Router(config, catalog.listed)
         old.counter.allowances = config.allowances
+        old.inspector.memory.limit_bytes = config.lint.memory
         self.services = replace(
             old, config=config, catalog=catalog, router=router, providers=providers
         )

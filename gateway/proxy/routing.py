@@ -7,7 +7,7 @@ from gateway.catalog.families import family_of, is_bedrock_id
 from gateway.config.endpoints import HostedEndpoint
 from gateway.config.loader import Config, Route, Target
 from gateway.dialects.base import ConversationDialect, Dialect
-from gateway.errors import CallError
+from gateway.errors import FINAL, CallError
 from gateway.providers.sites import site_of
 from gateway.text import is_label, suggest
 from policies.rules import Decision
@@ -61,8 +61,7 @@ class Router:
             message = (
                 f"The rule {rule!r} does not allow {name!r} for this call. Call another model."
             )
-            final = {"x-should-retry": "false"}
-            raise CallError(403, "model_not_allowed", message, param="model", headers=final)
+            raise CallError(403, "model_not_allowed", message, param="model", headers=FINAL)
         return Targets(allowed[:first], allowed[first:])
 
     def route(self, name: str) -> Route:

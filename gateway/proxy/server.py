@@ -19,6 +19,8 @@ from gateway.config.settings import Settings
 from gateway.database.connection import Database
 from gateway.database.schema import open_database
 from gateway.database.tenancy import Occupied, Tenancy
+from gateway.lint.inspector import inspecting
+from gateway.lint.targets import TargetWatch
 from gateway.proxy.advice import advice
 from gateway.proxy.background import Background
 from gateway.proxy.corrections import Corrections
@@ -56,7 +58,8 @@ async def serving(settings: Settings, config: Config, listener: Listener) -> Asy
             "Keeping the database's lock", lambda: _keep(tenancy, services, server), 0.5
         )
         chores = [keeping, services.directory.chore, reloader.chore, Corrections(reloader).chore]
-        await stack.enter_async_context(running(chores))
+        targets = TargetWatch(database, services.books.outbox, lambda: reloader.services.config)
+        await stack.enter_async_context(running([*chores, targets.chore]))
 
         runner = web.AppRunner(
             make_app(reloader),
@@ -94,7 +97,9 @@ async def _start_services(
     stack.callback(counter.close)
     parts = Router(config, catalog.listed), make_providers(config), catalog, counter
     stored, background = StoredResponses(database), Background(database)
-    services = Services(config, database, directory, books, *parts, stored, background)
+    shared = books.recall if settings.redis_url else None
+    inspector = await stack.enter_async_context(inspecting(database, config.lint.memory, shared))
+    services = Services(config, database, directory, books, *parts, stored, background, inspector)
     reloader = Reloader(settings, services)
     stack.push_async_callback(reloader.close)
     stack.push_async_callback(background.close)

@@ -13,6 +13,7 @@ from gateway.catalog.models import Catalog
 from gateway.config.loader import Config, Target
 from gateway.database.connection import Database
 from gateway.errors import CallError
+from gateway.lint.inspector import Inspector
 from gateway.providers.base import Provider
 from gateway.proxy.background import Background
 from gateway.proxy.call import Call
@@ -35,6 +36,7 @@ class Services:
     counter: TokenCounter
     stored: StoredResponses
     background: Background
+    inspector: Inspector
     health: defaultdict[Target, Health] = field(default_factory=lambda: defaultdict(Health))
     calls: InFlight = field(default_factory=InFlight)
     usage_readers: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(2))

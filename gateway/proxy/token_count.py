@@ -20,7 +20,7 @@ async def count_tokens(
     key = await services.directory.authenticate(http.headers)
     call = await read_call(http, client.request_id, key, dialect, services.config)
     await decide(services, call, is_a_step=False)  # The prompt may go to the provider.
-    target = (await plan_call(services, call, call.route)).targets.deployments[0]
+    target = (await plan_call(services, call)).targets.deployments[0]
     model = services.catalog.facts(target)
     outbound = await services.providers[target.provider].prepare(call.request, model, call.envelope)
     if (content := await outbound.count_tokens()) is None:

@@ -34,6 +34,7 @@ def differences(stage: Stage, test: Example) -> Iterator[str]:
         "rules": decision.rules,
         "shadow": list(decision.shadow),
         "on_budget_spent": decision.on_budget_spent,
+        "lint": decision.lint or "observe",
     }
     for name, value in actual.items():
         if (wanted := getattr(expect, name)) is not None and wanted != value:

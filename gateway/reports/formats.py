@@ -1,4 +1,4 @@
-"""A report as JSON and as CSV. Neither rounds anything."""
+"""A report as JSON and as CSV. Neither rounds a count or an amount."""
 
 import csv
 from dataclasses import asdict
@@ -28,7 +28,9 @@ def _figures(totals: Totals) -> dict[str, object]:
         "cost_nanos": ("cost_usd", None if cost is None else usd(cost)),
         "overrun_nanos": ("overrun_usd", usd(totals.overrun_nanos)),
     }
-    return dict(dollars.get(name, (name, n)) for name, n in asdict(totals).items())
+    figures = dict(dollars.get(name, (name, n)) for name, n in asdict(totals).items())
+    rate = totals.cache_hit_rate
+    return figures | {"cache_hit_rate": rate and round(rate, 4)}
 
 
 def _as_text(name: str) -> str:

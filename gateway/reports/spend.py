@@ -39,6 +39,11 @@ class Totals:
         return Totals(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
 
     @property
+    def cache_hit_rate(self) -> float | None:
+        """The share of input tokens that were read from a cache."""
+        return self.cache_read_tokens / self.input_tokens if self.input_tokens > 0 else None
+
+    @property
     def known_cost_nanos(self) -> int | None:
         """None where $0 would only mean that nothing had a price."""
         return None if self.unpriced_requests and not self.cost_nanos else self.cost_nanos

@@ -1,11 +1,11 @@
-"""Budget alerts, and the table that makes each happen once however many gateways notice it."""
+"""Alerts, and the table that makes each happen once however many gateways notice it."""
 
 import asyncio
 import hashlib
 import logging
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import sqlalchemy as sa
 
@@ -21,6 +21,14 @@ GIVE_UP_AFTER = timedelta(days=1)
 MAX_BACKOFF_S = 900
 _LOG = "log"
 _BATCH = 20
+
+
+class Notice(Protocol):
+    @property
+    def id(self) -> str:
+        """The same wherever and however often the same thing is noticed."""
+
+    def event(self, now: datetime) -> dict[str, Any]: ...
 
 
 class Alert(NamedTuple):
@@ -50,7 +58,7 @@ class Outbox:
         self._database = database
         self._destinations = destinations
 
-    async def raise_once(self, noticed: Sequence[Alert]) -> None:
+    async def raise_once(self, noticed: Sequence[Notice]) -> None:
         if not noticed:
             return
         now = datetime.now(UTC)
@@ -83,7 +91,7 @@ class Outbox:
         async with self._database.read() as connection:
             query = sa.select(alerts).where(*due).order_by(alerts.c.due_at).limit(_BATCH)
             rows = (await connection.execute(query)).all()
-        for row in sorted(rows, key=lambda row: row.event["data"]["threshold_percent"]):
+        for row in sorted(rows, key=lambda row: row.event["data"].get("threshold_percent", 0)):
             this = alerts.update().filter_by(id=row.id, destination=destination)
             lease = datetime.now(UTC) + timedelta(seconds=3 * SEND_TIMEOUT_S)
             async with self._database.write() as connection:

@@ -83,6 +83,8 @@ def read_conversation(body: Body) -> Conversation:
     conversation.sampling = read_sampling(root)
     conversation.stop = read_stop(root, "stop_sequences")
     conversation.marker = read_marker(root)
+    if cache_key := root.take("prompt_cache_key", str):  # A rule's, for OpenAI.
+        conversation.openai_settings["prompt_cache_key"] = cache_key
     if root.peek("inference_geo") not in (None, "global"):
         conversation.safeguards.append("inference_geo")
     conversation.user = root.child("metadata").take("user_id", str) or ""

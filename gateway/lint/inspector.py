@@ -1,0 +1,203 @@
+"""Runs the lint on live calls: after the reply for all, and before it where a rule says so."""
+
+import asyncio
+import logging
+import traceback
+from collections import deque
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from gateway.budgets.recall import Recall
+from gateway.budgets.store import StoreUnavailable
+from gateway.catalog.usage import Terms, Usage
+from gateway.chores import Chore, running
+from gateway.config.vendors import Vendor
+from gateway.database.connection import Database
+from gateway.database.tables import lint_key
+from gateway.lint.exchange import Exchange
+from gateway.lint.repairing import repaired
+from gateway.lint.subjects import Subject
+from gateway.lint.tally import Tally
+from policies.lint.blocks import Digests
+from policies.lint.caches import UNKNOWN
+from policies.lint.findings import Finding, Reported, calibrated, weigh
+from policies.lint.guesses import guess
+from policies.lint.linter import Linter
+from policies.lint.sighting import Sighting
+
+log = logging.getLogger(__name__)
+
+MAX_WAITING_BYTES = 32 * 2**20
+GENERATION_S = 3_600
+
+_CALL_BYTES = 4_096
+
+
+class Foresight(NamedTuple):
+    subject: Subject
+    changed: list[str]
+    findings: list[Finding]
+
+
+@dataclass
+class _Waiting:
+    subject: Subject
+    usage: Usage | None
+    """None if the provider reported none."""
+
+    @property
+    def size_bytes(self) -> int:
+        return _CALL_BYTES + len(self.subject.request.body) + len(self.subject.asked.body)
+
+
+class Inspector:
+    def __init__(
+        self, secret: str, memory_bytes: int, tally: Tally, exchange: Exchange | None
+    ) -> None:
+        self.digests = lru_cache(maxsize=4096)(lambda team: Digests(f"{secret}\t{team}".encode()))
+        self._linter = Linter(memory_bytes)
+        self.memory = self._linter.memory
+        self._seen_to_cache: set[str] = set()
+        self._tally = tally
+        self._exchange = exchange
+        self._waiting: dict[str, deque[_Waiting]] = {}
+        self._waiting_bytes = 0
+        self._unposted: list[Sighting] = []
+        self._skipped = 0
+        self._has_failed = False
+
+    def foresee(self, subject: Subject, vendor: Vendor, headers: Mapping[str, str]) -> Foresight:
+        """Repair and review a call before it is sent, on what this process alone has seen."""
+        with self._harmless():
+            while self._waiting.get(subject.team):
+                self._inspect_next(subject.team)
+            mended, changed = repaired(subject, self._linter, vendor, headers)
+            if subject.decision.lint not in ("warn", "deny") or not self._caches(subject):
+                return Foresight(mended, changed, [])
+            mended = mended.outlined(self._linter.outliner)
+            review = self._linter.review(now := mended.sighting())
+            suspect = None if review.relatives else guess(now, review.shared)
+            rates = subject.facts.tariff.rates(
+                subject.at, subject.request.survey.terms, int(now.outline.ends[-1])
+            )
+            found = (weigh(miss, now, rates) for miss in filter(None, (*review.misses, suspect)))
+            return Foresight(mended, changed, list(filter(None, found)))
+        return Foresight(subject, [], [])
+
+    def denied(self, subject: Subject) -> None:
+        """It is remembered, so that the next call is judged by how it differs from this one."""
+        with self._harmless():
+            self._linter.review(now := subject.sighting())
+            self._linter.history.remember(now, was_sent=False)
+
+    def answered(self, subject: Subject, usage: Usage | None) -> None:
+        """Only queues it, since the reply's last bytes are still to be sent."""
+        waiting = _Waiting(subject, usage)
+        if self._waiting_bytes + waiting.size_bytes > MAX_WAITING_BYTES:
+            self._skipped += 1
+            return
+        self._waiting_bytes += waiting.size_bytes
+        self._waiting.setdefault(subject.team, deque()).append(waiting)
+
+    async def catch_up(self) -> None:
+        due = [waiting for queue in self._waiting.values() for waiting in queue]
+        if self._exchange and due:
+            await self._hear_from_others(self._exchange, due)
+        for waiting in due:
+            if (queue := self._waiting.get(waiting.subject.team)) and queue[0] is waiting:
+                self._inspect_next(waiting.subject.team)
+                await asyncio.sleep(0)
+        if self._exchange and self._unposted:
+            sightings, self._unposted = self._unposted, []
+            with suppress(StoreUnavailable):
+                await self._exchange.post(sightings)
+        if self._skipped and not due:
+            log.warning("The lint fell behind, and skipped %d calls.", self._skipped)
+            self._skipped = 0
+
+    async def _hear_from_others(self, exchange: Exchange, due: list[_Waiting]) -> None:
+        history = self._linter.history
+        for waiting in due:
+            with self._harmless():
+                waiting.subject = waiting.subject.outlined(self._linter.outliner)
+            await asyncio.sleep(0)
+        outlines = [each.subject.outline for each in due if each.subject.outline is not None]
+        with suppress(StoreUnavailable), self._harmless():
+            for seen in await exchange.fetch(outlines):
+                shared, known = history.longest(seen.outline)
+                if not known or shared < len(seen.outline) or seen.idle_s(known.at_s) > 0:
+                    history.remember(seen)
+
+    def _inspect_next(self, team: str) -> None:
+        waiting = self._waiting[team].popleft()
+        if not self._waiting[team]:
+            del self._waiting[team]
+        self._waiting_bytes -= waiting.size_bytes
+        with self._harmless():
+            self._inspect(waiting.subject.outlined(self._linter.outliner), waiting.usage)
+
+    def _inspect(self, subject: Subject, usage: Usage | None) -> None:
+        """With no usage to check them against, its misses are not counted."""
+        now, reported = subject.sighting(), None
+        if usage:
+            reported = Reported(
+                usage.tokens.input, usage.tokens.cache_read, usage.tokens.cache_write
+            )
+            now.model = calibrated(now.model, now.outline, reported)
+            if reported.read:
+                self._seen_to_cache.add(subject.facts.target.provider)
+        misses = self._linter.review(now).misses
+        self._linter.history.remember(now)
+        if self._exchange:
+            self._unposted.append(now)
+        if usage and subject.decision.lint != "off" and self._caches(subject):
+            rates = subject.facts.tariff.rates(subject.at, usage.terms, usage.tokens.input)
+            for finding in filter(None, (weigh(miss, now, rates, reported) for miss in misses)):
+                self._tally.add(subject, finding)
+
+    def _caches(self, subject: Subject) -> bool:
+        """A model of no known line must show it: by a price for cached tokens, or by a hit."""
+        facts = subject.facts
+        if subject.model.cache != UNKNOWN or facts.target.provider in self._seen_to_cache:
+            return True
+        rates = facts.tariff.rates(subject.at, Terms(), 0)
+        return bool(rates) and rates["cache_read"] < rates["input"]
+
+    async def forget(self) -> None:
+        self.memory.age()
+
+    @contextmanager
+    def _harmless(self) -> Iterator[None]:
+        """A fault of the lint fails no call. Its message might quote a prompt, so is not logged."""
+        try:
+            yield
+        except StoreUnavailable:
+            raise
+        except Exception as error:
+            if not self._has_failed:
+                where = "".join(traceback.format_tb(error.__traceback__))
+                log.error("The lint skipped a call, on a %s:\n%s", type(error).__name__, where)
+            self._has_failed = True
+
+
+@asynccontextmanager
+async def inspecting(
+    database: Database, memory_bytes: int, shared: Recall | None
+) -> AsyncIterator[Inspector]:
+    """`shared` is where other gateways can be told what this one has seen."""
+    async with database.read() as connection:
+        secret = (await connection.execute(sa.select(lint_key.c.secret))).scalar_one()
+    tally = Tally(database)
+    inspector = Inspector(secret, memory_bytes, tally, Exchange(shared) if shared else None)
+    chores = [
+        Chore("Inspecting prompts", inspector.catch_up, 0.1),
+        Chore("Forgetting old prompts", inspector.forget, GENERATION_S),
+    ]
+    # In this order, so that the last calls are inspected before the last findings are stored.
+    async with running([Chore("Storing lint findings", tally.store, 0.5)]), running(chores):
+        yield inspector

@@ -1,0 +1,56 @@
+"""Applies the repairs that a rule has turned on."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from gateway.config.vendors import Vendor
+from gateway.dialects.anthropic.dialect import MESSAGES
+from gateway.dialects.openai_chat.dialect import CHAT
+from gateway.lint.subjects import Subject
+from policies.lint import repairs
+from policies.lint.linter import Linter
+
+
+def repaired(
+    subject: Subject, linter: Linter, vendor: Vendor, headers: Mapping[str, str]
+) -> tuple[Subject, list[str]]:
+    """With the fields that changed."""
+    wanted, changed = subject.decision.repair or (), []
+    if changes := _content(subject) | (_key(subject, vendor) if "cache_key" in wanted else {}):
+        subject, changed = _edited(subject, changes, headers), list(changes)
+    if "markers" in wanted and (marker := _marker_field(subject, vendor)):
+        subject = subject.outlined(linter.outliner)
+        now = subject.sighting()
+        shared = linter.review(now).shared
+        if changes := repairs.add_markers(subject.request.body.fields, now, shared, marker):
+            subject, changed = _edited(subject, changes, headers), [*changed, marker]
+    return subject, changed
+
+
+def _content(subject: Subject) -> repairs.Changes:
+    """An edit on one turn and none on the next would void a signature, so the model decides."""
+    decision, fields, cache = subject.decision, subject.request.body.fields, subject.model.cache
+    if cache.binds_prefix:
+        return {}
+    changes = repairs.sort_tools(fields) if "tool_order" in (decision.repair or ()) else {}
+    return changes | (repairs.drop_lines(fields, decision.drop, cache) if decision.drop else {})
+
+
+def _key(subject: Subject, vendor: Vendor) -> repairs.Changes:
+    """The same for all of a feature's calls, since a key that followed the prompt would move."""
+    if not vendor.whole_chat or "prompt_cache_key" in subject.request.body:
+        return {}
+    return {"prompt_cache_key": f"tallygate-{subject.digests.of(subject.feature.encode()):016x}"}
+
+
+def _marker_field(subject: Subject, vendor: Vendor) -> str | None:
+    """In the client's dialect. None where the provider would not be sent it."""
+    marker, dialect = subject.model.cache.marker, subject.request.dialect
+    if marker == "prompt_cache_breakpoint":
+        return None if not vendor.whole_chat else "cache_control" if dialect is MESSAGES else marker
+    is_native = vendor.kind in ("anthropic", "vertex", "bedrock")
+    return marker if is_native or (vendor.takes_cache_control and dialect is CHAT) else None
+
+
+def _edited(subject: Subject, changes: repairs.Changes, headers: Mapping[str, str]) -> Subject:
+    return replace(subject, request=subject.request.edited(changes, headers), outline=None)

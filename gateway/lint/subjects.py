@@ -1,0 +1,68 @@
+"""Puts the gateway's models and requests in the lint's terms."""
+
+from dataclasses import dataclass, replace
+from datetime import datetime
+
+from gateway.catalog.families import undated
+from gateway.catalog.models import ModelFacts
+from gateway.dialects.base import Request
+from policies.lint.blocks import Digests
+from policies.lint.outline import Outline, Outliner, read_settings
+from policies.lint.sighting import Asked, Model, Sighting
+from policies.rules import Decision
+
+MAX_BODY_BYTES = 8 * 2**20
+
+_LEAST_BYTES = 1_000
+"""No model caches so short a body."""
+_MARKED = (b"cache_control", b"prompt_cache_breakpoint")
+
+
+def lint_model(facts: ModelFacts) -> Model | None:
+    if facts.cache is None:
+        return None
+    name = f"{facts.target.provider}/{undated(facts.target.model)}"
+    return Model(name, facts.cache, facts.family.token_ratio)
+
+
+def is_worth_a_look(request: Request) -> bool:
+    size = len(request.body)
+    if size < _LEAST_BYTES:
+        return any(map(request.body.mentions, _MARKED))
+    return bool(request.answers) and size <= MAX_BODY_BYTES
+
+
+@dataclass(frozen=True)
+class Subject:
+    """One attempt, for the lint to look at."""
+
+    team: str
+    feature: str
+    asked: Request
+    request: Request
+    """With the policy's changes, and before any translation."""
+    facts: ModelFacts
+    model: Model
+    decision: Decision
+    at: datetime
+    digests: Digests
+    outline: Outline | None = None
+
+    def outlined(self, outliner: Outliner) -> "Subject":
+        if self.outline is not None:
+            return self
+        skips = self.model.cache.skips_billing_header
+        return replace(
+            self, outline=outliner.outline(self.request.body.fields, self.digests, skips)
+        )
+
+    def sighting(self) -> Sighting:
+        assert self.outline is not None
+        settings = self.outline.settings
+        if self.request is not self.asked:
+            settings = read_settings(self.asked.body.fields, self.digests)
+        decision = self.decision
+        edits = [*(decision.drop or ()), *{"tool_order"}.intersection(decision.repair or ())]
+        repairs = self.digests.of("\n".join(edits).encode())
+        asked = Asked(self.digests.of(self.asked.model.lower().encode()), settings, repairs)
+        return Sighting(self.outline, self.model, self.at.timestamp(), asked)

@@ -1,0 +1,71 @@
+"""Findings in the database: counts and dollars by quarter of an hour, team, feature and cause."""
+
+import hashlib
+import re
+from typing import NamedTuple
+
+import msgspec
+
+from gateway.database.connection import Database, upsert
+from gateway.database.tables import FINDING_DIMENSIONS, FINDING_SUMS, lint_findings
+from gateway.ledger.rollups import QUARTER_S
+from gateway.lint.subjects import Subject
+from gateway.text import as_label
+from policies.lint.findings import Finding
+
+MAX_UNSTORED = 10_000
+
+_TURN = re.compile(r"^(messages|input)\[\d+\]")
+
+
+class _Key(NamedTuple):
+    start_s: int
+    dimensions: tuple[str, ...]
+
+
+class Tally:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._unstored: dict[_Key, list[int]] = {}
+
+    def add(self, subject: Subject, finding: Finding) -> None:
+        miss, at_s = finding.miss, int(subject.at.timestamp())
+        path = miss.where.path
+        if miss.rule not in ("volatile-content", "below-minimum"):
+            path = _TURN.sub(r"\1[*]", path)  # One cause, though it moves on with each turn.
+        who = subject.team, subject.feature, as_label(str(subject.facts.target))
+        key = _Key(at_s - at_s % QUARTER_S, (*who, miss.rule, path, miss.where.kind))
+        nanos = finding.lost_nanos
+        self._count(key, [1, finding.tokens_lost, nanos or 0, int(nanos is None)])
+
+    async def store(self) -> None:
+        """What the database does not take is kept for the next try."""
+        if not (batch := self._unstored):
+            return
+        self._unstored = {}
+        try:
+            async with self._database.write() as connection:
+                insert = upsert(connection, lint_findings)
+                added = {n: lint_findings.c[n] + insert.excluded[n] for n in FINDING_SUMS}
+                index = list(lint_findings.primary_key)
+                # In a fixed order, so that two writers cannot deadlock.
+                await connection.execute(
+                    insert.on_conflict_do_update(index_elements=index, set_=added),
+                    [_row(key, sums) for key, sums in sorted(batch.items())],
+                )
+        except BaseException:
+            for key, sums in batch.items():
+                self._count(key, sums)
+            raise
+
+    def _count(self, key: _Key, sums: list[int]) -> None:
+        if so_far := self._unstored.get(key):
+            self._unstored[key] = [a + b for a, b in zip(so_far, sums, strict=True)]
+        elif len(self._unstored) < MAX_UNSTORED:
+            self._unstored[key] = sums
+
+
+def _row(key: _Key, sums: list[int]) -> dict[str, object]:
+    series = hashlib.blake2b(msgspec.json.encode(key.dimensions), digest_size=16).hexdigest()
+    named = zip((*FINDING_DIMENSIONS, *FINDING_SUMS), (*key.dimensions, *sums), strict=True)
+    return {"start_s": key.start_s, "series": series, **dict(named)}

@@ -1,0 +1,73 @@
+"""Alerts when a team or a feature misses its target for the cache hit rate."""
+
+import hashlib
+from collections.abc import Callable
+from datetime import UTC, date, datetime, timedelta
+from typing import Any, NamedTuple
+
+from gateway.chores import Chore
+from gateway.config.loader import Config
+from gateway.config.schema import HitRateTarget
+from gateway.database.connection import Database
+from gateway.ledger.rollups import QUARTER_S
+from gateway.periods import Window
+from gateway.reports.spend import Totals, grouped
+from gateway.telemetry.alerts import Outbox
+
+LOOK_EVERY_S = 30
+SPAN = timedelta(hours=1)
+
+
+class Shortfall(NamedTuple):
+    target: HitRateTarget
+    totals: Totals
+    day: date
+
+    @property
+    def id(self) -> str:
+        """One a day for each target."""
+        what = self.target.team.casefold(), self.target.feature, f"{self.target.hit_rate:.2f}"
+        return f"alert_{hashlib.sha256(repr((what, self.day)).encode()).hexdigest()[:32]}"
+
+    def event(self, now: datetime) -> dict[str, Any]:
+        target, rate = self.target, self.totals.cache_hit_rate or 0
+        named = (("team", target.team), ("feature", target.feature))
+        who = ", ".join(f"{kind} {name}" for kind, name in named if name)
+        text = (
+            f"The cache hit rate of {who} was {rate:.1%} in the last hour, below its target of "
+            f"{target.hit_rate}%. `tallygate lint --live` shows why."
+        )
+        data = {
+            "text": text,
+            **{kind: name or None for kind, name in named},
+            "hit_rate": round(rate, 4),
+            "target": float(target.hit_rate / 100),
+            "requests": self.totals.requests,
+        }
+        return {"type": "cache.hit_rate", "timestamp": f"{now:%Y-%m-%dT%H:%M:%SZ}", "data": data}
+
+
+class TargetWatch:
+    """It reads the ledger, so every gateway sees the calls of all."""
+
+    def __init__(self, database: Database, outbox: Outbox, config: Callable[[], Config]) -> None:
+        self._database = database
+        self._outbox = outbox
+        self._config = config
+        self.chore = Chore("Watching cache hit rates", self._look, LOOK_EVERY_S)
+
+    async def _look(self) -> None:
+        config, now = self._config(), datetime.now(UTC)
+        if not config.lint.targets:
+            return
+        quarter = datetime.fromtimestamp(now.timestamp() // QUARTER_S * QUARTER_S, UTC)
+        window = Window(quarter - SPAN, quarter + timedelta(seconds=QUARTER_S))
+        async with self._database.read() as connection:
+            groups = await grouped(connection, ("team", "feature"), window, {"status": "ok"})
+        missed = []
+        for target in config.lint.targets:
+            totals = sum((each for names, each in groups if target.covers(*names)), Totals())
+            is_short = 100 * totals.cache_read_tokens < target.hit_rate * totals.input_tokens
+            if is_short and totals.requests >= target.min_requests:
+                missed.append(Shortfall(target, totals, now.astimezone(config.timezone).date()))
+        await self._outbox.raise_once(missed)

@@ -1,0 +1,79 @@
+"""The lint's part in an attempt: repairs, warnings and denials before it is sent."""
+
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+from gateway.catalog.models import ModelFacts
+from gateway.config.endpoints import HostedEndpoint
+from gateway.dialects.base import Request
+from gateway.errors import FINAL, CallError
+from gateway.lint.subjects import Subject, is_worth_a_look, lint_model
+from gateway.money import usd
+from gateway.proxy.call import Call
+from gateway.proxy.services import Services
+from policies.lint.findings import Finding
+from policies.lint.fixes import fix_for
+
+
+class Linted(NamedTuple):
+    request: Request
+    changed: list[str]
+    """The fields that the policy has changed."""
+    warning: str = ""
+    subject: Subject | None = None
+    """What the lint is to inspect once there is an answer."""
+
+
+def linted(
+    services: Services, call: Call, model: ModelFacts, request: Request, changed: list[str]
+) -> Linted:
+    """Raises if a rule denies calls that break the cache, and this one is shown to."""
+    decision, endpoint = call.decision, services.config.providers[model.target.provider]
+    repairs = bool(decision.repair or decision.drop) and bool(request.answers)
+    # A short first turn gets the same repairs as the long turns that follow it.
+    if not repairs and (decision.lint == "off" or not is_worth_a_look(request)):
+        return Linted(request, changed)
+    if not isinstance(endpoint, HostedEndpoint) or (cached := lint_model(model)) is None:
+        return Linted(request, changed)
+    inspector, now = services.inspector, datetime.now(UTC)
+    who, digests = (call.team, call.feature), inspector.digests(call.team)
+    subject = Subject(*who, call.request, request, model, cached, decision, now, digests)
+    if not repairs and decision.lint not in ("warn", "deny"):
+        return Linted(request, changed, subject=subject)
+
+    subject, repaired, findings = inspector.foresee(subject, endpoint.vendor, call.envelope.headers)
+    defect = next((each for each in findings if _is_deniable(each)), None)
+    if defect and decision.lint == "deny":
+        inspector.denied(subject)
+        raise _denial(defect, decision.by["lint"])
+    inspected = subject if is_worth_a_look(subject.request) else None
+    return Linted(subject.request, [*changed, *repaired], _header(findings), inspected)
+
+
+def _is_deniable(finding: Finding) -> bool:
+    return finding.miss.is_a_defect and finding.lost_nanos != 0
+
+
+def _header(findings: list[Finding]) -> str:
+    """A structured field list. No part of it comes from the prompt."""
+    members = []
+    for finding in findings:
+        miss, where = finding.miss, finding.miss.where
+        parts = [miss.rule, f'path="{where.path}"', f"kind={where.kind}"]
+        parts += [] if where.offset is None else [f"offset={where.offset}"]
+        parts += [f"tokens={finding.tokens_lost}"]
+        parts += [] if finding.lost_nanos is None else [f'usd="{usd(finding.lost_nanos)}"']
+        members.append(";".join([*parts, *["guess"] * miss.is_a_guess]))
+    return ", ".join(members)
+
+
+def _denial(finding: Finding, rule: str) -> CallError:
+    miss, where = finding.miss, finding.miss.where
+    at = "" if where.offset is None else f", character {where.offset}"
+    message = (
+        f"This call breaks the prompt cache, and would lose about {finding.tokens_lost:,} tokens: "
+        f"{miss.rule} at `{where.path}`{at}. {fix_for(miss.rule, where.kind)} "
+        f"(Denied by the rule {rule!r}.)"
+    )
+    headers = FINAL | {"x-tallygate-lint": _header([finding])}
+    return CallError(403, "breaks_prompt_cache", message, param=where.path, headers=headers)

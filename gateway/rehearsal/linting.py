@@ -1,0 +1,106 @@
+"""Runs the lint on requests from files, with no provider and no gateway."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from datetime import UTC, datetime
+from functools import cache
+from typing import NamedTuple
+
+from gateway.catalog.counting import guess_tokens
+from gateway.catalog.families import family_of
+from gateway.catalog.models import Catalog, ModelFacts
+from gateway.catalog.price_list import PriceList
+from gateway.catalog.usage import Terms
+from gateway.config.loader import Config, Target, with_every_vendor
+from gateway.lint.subjects import lint_model
+from gateway.proxy.routing import Router
+from gateway.rehearsal.lint_files import Entry
+from gateway.text import as_label
+from policies.lint.blocks import Digests
+from policies.lint.caches import CLAUDE, UNKNOWN
+from policies.lint.findings import Finding, Miss, weigh
+from policies.lint.guesses import guess
+from policies.lint.linter import Linter
+from policies.lint.outline import decoded
+from policies.lint.sighting import Model, Sighting
+
+MEMORY_BYTES = 2**30
+
+
+class Located(NamedTuple):
+    entry: Entry
+    model: str
+    finding: Finding
+
+
+class FileLint:
+    def __init__(self, config: Config, prices: PriceList, model: str | None = None) -> None:
+        """`model` stands in for the one that each request names."""
+        self.requests = 0
+        self.unknown_models: set[str] = set()
+        self._stand_in = model
+        config = with_every_vendor(config)
+        self._catalog = Catalog(config, prices)
+        self._router = Router(config, self._catalog.listed)
+        self._facts = cache(self._find)
+        self._linter = Linter(MEMORY_BYTES, guess_tokens)
+        self._digests = Digests(b"")
+
+    def run(self, files: Iterable[Iterable[Entry]]) -> list[Located]:
+        """The files are one sequence. A guess is for a file's only request, if none is like it."""
+        found: list[Located | None] = []
+        alone: dict[Sighting, tuple[int, Entry]] = {}
+        for entries in files:
+            count, last = 0, None
+            for entry in entries:
+                count, now = count + 1, self._sighting(entry)
+                if now is None:
+                    continue
+                review = self._linter.review(now)
+                self._linter.history.remember(now)
+                found += (self._located(entry, now, miss) for miss in review.misses)
+                for relative in review.relatives:
+                    alone.pop(relative, None)
+                last = None if review.relatives else (now, (review.shared, entry))
+            self.requests += count
+            if count == 1 and last:
+                alone.update([last])
+        for now, (shared, entry) in alone.items():
+            if suspect := guess(now, shared, entry.is_plain):
+                found.append(self._located(entry, now, suspect))
+        return list(filter(None, found))
+
+    def _name(self, entry: Entry) -> str:
+        return as_label(self._stand_in or str(decoded(entry.fields.get("model")) or ""))
+
+    def _find(self, name: str) -> ModelFacts | None:
+        targets = self._router.deployments(name)
+        if not targets and family_of(name).vendor:  # Such as a reseller's name for it.
+            return self._catalog.facts(Target("", name))
+        return self._catalog.facts(targets[0]) if targets else None
+
+    def _sighting(self, entry: Entry) -> Sighting | None:
+        """None for a model that caches nothing."""
+        name = self._name(entry)
+        if facts := self._facts(name):
+            model = lint_model(facts)
+        else:
+            self.unknown_models.update(filter(None, [name]))
+            is_marked = any(b'"cache_control"' in bytes(raw) for raw in entry.fields.values())
+            model = Model(name, CLAUDE if is_marked and not entry.is_plain else UNKNOWN)
+        if model is None:
+            return None
+        if entry.is_plain:  # It has no place for a marker, which is for its request to set.
+            model = model._replace(cache=replace(model.cache, marker=None))
+        skips = model.cache.skips_billing_header
+        outline = self._linter.outliner.outline(entry.fields, self._digests, skips)
+        return Sighting(
+            outline, model, entry.at.timestamp() if entry.at else None, source=entry.source
+        )
+
+    def _located(self, entry: Entry, now: Sighting, miss: Miss) -> Located | None:
+        name, tokens = self._name(entry), int(now.outline.ends[-1] * now.model.token_ratio)
+        facts = self._facts(name)
+        rates = facts.tariff.rates(entry.at or datetime.now(UTC), Terms(), tokens) if facts else {}
+        finding = weigh(miss, now, rates)
+        return Located(entry, name, finding) if finding else None

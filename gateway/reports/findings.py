@@ -1,0 +1,60 @@
+"""What cache misses have cost over a time, by team, feature and cause."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+import sqlalchemy as sa
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from gateway.database.tables import FINDING_DIMENSIONS, FINDING_SUMS, lint_findings
+from gateway.ledger.rollups import DAY_S
+from gateway.periods import Window
+
+_MONTH_S = 30 * DAY_S
+
+
+@dataclass(frozen=True)
+class Cause:
+    team: str
+    feature: str
+    model: str
+    rule: str
+    path: str
+    kind: str
+    calls: int
+    tokens_lost: int
+    lost_nanos: int | None
+    """None where nothing had a price."""
+    monthly_nanos: int | None
+    """At the rate since it was first seen, which is taken over a day at least."""
+    last_seen: datetime
+    """To a quarter of an hour."""
+
+
+async def ranked_causes(
+    connection: AsyncConnection, window: Window, now: datetime, team: str | None = None
+) -> list[Cause]:
+    """The dearest first."""
+    column = lint_findings.c
+    names, start_s = [column[name] for name in FINDING_DIMENSIONS], column.start_s
+    sums = [sa.func.sum(column[name]) for name in FINDING_SUMS]
+    query = sa.select(*names, *sums, sa.func.min(start_s), sa.func.max(start_s)).group_by(*names)
+    query = query.where(
+        start_s >= int(window.start.timestamp()), start_s < int(window.end.timestamp())
+    )
+    end_s, causes = int(min(now, window.end).timestamp()), []
+    for row in await connection.execute(query.where(column.team == team) if team else query):
+        calls, tokens, nanos, unpriced, first_s, last_s = map(int, row[len(names) :])
+        lost = None if unpriced == calls else nanos
+        monthly = lost and lost * _MONTH_S // max(DAY_S, end_s - first_s)
+        causes.append(
+            Cause(
+                **dict(zip(FINDING_DIMENSIONS, row, strict=False)),
+                calls=calls,
+                tokens_lost=tokens,
+                lost_nanos=lost,
+                monthly_nanos=monthly,
+                last_seen=datetime.fromtimestamp(last_s, UTC),
+            )
+        )
+    return sorted(causes, key=lambda c: (-(c.lost_nanos or 0), -c.tokens_lost, -c.calls, c.team))

@@ -1,0 +1,135 @@
+"""Lines a request up with an earlier one, to see what they would share but for a break."""
+
+from dataclasses import dataclass
+
+from policies.lint.blocks import Block
+from policies.lint.outline import Outline
+from policies.lint.texts import Overlap, overlap
+
+_MAX_TEXTS = 6
+_SMALL_TOKENS = 64
+_SHARED_PER_CHANGED = 4
+
+
+@dataclass(frozen=True)
+class Alignment:
+    """All sizes are estimated tokens of the later request."""
+
+    index: int
+    """The first block that differs."""
+    within: float
+    """What is the same at the start of that block."""
+    changed: float
+    """What differs between there and the last thing in common."""
+    after: float
+    """What they have in common beyond the first difference."""
+    continues: bool
+    """It is a later turn of the same conversation."""
+    dropped: float = 0
+    """How much shorter its history has become."""
+    lost_turns: bool = False
+
+    @property
+    def is_slight(self) -> bool:
+        return self.changed <= max(_SMALL_TOKENS, self.after / _SHARED_PER_CHANGED)
+
+
+def blocks_in_common(outline: Outline, earlier: Outline) -> int:
+    low, high = 0, min(len(outline), len(earlier))
+    while low < high:
+        middle = (low + high + 1) // 2
+        if outline.prefixes[middle] == earlier.prefixes[middle]:
+            low = middle
+        else:
+            high = middle - 1
+    return low
+
+
+def align(outline: Outline, earlier: Outline, shared: int) -> Alignment | None:
+    """None if one begins with all of the other. Some request has its first `shared` blocks."""
+    index = blocks_in_common(outline, earlier)
+    if index in (len(outline), len(earlier)):
+        return None
+    resumed = _resumed_at(outline, earlier, shared)
+    steps = _Walk(outline, earlier, index).steps(resumed or len(outline), bool(resumed))
+    within, changed, after = steps[0][0], 0.0, 0.0
+    best = (0.0, 0.0)
+    for number, (start, differs, rest, end) in enumerate(steps):
+        changed, after = changed + differs, after + rest + (start if number else 0)
+        # Two conversations may have a "Thanks" in common far on, which ties nothing together.
+        if resumed or after - changed / 2 > best[1] - best[0] / 2:
+            best = changed, after
+        changed += end
+    if not resumed:
+        return Alignment(index, within, *best, continues=False)
+    dropped = max(0, earlier.ends[-1] - outline.ends[resumed])
+    lost_turns = resumed - outline.head < len(earlier) - earlier.head
+    return Alignment(index, within, *best, True, dropped, lost_turns)
+
+
+def _resumed_at(outline: Outline, earlier: Outline, shared: int) -> int | None:
+    """How many of its blocks there are up to the earlier one's last, if it answers that."""
+    last = next((b for b in reversed(earlier.blocks) if b.role == "user"), None)
+    start = max(shared, outline.head)
+    ends = [
+        n + 1 for n in range(start, outline.last_turn) if last and outline.digests[n] == last.digest
+    ]
+    theirs = set(earlier.digests[earlier.head :]) if ends else set()
+    # A user may say "go on" many times, so the right one has the most before it in common.
+    for end in reversed(ends[-3:]):
+        before = outline.digests[max(outline.head, end - 4) : end - 1]
+        if not before or before[-1] in theirs or 2 * len(theirs.intersection(before)) > len(before):
+            return end
+    return ends[0] if ends and len(earlier) - earlier.head > 1 and ends[0] <= len(earlier) else None
+
+
+class _Walk:
+    def __init__(self, outline: Outline, earlier: Outline, index: int) -> None:
+        self._blocks = outline.blocks
+        self._earlier = earlier.blocks
+        self._index = index
+        self._ours = {_identity(block) for block in outline.blocks[index:]}
+        self._places: dict[int, int] = {}
+        for place in range(index, len(earlier)):
+            self._places.setdefault(_identity(earlier.blocks[place]), place)
+        self._texts_left = _MAX_TEXTS
+
+    def steps(self, end: int, is_resumed: bool) -> list[tuple[float, float, float, float]]:
+        """For each block, its tokens that are: the same, changed, the same again, and left."""
+        steps, cursor = [], self._index
+        for block in self._blocks[self._index : max(end, self._index + 1)]:
+            if (place := self._places.get(_identity(block))) is not None:
+                steps.append((0.0, 0.0, block.tokens, 0.0))
+                cursor = max(cursor, place + 1)
+            elif block.text and (found := self._like(block, cursor)):
+                cursor, (offset, changed, after) = found
+                scale = block.tokens / len(block.text)
+                left = len(block.text) - offset - changed - after
+                steps.append((offset * scale, changed * scale, after * scale, left * scale))
+            elif is_resumed and self._has_a_double(block, cursor):
+                steps.append((0.0, 0.0, block.tokens, 0.0))
+                cursor += 1
+            else:
+                steps.append((0.0, 0.0, 0.0, block.tokens))
+        return steps
+
+    def _like(self, block: Block, cursor: int) -> tuple[int, Overlap] | None:
+        """The next earlier block that has no equal here may be this one's former self."""
+        for place, other in enumerate(self._earlier[cursor : cursor + 3], cursor):
+            is_gone = _identity(other) not in self._ours
+            if is_gone and other.role == block.role and other.text and self._texts_left:
+                self._texts_left -= 1
+                return place + 1, overlap(block.text or "", other.text)
+        return None
+
+    def _has_a_double(self, block: Block, cursor: int) -> bool:
+        """Of another gateway's block only the size is known, which a small change leaves alone."""
+        return any(
+            other.text is None and abs(other.tokens - block.tokens) <= _SMALL_TOKENS
+            for other in self._earlier[cursor : cursor + 1]
+            if other.role == block.role
+        )
+
+
+def _identity(block: Block) -> int:
+    return block.shape or block.digest

@@ -1,0 +1,174 @@
+"""Cuts one tool or message, in any dialect, into the blocks that a cache compares.
+
+What a provider cannot tell apart gets one digest: escapes, the order of a block's own fields, a
+string and a list of one text, and cache markers. The order of keys further in is kept.
+"""
+
+import hashlib
+from typing import Any, Literal
+
+import msgspec
+
+Role = Literal["tool", "system", "user", "assistant"]
+"""`tool` is a definition. A tool's result is on the user's side."""
+
+BYTES_PER_TOKEN = 4
+FRAME_TOKENS = 3
+MARKERS = ("cache_control", "prompt_cache_breakpoint")
+TEXT_TYPES = ("text", "input_text", "output_text")
+
+_MEDIA_TOKENS = 1_000
+_MEDIA_TYPES = (
+    *("image", "image_url", "input_image", "computer_screenshot", "video_url", "input_video"),
+    *("document", "file", "input_file", "input_audio"),
+)
+_NESTING = ("content", "output")
+_UNSEEN = frozenset((*MARKERS, "status"))
+_NOT_EXTRA = frozenset((*_UNSEEN, "role", "content", "tool_calls", "type", "id", "annotations"))
+_ROLES: dict[str, Role] = {"system": "system", "developer": "system", "assistant": "assistant"}
+
+_encode = msgspec.json.encode
+
+
+class Block(msgspec.Struct, gc=False):
+    digest: int
+    role: Role
+    tokens: float
+    """Estimated, before any ratio for the model."""
+    marker: str | None = None
+    """The lifetime that its marker asks for, which is empty if it names none."""
+    name: int = 0
+    """A digest of a tool's name."""
+    shape: int = 0
+    """A digest of a tool with its keys sorted."""
+    text: str | None = None
+    """Its text, or else its JSON. Another gateway's block has neither."""
+    is_text: bool = False
+    has_media: bool = False
+    key: str = ""
+    """The field of the message that holds it."""
+    part: int | None = None
+    """Its place in that field, if that is a list."""
+
+
+class Digests:
+    """Keyed, so that they say nothing about a text, and differ from team to team."""
+
+    def __init__(self, key: bytes) -> None:
+        self._keyed = hashlib.sha256(hashlib.sha256(key).digest())
+        self.root = self.of(b"")
+
+    def of(self, content: bytes, lead: bytes = b"") -> int:
+        digest = self._keyed.copy()
+        digest.update(lead)
+        digest.update(content)
+        return int.from_bytes(digest.digest()[:8])
+
+
+def blocks_of(field: str, item: Any, digests: Digests) -> list[Block]:
+    """`item` is one element of the body's `field`, or all of it if that is no list."""
+    if field in ("tools", "functions"):
+        return _tool(item, digests)
+    if field in ("system", "instructions") and not (isinstance(item, dict) and "role" in item):
+        return [_part(item, "system", b"system\0", digests)]
+    if not isinstance(item, dict):
+        return [_part(item, "user", b"user\0", digests)]
+    if "role" not in item:
+        answers = str(item.get("type")).endswith(("_output", "_response", "_reference"))
+        bare = {key: value for key, value in item.items() if key != "id"}
+        return [_part(bare, "user" if answers else "assistant", b"\0", digests)]
+    return _message(item, digests)
+
+
+def _tool(tool: Any, digests: Digests) -> list[Block]:
+    if not isinstance(tool, dict):
+        return [_part(tool, "tool", b"\0", digests)]
+    if tool.get("defer_loading") is True:  # It joins the conversation when it is found.
+        return []
+    plain, marker = _bare(tool), _marker(tool)
+    name = tool.get("name") or tool.get("type")
+    if isinstance(inner := tool.get("function"), dict):
+        plain["function"], name = _bare(inner), inner.get("name")
+        marker = _marker(inner) if marker is None else marker
+    content = _encode(plain)
+    shape = digests.of(_encode(plain, order="sorted"))
+    tokens, named = len(content) / BYTES_PER_TOKEN, digests.of(_encode(name))
+    return [Block(digests.of(content), "tool", tokens, marker, named, shape, content.decode())]
+
+
+def _message(message: dict[str, Any], digests: Digests) -> list[Block]:
+    said_by = str(message["role"])
+    role, lead = _ROLES.get(said_by, "user"), f"{said_by}\0".encode()
+    if len(message) > 2 and (extra := _bare(message, _NOT_EXTRA)):
+        lead += _encode(extra)
+    blocks = []
+    for key in ("content", "tool_calls"):
+        parts = message.get(key)
+        if isinstance(parts, list):
+            for index, part in enumerate(parts):
+                blocks.append(block := _part(part, role, lead, digests))
+                block.key, block.part = key, index
+        elif parts:
+            blocks.append(block := _part(parts, role, lead, digests))
+            block.key = key
+    if blocks and len(message) > 2 and (marker := _marker(message)) is not None:
+        blocks[-1].marker = marker
+    return blocks
+
+
+def _part(part: Any, role: Role, lead: bytes, digests: Digests) -> Block:
+    inside = _Inside(digests)
+    plain = inside.plain(part)
+    is_text = isinstance(plain, str)
+    content = plain.encode() if is_text else _encode(plain)
+    tokens = len(content) / BYTES_PER_TOKEN + FRAME_TOKENS + inside.media * _MEDIA_TOKENS
+    text = plain if is_text else content.decode()
+    digest = digests.of(content, lead)
+    return Block(digest, role, tokens, inside.marker, 0, 0, text, is_text, inside.media > 0)
+
+
+class _Inside:
+    """Takes the markers and the media out of a part, and out of a tool result's own parts."""
+
+    __slots__ = ("_digests", "marker", "media")
+
+    def __init__(self, digests: Digests) -> None:
+        self._digests = digests
+        self.marker: str | None = None
+        self.media = 0
+
+    def plain(self, part: Any) -> Any:
+        if not isinstance(part, dict):
+            return part
+        if (marker := _marker(part)) is not None:
+            self.marker = marker
+        kind = part.get("type")
+        if kind in TEXT_TYPES and isinstance(text := part.get("text"), str):
+            return text
+        plain = _bare(part)
+        if kind in _MEDIA_TYPES and not _is_a_text_document(part):
+            self.media += 1
+            return {"type": kind, "digest": self._digests.of(_encode(plain))}
+        for key in _NESTING:
+            if isinstance(parts := plain.get(key), list):
+                inner = [self.plain(each) for each in parts]
+                plain[key] = inner[0] if len(inner) == 1 else inner
+        return plain
+
+
+def _is_a_text_document(part: dict[str, Any]) -> bool:
+    return isinstance(source := part.get("source"), dict) and source.get("type") == "text"
+
+
+def _bare(fields: dict[str, Any], without: frozenset[str] = _UNSEEN) -> dict[str, Any]:
+    return {k: fields[k] for k in sorted(fields) if k not in without and fields[k] is not None}
+
+
+def _marker(fields: dict[str, Any]) -> str | None:
+    return lifetime_in(fields.get(MARKERS[0]) or fields.get(MARKERS[1]))
+
+
+def lifetime_in(marker: Any) -> str | None:
+    if not isinstance(marker, dict):
+        return None
+    return lifetime[:16] if isinstance(lifetime := marker.get("ttl"), str) else ""

@@ -1,0 +1,132 @@
+"""What the lint reports, and how a miss is put in tokens and dollars."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from policies.lint.differences import Difference
+from policies.lint.outline import Outline
+from policies.lint.patterns import PER_CALL
+from policies.lint.sighting import Model, Sighting
+
+Rule = Literal[
+    "volatile-content",
+    "tool-order",
+    "key-order",
+    "tools-changed",
+    "history-rewritten",
+    "parameter-change",
+    "model-switch",
+    "missing-breakpoint",
+    "misplaced-breakpoint",
+    "below-minimum",
+    "ttl-expired",
+    "gateway-edit",
+]
+Rates = Mapping[str, int]
+"""Nano-dollars per million tokens, by class."""
+
+LEAST_TOKENS = 64
+"""A smaller loss is within the error of the estimate."""
+LEAST_UNMARKED_TOKENS = 512
+"""What an author chose not to mark is a finding only from this size on."""
+
+_ESTIMATE_ERROR = 0.1
+
+
+@dataclass(frozen=True)
+class Miss:
+    """All sizes are estimated tokens."""
+
+    rule: Rule
+    where: Difference
+    possible: float = 0
+    """What the provider would have read from its cache, had this been mended."""
+    read: float = 0
+    """What it should read as things are."""
+    earlier: Sighting | None = None
+    needs_a_repeat: bool = False
+    """Once, it may be two different prompts, or a user's own edit."""
+    is_a_guess: bool = False
+    dropped: float = 0
+    """Mending it would put so many back in the prompt."""
+    upgrade: tuple[str, str] | None = None
+    """Mending it has the prefix written once at the second price class in place of the first."""
+
+    @property
+    def cause(self) -> tuple[str, str]:
+        return self.rule, self.where.path.partition("[")[0]
+
+    @property
+    def recurs(self) -> bool:
+        return self.earlier is not None and self.earlier.suspicion == self.cause
+
+    @property
+    def is_a_defect(self) -> bool:
+        """It is the caller's doing, and will happen on every call: no mere edit of a prompt."""
+        if self.is_a_guess or self.rule in ("ttl-expired", "gateway-edit", "below-minimum"):
+            return False
+        if self.rule in ("tool-order", "key-order") or self.where.kind in PER_CALL:
+            return True
+        # A turn that another gateway served looks like blocks that outran the lookback.
+        return self.recurs and self.where.kind != "lookback"
+
+
+class Reported(NamedTuple):
+    """The provider's own counts for the call."""
+
+    input: int
+    read: int
+    written: int
+
+
+@dataclass(frozen=True)
+class Finding:
+    miss: Miss
+    tokens_lost: int
+    lost_nanos: int | None
+    """None if the model has no price."""
+
+
+def weigh(
+    miss: Miss, now: Sighting, rates: Rates, reported: Reported | None = None
+) -> Finding | None:
+    """None where the provider's counts show that there was no such miss."""
+    if miss.rule == "below-minimum":
+        worked = reported and (reported.read or reported.written)
+        return None if worked else Finding(miss, 0, 0 if rates else None)
+    ratio, step = now.model.token_ratio, now.model.cache.step
+    possible, read = (int(tokens * ratio) // step * step for tokens in (miss.possible, miss.read))
+    if reported:
+        possible = min(possible, reported.input)
+        if reported.read > read + (possible - read) * (1 - 2 * _ESTIMATE_ERROR):
+            return None
+        is_as_foreseen = abs(reported.read - read) <= 2 * _ESTIMATE_ERROR * read
+        read = reported.read if is_as_foreseen else max(read, reported.read)
+    if possible <= read or possible < now.model.cache.minimum:
+        return None
+    nanos = _nanos(miss, now, rates, read, possible, ratio) if "input" in rates else None
+    return Finding(miss, possible - read, nanos)
+
+
+def calibrated(model: Model, outline: Outline, reported: Reported) -> Model:
+    """The provider's count of the whole prompt corrects the estimate of its parts."""
+    if outline.hides_history or any(block.has_media for block in outline.blocks):
+        return model
+    ratio = max(reported.input, 1) / max(outline.ends[-1], 1)
+    # The provider's own tools add input that the request does not show.
+    return model._replace(token_ratio=min(ratio, 2 * model.token_ratio))
+
+
+def _nanos(miss: Miss, now: Sighting, rates: Rates, read: int, possible: int, ratio: float) -> int:
+    def rate(name: str) -> int:
+        return rates.get(name, rates["input"])
+
+    written = min(max(now.marked() * ratio, read), possible) - read
+    write_class = now.model.cache.write_class(now.lifetime)
+    paid = written * rate(write_class) + (possible - read - written) * rate("input")
+    mended = (possible - read + miss.dropped * ratio) * rate("cache_read")
+    if miss.upgrade and miss.earlier:
+        first_repeat = max(0, possible - max(read, miss.earlier.shareable * ratio))
+        mended += first_repeat * (rate(miss.upgrade[1]) - rate(miss.upgrade[0]))
+    return max(0, round((paid - mended) / 10**6))

@@ -1,0 +1,61 @@
+"""The fix for each kind of finding, in a sentence that holds no text of the prompt."""
+
+from policies.lint.caches import BILLING_HEADER
+
+_CONTENT = {
+    "time": "the time",
+    "date": "the date",
+    "uuid": "the UUID",
+    "counter": "the counter",
+    "number": "the number",
+    "random-token": "the random token",
+    "identifier": "the identifier",
+    "name": "the name",
+    "placeholder": "the placeholder",
+}
+
+_BY_KIND = {
+    ("volatile-content", "billing-header"): (
+        f"Have a rule remove this block, with `lint: {{drop: {BILLING_HEADER}}}`."
+    ),
+    ("missing-breakpoint", "lookback"): (
+        "Add a cache marker here, since the next one is too many blocks on to find this prefix."
+    ),
+    ("misplaced-breakpoint", "same-block"): (
+        "Split this block where it starts to change, and put the cache marker on the first part."
+    ),
+    ("missing-breakpoint", "same-block"): (
+        "Split this block where it starts to change, and put a cache marker on the first part."
+    ),
+    ("ttl-expired", "1h"): 'Give the cache marker `"ttl": "1h"`.',
+    ("ttl-expired", "12h"): "Set `prompt_cache_options.ttl` to `12h`, on the Responses API.",
+    ("ttl-expired", "24h"): "Set `prompt_cache_retention` to `24h`.",
+    ("gateway-edit", "model"): (
+        "Ask the gateway's operator to keep a conversation on one deployment: a rule or a "
+        "fallback moved this one."
+    ),
+}
+
+_BY_RULE = {
+    "volatile-content": "Move {content} behind the stable text, such as into the last message.",
+    "tool-order": "Send the tools in the same order on every call, such as sorted by name.",
+    "key-order": "Write this JSON with its keys in the same order on every call.",
+    "tools-changed": "Send the same tools on every call, and say in a message which ones to use.",
+    "history-rewritten": (
+        "Leave earlier turns as they were sent, and if you must trim them, trim seldom and a lot."
+    ),
+    "parameter-change": "Keep this setting the same in all calls that share a prefix.",
+    "model-switch": "Keep a conversation on one model, since each has a cache of its own.",
+    "missing-breakpoint": "Put a cache marker on this block, where the repeated prefix ends.",
+    "misplaced-breakpoint": "Put a cache marker on the last block that is the same in every call.",
+    "below-minimum": "Remove this marker, or move it to where the prefix is long enough to keep.",
+    "ttl-expired": "Call again within the cache's lifetime, or renew it with a warm-up call.",
+    "gateway-edit": (
+        "Ask the gateway's operator to have its rules treat every turn of a conversation alike."
+    ),
+}
+
+
+def fix_for(rule: str, kind: str) -> str:
+    content = _CONTENT.get(kind, "the part that changes")
+    return _BY_KIND.get((rule, kind)) or _BY_RULE[rule].format(content=content)

@@ -1,0 +1,54 @@
+"""For a request with nothing to compare it to: content that looks as if it will change."""
+
+import msgspec
+
+from policies.lint.differences import Difference
+from policies.lint.findings import LEAST_TOKENS, LEAST_UNMARKED_TOKENS, Miss
+from policies.lint.outline import Place
+from policies.lint.patterns import first_suspect
+from policies.lint.sighting import Sighting
+
+_SEARCHED_TOKENS = 32_000
+
+
+def guess(now: Sighting, shared: int, is_a_template: bool = False) -> Miss | None:
+    """Its first `shared` blocks are known to repeat, whatever they look like."""
+    outline, ends = now.outline, now.outline.ends
+    stable = _meant_to_repeat(now)
+    if ends[stable] < now.model.minimum:
+        return None
+    for index in range(shared, min(stable, outline.opening)):
+        if ends[index] - ends[shared] > _SEARCHED_TOKENS:
+            break
+        path, text = _text_of(outline.place(index))
+        if not (suspect := first_suspect(text, is_a_template)):
+            continue
+        before = ends[index] + outline.blocks[index].tokens * suspect.offset / len(text)
+        read = now.marked(index) if now.model.cache.marker else before
+        read = read if read >= now.model.minimum else 0
+        is_marked = not now.model.cache.marker or now.marked() > ends[index]
+        if ends[stable] - read < (2 * LEAST_TOKENS if is_marked else LEAST_UNMARKED_TOKENS):
+            return None
+        where = Difference(path, *suspect, text)
+        return Miss("volatile-content", where, ends[stable], read, is_a_guess=True)
+    return None
+
+
+def _meant_to_repeat(now: Sighting) -> int:
+    """In blocks: all but the last turn, and what its author has marked before the last block."""
+    outline = now.outline
+    marked = [m.blocks for m in now.markers if m.on_a_block and m.blocks < len(outline)]
+    return max([outline.last_turn, *marked])
+
+
+def _text_of(place: Place) -> tuple[str, str]:
+    """Of a tool only the description counts: a schema's examples are fixed."""
+    block = place.block
+    if block.is_text:
+        return place.text_path, block.text or ""
+    match msgspec.json.decode(block.text or "null") if block.role == "tool" else None:
+        case {"function": {"description": str(text)}}:
+            return f"{place.path}.function.description", text
+        case {"description": str(text)}:
+            return f"{place.path}.description", text
+    return place.path, ""

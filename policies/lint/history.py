@@ -1,0 +1,144 @@
+"""Earlier requests, indexed so that a new one finds its relatives in any mix of traffic.
+
+It also follows what each provider's cache should be holding. Every key is derived from a team's
+own digests, so one team's requests cannot be found by another's.
+"""
+
+from collections.abc import Iterator
+from itertools import count, repeat
+from typing import NamedTuple
+
+from policies.lint.caches import LIFETIMES_S
+from policies.lint.memory import ENTRY_BYTES, Memory, Table
+from policies.lint.outline import Outline
+from policies.lint.sighting import Sighting
+from policies.lint.texts import anchors
+
+_MAX_RELATIVES = 6
+_ANCHORED_BLOCKS = 3
+_ANCHORED_FROM_TOKENS = 100
+_SIGHTING_BYTES = 2_500
+_BYTES_PER_BLOCK = 110
+
+
+class Entry(NamedTuple):
+    used_at_s: float | None
+    lifetime: str
+
+
+class Kept(NamedTuple):
+    """What the provider should have of a request's prefix, in blocks."""
+
+    read: int = 0
+    lapsed: int = 0
+    """A longer prefix that it had, and how long that has gone unused."""
+    idle_s: float = 0
+    lifetime: str = ""
+
+
+class History:
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+        self._by_prefix: Table[int, Sighting] = memory.table()
+        self._by_block: Table[int, Sighting] = memory.table()
+        self._blocks_by_anchor: Table[int, int] = memory.table()
+        self._entries: Table[int, Entry] = memory.table()
+        self._serials = count(1)
+
+    def longest(self, outline: Outline) -> tuple[int, Sighting | None]:
+        """The most blocks that it begins with that were seen before, and where they last were."""
+        low, high = 0, len(outline)
+        while low < high:
+            middle = (low + high + 1) // 2
+            if self._by_prefix.get(outline.prefixes[middle]):
+                low = middle
+            else:
+                high = middle - 1
+        return low, self._by_prefix.get(outline.prefixes[low])
+
+    def relatives(self, outline: Outline, shared: int) -> list[Sighting]:
+        """Requests that have something of what follows its first `shared` blocks."""
+        weights: dict[Sighting, float] = {}
+        for block in outline.blocks[shared:]:
+            if earlier := self._by_block.get(block.digest):
+                weights[earlier] = weights.get(earlier, 0) + block.tokens
+        for anchor, _, tokens in self._anchors(outline, shared):
+            if earlier := self._by_block.get(self._blocks_by_anchor.get(anchor) or 0):
+                weights[earlier] = weights.get(earlier, 0) + tokens / 8
+        furthest = [each for each in weights if outline.has_history][-1:]
+        heaviest = sorted(weights, key=weights.__getitem__, reverse=True)[:_MAX_RELATIVES]
+        return list(dict.fromkeys([*heaviest, *furthest]))
+
+    def kept(self, now: Sighting, shared: int) -> Kept:
+        found = Kept()
+        for blocks in _searched(now, shared):
+            if now.outline.ends[blocks] < now.model.minimum:
+                break
+            if entry := self._entries.get(now.key(blocks)):
+                idle_s = now.idle_s(entry.used_at_s)
+                if idle_s <= LIFETIMES_S[entry.lifetime]:
+                    return found._replace(read=blocks)
+                if not found.lapsed:
+                    found = Kept(0, blocks, idle_s, entry.lifetime)
+        return found
+
+    def remember(self, now: Sighting, was_sent: bool = True) -> None:
+        outline = now.outline
+        shared, nearest = self.longest(outline)
+        before = self._size()
+        if was_sent:
+            self._write(now, self.kept(now, shared).read)
+        for anchor, digest, _ in self._anchors(outline, shared):
+            self._blocks_by_anchor.new[anchor] = digest
+        self._by_prefix.new.update(zip(outline.prefixes, repeat(now)))
+        self._by_block.new.update(zip(outline.digests, repeat(now)))
+        now.serial, now.generation = next(self._serials), self._memory.generation
+        grown = _bytes_of(now) + ENTRY_BYTES * (self._size() - before)
+        if nearest and len(nearest.outline) == shared and nearest.generation == now.generation:
+            grown -= _bytes_of(nearest)  # Nothing points to it any more.
+        self._memory.charge(grown)
+
+    def _write(self, now: Sighting, read: int) -> None:
+        entries = self._entries
+        if now.model.cache.marker is None:
+            outline, entry = now.outline, Entry(now.at_s, now.lifetime)
+            bounds = (0, outline.tools, outline.head, len(outline))
+            for salt, start, end in zip(now.salts, bounds, bounds[1:], strict=False):
+                keys = map(salt.__xor__, outline.prefixes[start + 1 : end + 1])
+                entries.new.update(zip(keys, repeat(entry)))
+            return
+        if read and (hit := entries.get(now.key(read))):
+            entries.new[now.key(read)] = hit._replace(used_at_s=now.at_s)
+        for marker in now.markers:
+            if marker.blocks:
+                entries.new[now.key(marker.blocks)] = Entry(now.at_s, marker.lifetime)
+
+    def _anchors(self, outline: Outline, shared: int) -> Iterator[tuple[int, int, float]]:
+        """Each with the digest and tokens of its block, for the large new blocks of the opening."""
+        new = [
+            block
+            for block in outline.blocks[shared : outline.opening]
+            if block.tokens >= _ANCHORED_FROM_TOKENS and not self._by_block.get(block.digest)
+        ]
+        for block in sorted(new, key=lambda block: -block.tokens)[:_ANCHORED_BLOCKS]:
+            for anchor in anchors(block.text) if block.text else ():
+                yield anchor ^ outline.root, block.digest, block.tokens
+
+    def _size(self) -> int:
+        tables = (self._by_prefix, self._by_block, self._blocks_by_anchor, self._entries)
+        return sum(len(table.new) for table in tables)
+
+
+def _searched(now: Sighting, shared: int) -> list[int] | range:
+    """The lengths of prefix that the provider looks for, longest first."""
+    cache = now.model.cache
+    if cache.marker is None:
+        return range(shared, 0, -1)
+    if cache.lookback is None:
+        return range(min(shared, max((m.blocks for m in now.markers), default=0)), 0, -1)
+    windows = (range(m.blocks, m.blocks - cache.lookback, -1) for m in now.markers)
+    return sorted({n for window in windows for n in window if 0 < n <= shared}, reverse=True)
+
+
+def _bytes_of(sighting: Sighting) -> int:
+    return _SIGHTING_BYTES + _BYTES_PER_BLOCK * len(sighting.outline)

@@ -1,0 +1,64 @@
+"""Reviews requests in the order sent, each against those before it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from policies.lint.breaks import find_break
+from policies.lint.findings import Miss
+from policies.lint.history import History
+from policies.lint.memory import Memory
+from policies.lint.misses import continues, find_miss, useless_marker
+from policies.lint.outline import Outliner
+from policies.lint.sighting import Sighting
+
+
+@dataclass(frozen=True)
+class Review:
+    misses: list[Miss]
+    shared: int
+    """How many of its blocks some earlier request began with."""
+    relatives: list[Sighting]
+    """Those that have part of its prompt, and so are better evidence than a guess."""
+
+
+class Linter:
+    def __init__(self, memory_bytes: int, count_tokens: Callable[[str], int] | None = None) -> None:
+        self.memory = Memory(memory_bytes)
+        self.outliner = Outliner(self.memory, count_tokens)
+        self.history = History(self.memory)
+
+    def review(self, now: Sighting) -> Review:
+        """Only the first place where it parts from its relatives is reported. Remembers nothing."""
+        outline = now.outline
+        shared, nearest = self.history.longest(outline)
+        relatives = self.history.relatives(outline, shared)
+        found = []
+        if nearest and len(outline):
+            kept = self.history.kept(now, shared)
+            # One that is older than its own last turn can tell nothing about this one.
+            oldest = nearest.serial if continues(now, nearest, shared) else 0
+            others = [
+                each for each in dict.fromkeys([nearest, *relatives]) if each.serial >= oldest
+            ]
+            breaks = (find_break(now, each, shared, outline.ends[kept.read]) for each in others)
+            found = sorted(filter(None, breaks), key=_weight, reverse=True)[:1]
+            if not any(map(_is_proven, found)):
+                found += filter(None, [find_miss(now, nearest, shared, kept)])
+            is_one_off = outline.ends[shared] >= now.model.minimum and not oldest
+            now.one_offs = nearest.one_offs + 1 if is_one_off else 0
+        proven = [miss for miss in found if _is_proven(miss)]
+        now.suspicion = next((miss.cause for miss in (*proven, *found)), None)
+        now.shareable = max([outline.ends[shared], *(miss.possible for miss in proven)])
+        misses = [*proven, *filter(None, [useless_marker(now)])]
+        if nearest and outline.ends[shared] >= now.model.minimum:
+            relatives.append(nearest)
+        return Review(misses, shared, [*relatives, *(m.earlier for m in found if m.earlier)])
+
+
+def _is_proven(miss: Miss) -> bool:
+    return miss.recurs or not miss.needs_a_repeat
+
+
+def _weight(miss: Miss) -> tuple[bool, int, int]:
+    """Of two that lose about as much, the more recent is the better witness."""
+    return _is_proven(miss), int(miss.possible) // 16, miss.earlier.serial if miss.earlier else 0

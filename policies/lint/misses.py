@@ -1,0 +1,134 @@
+"""Misses that change no byte of the prefix: the model, a setting, time, or the markers."""
+
+from policies.lint.caches import LIFETIMES_S
+from policies.lint.differences import Difference
+from policies.lint.findings import LEAST_TOKENS, LEAST_UNMARKED_TOKENS, Miss, Rule
+from policies.lint.history import Kept
+from policies.lint.sighting import Marker, Sighting
+from policies.lint.texts import common_start
+
+_SURELY_BELOW = 0.85
+_RENEWALS = 4
+"""After more lifetimes than this, keeping a prefix warm would hardly have paid."""
+
+
+def continues(now: Sighting, earlier: Sighting, shared: int) -> bool:
+    return len(earlier.outline) == shared < now.outline.last_turn
+
+
+def find_miss(now: Sighting, earlier: Sighting, shared: int, kept: Kept) -> Miss | None:
+    """`earlier` is the last request that began with the same `shared` blocks."""
+    ends = now.outline.ends
+    read = ends[kept.read]
+    if ends[kept.lapsed] - read >= LEAST_TOKENS:
+        return _lapsed(now, earlier, kept)
+    if not now.soon_after(earlier):
+        return None
+    section = now.outline.section(max(0, shared - 1))
+    if now.salts[section] != earlier.salts[section]:
+        return _another_cache(now, earlier, shared, read)
+    if now.model.cache.marker and not now.outline.hides_history:
+        return _unmarked(now, earlier, shared, read)
+    return None
+
+
+def _lapsed(now: Sighting, earlier: Sighting, kept: Kept) -> Miss | None:
+    cache, ends = now.model.cache, now.outline.ends
+    longest = cache.longest_lifetime
+    if not cache.lifetimes or kept.idle_s > _RENEWALS * LIFETIMES_S[longest]:
+        return None
+    outlasts = kept.idle_s <= LIFETIMES_S[longest]
+    where = Difference(
+        now.outline.place(kept.lapsed - 1).path, kind=longest if outlasts else "idle"
+    )
+    upgrade = cache.write_class(kept.lifetime), cache.write_class(longest)
+    return Miss("ttl-expired", where, ends[kept.lapsed], ends[kept.read], earlier, upgrade=upgrade)
+
+
+def _another_cache(now: Sighting, earlier: Sighting, shared: int, read: float) -> Miss | None:
+    outline, asked, before = now.outline, now.asked, earlier.asked
+    possible = earlier.marked(shared) if earlier.model.cache.marker else outline.ends[shared]
+    if possible < now.model.minimum or possible - read < LEAST_TOKENS:
+        return None
+    is_a_repeat = shared == len(outline) == len(earlier.outline)
+    goes_on = continues(now, earlier, shared)
+    if now.model.name != earlier.model.name:
+        if not (goes_on or (is_a_repeat and outline.has_history)):
+            return None  # One question may well be put to several models.
+        by_us = asked and before and asked.model == before.model
+        rule: Rule = "gateway-edit" if by_us else "model-switch"
+        return Miss(rule, Difference("model", kind="model"), possible, read, earlier)
+    ours, theirs, matter = outline.settings, earlier.outline.settings, now.model.cache.settings
+    name = min((n for n in matter if ours.get(n) != theirs.get(n)), key=matter.__getitem__)
+    by_us = asked and before and asked.settings.get(name) == before.settings.get(name)
+    return Miss(
+        "gateway-edit" if by_us else "parameter-change",
+        Difference(name, kind="setting"),
+        *(possible, read, earlier),
+        needs_a_repeat=not (goes_on or is_a_repeat),
+    )
+
+
+def _unmarked(now: Sighting, earlier: Sighting, shared: int, read: float) -> Miss | None:
+    """The prefix repeats, and no marker makes the provider keep it or find it."""
+    outline, goes_on = now.outline, continues(now, earlier, shared)
+    if now.markers and not earlier.markers:
+        return None  # It has just been mended.
+    offset, within = (0, 0.0) if goes_on else _same_start(now, earlier, shared)
+    stable = shared
+    while not (goes_on or within) and stable and outline.blocks[stable - 1].role == "assistant":
+        stable -= 1  # An answer that is asked about twice was new the first time.
+    possible, have = outline.ends[stable] + within, max(read, now.marked(shared))
+    if possible < now.model.minimum or possible - have < LEAST_UNMARKED_TOKENS:
+        return None
+    later = next((marker for marker in now.markers if marker.blocks > shared), None)
+    if goes_on and later:
+        if earlier.marked() - have < LEAST_UNMARKED_TOKENS:
+            return None
+        where = Difference(outline.place(shared - 1).path, kind="lookback")
+        return Miss("missing-breakpoint", where, earlier.marked(), have, earlier)
+    misplaced = later is not None and later.is_the_authors
+    if within:
+        place, before = outline.place(shared), earlier.outline.blocks[shared].text or ""
+        where = Difference(place.text_path, offset, "same-block", place.block.text or "", before)
+    elif later and misplaced:
+        where = Difference(marker_path(now, later), kind="marker")
+    else:
+        where = Difference(outline.place(stable - 1).path, kind="marker")
+    # With some of it cached, once is what a retry or an edit of the last turn looks like.
+    is_usual = shared == len(outline) or outline.has_history or (within and shared < outline.head)
+    return Miss(
+        "misplaced-breakpoint" if misplaced else "missing-breakpoint",
+        *(where, possible, have, earlier),
+        needs_a_repeat=bool(is_usual and not goes_on and (have or within)),
+        upgrade=None if later else ("input", now.model.cache.write_class(now.lifetime)),
+    )
+
+
+def _same_start(now: Sighting, earlier: Sighting, shared: int) -> tuple[int, float]:
+    """Of the first block that differs, in characters and tokens, if that is worth a block."""
+    if shared >= min(len(now.outline), len(earlier.outline)):
+        return 0, 0
+    block, other = now.outline.blocks[shared], earlier.outline.blocks[shared]
+    if not (block.is_text and block.text and other.text and block.role == other.role):
+        return 0, 0
+    offset = common_start(block.text, other.text)
+    tokens = block.tokens * offset / len(block.text)
+    return (offset, tokens) if tokens >= LEAST_UNMARKED_TOKENS else (0, 0)
+
+
+def useless_marker(now: Sighting) -> Miss | None:
+    """A marker on a short prefix is harmless while a later one works, and so is no finding."""
+    own = [marker for marker in now.markers if marker.is_the_authors and marker.blocks]
+    if not own or (now.outline.hides_history and not own[-1].on_a_block):
+        return None
+    blocks = now.outline.blocks[: own[-1].blocks]
+    if now.outline.ends[len(blocks)] >= _SURELY_BELOW * now.model.minimum:
+        return None
+    if any(block.has_media for block in blocks):
+        return None
+    return Miss("below-minimum", Difference(marker_path(now, own[-1]), kind="marker"))
+
+
+def marker_path(now: Sighting, marker: Marker) -> str:
+    return now.outline.place(marker.blocks - 1).path if marker.on_a_block else "cache_control"
