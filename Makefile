@@ -4,7 +4,7 @@ SUPPORTED := import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 14)
 PYTHON ?= $(shell for p in python3 python3.14 python3.13 python3.12 python3.11; do \
 	$$p -c '$(SUPPORTED)' 2>/dev/null && echo $$p && break; done)
 
-.PHONY: run test lint drill bench bench-policies check-decoder check-agents lock
+.PHONY: run test lint drill bench bench-policies bench-lint check-decoder check-agents lock
 
 run: $(VENV)/runtime.installed
 	@exec $(BIN)/tallygate serve $(ARGS)
@@ -28,6 +28,9 @@ bench: $(VENV)/dev.installed
 
 bench-policies: $(VENV)/dev.installed
 	$(BIN)/pytest -q -s --no-skips tests/benchmarks/test_policy_cost.py $(ARGS)
+
+bench-lint: $(VENV)/dev.installed
+	$(BIN)/pytest -q -s --no-skips tests/benchmarks/test_lint_cost.py $(ARGS)
 
 # Compares the decoder with transformers. PyTorch is large, so it gets an environment of its own.
 check-decoder: $(VENV)/dev.installed

@@ -81,7 +81,7 @@ class Inspector:
                 return Foresight(mended, changed, [])
             mended = mended.outlined(self._linter.outliner)
             review = self._linter.review(now := mended.sighting())
-            suspect = None if review.relatives else guess(now, review.shared)
+            suspect = None if review.parted_from else guess(now, review.shared, review.relatives)
             rates = subject.facts.tariff.rates(
                 subject.at, subject.request.survey.terms, int(now.outline.ends[-1])
             )

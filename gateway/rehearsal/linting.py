@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cache
+from itertools import chain, islice
 from typing import NamedTuple
 
 from gateway.catalog.counting import guess_tokens
@@ -20,7 +21,7 @@ from policies.lint.blocks import Digests
 from policies.lint.caches import CLAUDE, UNKNOWN
 from policies.lint.findings import Finding, Miss, weigh
 from policies.lint.guesses import guess
-from policies.lint.linter import Linter
+from policies.lint.linter import Linter, Review
 from policies.lint.outline import decoded
 from policies.lint.sighting import Model, Sighting
 
@@ -47,26 +48,26 @@ class FileLint:
         self._digests = Digests(b"")
 
     def run(self, files: Iterable[Iterable[Entry]]) -> list[Located]:
-        """The files are one sequence. A guess is for a file's only request, if none is like it."""
+        """The files are one sequence. Only a file with a single request can get a guess."""
         found: list[Located | None] = []
-        alone: dict[Sighting, tuple[int, Entry]] = {}
-        for entries in files:
-            count, last = 0, None
-            for entry in entries:
-                count, now = count + 1, self._sighting(entry)
-                if now is None:
+        alone: dict[Sighting, tuple[Entry, Review]] = {}
+        for file in files:
+            first = list(islice(entries := iter(file), 2))
+            for entry in chain(first, entries):
+                self.requests += 1
+                if (now := self._sighting(entry)) is None:
                     continue
                 review = self._linter.review(now)
                 self._linter.history.remember(now)
                 found += (self._located(entry, now, miss) for miss in review.misses)
-                for relative in review.relatives:
-                    alone.pop(relative, None)
-                last = None if review.relatives else (now, (review.shared, entry))
-            self.requests += count
-            if count == 1 and last:
-                alone.update([last])
-        for now, (shared, entry) in alone.items():
-            if suspect := guess(now, shared, entry.is_plain):
+                for earlier in alone.keys() & review.relatives:
+                    alone[earlier][1].relatives.append(now)
+                for earlier in review.parted_from:
+                    alone.pop(earlier, None)
+                if len(first) == 1 and not review.parted_from:
+                    alone[now] = entry, review
+        for now, (entry, review) in alone.items():
+            if suspect := guess(now, review.shared, review.relatives, entry.is_plain):
                 found.append(self._located(entry, now, suspect))
         return list(filter(None, found))
 

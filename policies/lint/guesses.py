@@ -1,5 +1,7 @@
 """For a request with nothing to compare it to: content that looks as if it will change."""
 
+from collections.abc import Sequence
+
 import msgspec
 
 from policies.lint.differences import Difference
@@ -9,10 +11,13 @@ from policies.lint.patterns import first_suspect
 from policies.lint.sighting import Sighting
 
 _SEARCHED_TOKENS = 32_000
+_SUSPECT_CHARS = 80
 
 
-def guess(now: Sighting, shared: int, is_a_template: bool = False) -> Miss | None:
-    """Its first `shared` blocks are known to repeat, whatever they look like."""
+def guess(
+    now: Sighting, shared: int, relatives: Sequence[Sighting], is_a_template: bool = False
+) -> Miss | None:
+    """Its first `shared` blocks repeat whatever they look like, and so does what a relative has."""
     outline, ends = now.outline, now.outline.ends
     stable = _meant_to_repeat(now)
     if ends[stable] < now.model.minimum:
@@ -23,6 +28,8 @@ def guess(now: Sighting, shared: int, is_a_template: bool = False) -> Miss | Non
         path, text = _text_of(outline.place(index))
         if not (suspect := first_suspect(text, is_a_template)):
             continue
+        if _occurs_in(relatives, text[suspect.offset : suspect.offset + _SUSPECT_CHARS]):
+            continue
         before = ends[index] + outline.blocks[index].tokens * suspect.offset / len(text)
         read = now.marked(index) if now.model.cache.marker else before
         read = read if read >= now.model.minimum else 0
@@ -32,6 +39,11 @@ def guess(now: Sighting, shared: int, is_a_template: bool = False) -> Miss | Non
         where = Difference(path, *suspect, text)
         return Miss("volatile-content", where, ends[stable], read, is_a_guess=True)
     return None
+
+
+def _occurs_in(relatives: Sequence[Sighting], text: str) -> bool:
+    openings = (each.outline.blocks[: each.outline.opening] for each in relatives)
+    return any(text in (block.text or "") for blocks in openings for block in blocks)
 
 
 def _meant_to_repeat(now: Sighting) -> int:

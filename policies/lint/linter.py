@@ -18,7 +18,9 @@ class Review:
     shared: int
     """How many of its blocks some earlier request began with."""
     relatives: list[Sighting]
-    """Those that have part of its prompt, and so are better evidence than a guess."""
+    """Those that have some of its prompt."""
+    parted_from: list[Sighting]
+    """Those of them that it was seen to differ from, which leaves nothing to guess."""
 
 
 class Linter:
@@ -31,15 +33,14 @@ class Linter:
         """Only the first place where it parts from its relatives is reported. Remembers nothing."""
         outline = now.outline
         shared, nearest = self.history.longest(outline)
-        relatives = self.history.relatives(outline, shared)
+        related = filter(None, [nearest, *self.history.relatives(outline, shared)])
+        relatives = list(dict.fromkeys(related))
         found = []
         if nearest and len(outline):
             kept = self.history.kept(now, shared)
             # One that is older than its own last turn can tell nothing about this one.
             oldest = nearest.serial if continues(now, nearest, shared) else 0
-            others = [
-                each for each in dict.fromkeys([nearest, *relatives]) if each.serial >= oldest
-            ]
+            others = [each for each in relatives if each.serial >= oldest]
             breaks = (find_break(now, each, shared, outline.ends[kept.read]) for each in others)
             found = sorted(filter(None, breaks), key=_weight, reverse=True)[:1]
             if not any(map(_is_proven, found)):
@@ -50,9 +51,7 @@ class Linter:
         now.suspicion = next((miss.cause for miss in (*proven, *found)), None)
         now.shareable = max([outline.ends[shared], *(miss.possible for miss in proven)])
         misses = [*proven, *filter(None, [useless_marker(now)])]
-        if nearest and outline.ends[shared] >= now.model.minimum:
-            relatives.append(nearest)
-        return Review(misses, shared, [*relatives, *(m.earlier for m in found if m.earlier)])
+        return Review(misses, shared, relatives, [miss.earlier for miss in found if miss.earlier])
 
 
 def _is_proven(miss: Miss) -> bool:

@@ -57,7 +57,7 @@ _CUE = re.compile(
     r"|\bit(\Ws| is) $",
     re.IGNORECASE,
 )
-_WORD_BEFORE, _WORD_AFTER = re.compile(r"[\w-]*$"), re.compile(r"[\w-]*")
+_WORD_BEFORE, _WORD_AFTER = re.compile(r"[\w-]*\Z"), re.compile(r"[\w-]*")
 
 
 class Suspect(NamedTuple):
