@@ -84,24 +84,30 @@ def _resumed_at(outline: Outline, earlier: Outline, shared: int) -> int | None:
 
 
 class _Walk:
+    """A tool whose keys are in another order counts as the same."""
+
     def __init__(self, outline: Outline, earlier: Outline, index: int) -> None:
         self._blocks = outline.blocks
         self._earlier = earlier.blocks
         self._index = index
-        self._ours = {_identity(block) for block in outline.blocks[index:]}
-        self._places: dict[int, int] = {}
-        for place in range(index, len(earlier)):
-            self._places.setdefault(_identity(earlier.blocks[place]), place)
+        self._ours = [block.shape or block.digest for block in outline.blocks[index:]]
+        theirs = [block.shape or block.digest for block in earlier.blocks[index:]]
+        self._places = dict(zip(reversed(theirs), range(len(earlier) - 1, -1, -1), strict=False))
+        self._our_set = set(self._ours)
         self._texts_left = _MAX_TEXTS
 
     def steps(self, end: int, is_resumed: bool) -> list[tuple[float, float, float, float]]:
         """For each block, its tokens that are: the same, changed, the same again, and left."""
         steps, cursor = [], self._index
-        for block in self._blocks[self._index : max(end, self._index + 1)]:
-            if (place := self._places.get(_identity(block))) is not None:
+        blocks = self._blocks[self._index : max(end, self._index + 1)]
+        known = [n for n, identity in enumerate(self._ours, 1) if identity in self._places]
+        if not is_resumed:
+            del blocks[max(known, default=0) + _MAX_TEXTS :]
+        for block, identity in zip(blocks, self._ours, strict=False):
+            if (place := self._places.get(identity)) is not None:
                 steps.append((0.0, 0.0, block.tokens, 0.0))
                 cursor = max(cursor, place + 1)
-            elif block.text and (found := self._like(block, cursor)):
+            elif block.text and self._texts_left and (found := self._like(block, cursor)):
                 cursor, (offset, changed, after) = found
                 scale = block.tokens / len(block.text)
                 left = len(block.text) - offset - changed - after
@@ -116,8 +122,8 @@ class _Walk:
     def _like(self, block: Block, cursor: int) -> tuple[int, Overlap] | None:
         """The next earlier block that has no equal here may be this one's former self."""
         for place, other in enumerate(self._earlier[cursor : cursor + 3], cursor):
-            is_gone = _identity(other) not in self._ours
-            if is_gone and other.role == block.role and other.text and self._texts_left:
+            is_gone = (other.shape or other.digest) not in self._our_set
+            if is_gone and other.role == block.role and other.text:
                 self._texts_left -= 1
                 return place + 1, overlap(block.text or "", other.text)
         return None
@@ -129,7 +135,3 @@ class _Walk:
             for other in self._earlier[cursor : cursor + 1]
             if other.role == block.role
         )
-
-
-def _identity(block: Block) -> int:
-    return block.shape or block.digest

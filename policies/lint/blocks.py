@@ -60,8 +60,7 @@ class Digests:
 
     def of(self, content: bytes, lead: bytes = b"") -> int:
         digest = self._keyed.copy()
-        digest.update(lead)
-        digest.update(content)
+        digest.update(lead + content)
         return int.from_bytes(digest.digest()[:8])
 
 
@@ -117,43 +116,35 @@ def _message(message: dict[str, Any], digests: Digests) -> list[Block]:
 
 
 def _part(part: Any, role: Role, lead: bytes, digests: Digests) -> Block:
-    inside = _Inside(digests)
-    plain = inside.plain(part)
-    is_text = isinstance(plain, str)
-    content = plain.encode() if is_text else _encode(plain)
-    tokens = len(content) / BYTES_PER_TOKEN + FRAME_TOKENS + inside.media * _MEDIA_TOKENS
-    text = plain if is_text else content.decode()
-    digest = digests.of(content, lead)
-    return Block(digest, role, tokens, inside.marker, 0, 0, text, is_text, inside.media > 0)
+    block = Block(0, role, FRAME_TOKENS)
+    plain = _plain(part, block, digests)
+    if isinstance(plain, str):
+        content, block.text, block.is_text = plain.encode(), plain, True
+    else:
+        block.text = (content := _encode(plain)).decode()
+    block.tokens += len(content) / BYTES_PER_TOKEN
+    block.digest = digests.of(content, lead)
+    return block
 
 
-class _Inside:
-    """Takes the markers and the media out of a part, and out of a tool result's own parts."""
-
-    __slots__ = ("_digests", "marker", "media")
-
-    def __init__(self, digests: Digests) -> None:
-        self._digests = digests
-        self.marker: str | None = None
-        self.media = 0
-
-    def plain(self, part: Any) -> Any:
-        if not isinstance(part, dict):
-            return part
-        if (marker := _marker(part)) is not None:
-            self.marker = marker
-        kind = part.get("type")
-        if kind in TEXT_TYPES and isinstance(text := part.get("text"), str):
-            return text
-        plain = _bare(part)
-        if kind in _MEDIA_TYPES and not _is_a_text_document(part):
-            self.media += 1
-            return {"type": kind, "digest": self._digests.of(_encode(plain))}
-        for key in _NESTING:
-            if isinstance(parts := plain.get(key), list):
-                inner = [self.plain(each) for each in parts]
-                plain[key] = inner[0] if len(inner) == 1 else inner
-        return plain
+def _plain(part: Any, block: Block, digests: Digests) -> Any:
+    """Without markers and media, which are noted in the block. A tool's result has parts too."""
+    if not isinstance(part, dict):
+        return part
+    if MARKERS[0] in part or MARKERS[1] in part:
+        block.marker = block.marker if (marker := _marker(part)) is None else marker
+    kind = part.get("type")
+    if kind in TEXT_TYPES and isinstance(text := part.get("text"), str):
+        return text
+    plain = _bare(part)
+    if kind in _MEDIA_TYPES and not _is_a_text_document(part):
+        block.has_media, block.tokens = True, block.tokens + _MEDIA_TOKENS
+        return {"type": kind, "digest": digests.of(_encode(plain))}
+    for key in _NESTING:
+        if isinstance(parts := plain.get(key), list):
+            inner = [_plain(each, block, digests) for each in parts]
+            plain[key] = inner[0] if len(inner) == 1 else inner
+    return plain
 
 
 def _is_a_text_document(part: dict[str, Any]) -> bool:

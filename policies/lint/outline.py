@@ -155,16 +155,18 @@ class Outliner:
 
     def _listed(self, name: str, raw: msgspec.Raw, digests: Digests) -> Listed:
         is_list = _is_a_list(raw)
-        items, root, known = [], digests.root, self._known
+        items, root, known, added = [], digests.root, self._known, []
         for item in items_in(raw)[:MAX_BLOCKS] if is_list else [raw]:
             key = root, name, hash(bytes(item))
             if (blocks := known.new.get(key)) is None:
                 if (blocks := known.old.get(key)) is None:
                     blocks = self._read(name, decoded(item), digests)
                 known.new[key] = blocks
-                held = sum([sys.getsizeof(block.text) + _BLOCK_BYTES for block in blocks])
-                self._memory.charge(held or _BLOCK_BYTES)
+                added.append(blocks)
             items.append(blocks)
+        texts = [block.text for blocks in added for block in blocks]
+        held = sum(map(sys.getsizeof, texts)) + _BLOCK_BYTES * max(len(texts), len(added))
+        self._memory.charge(held)
         return Listed(name, is_list, items)
 
     def _read(self, name: str, item: Any, digests: Digests) -> Sequence[Block]:
