@@ -15,7 +15,9 @@ from policies.lint.fixes import fix_for
 
 _BEFORE_CHARS, _AFTER_CHARS = 48, 32
 _SHOWN = str.maketrans({"\n": "\\n", "\t": "\\t", "\r": "\\r"})
-_SAYS_NOTHING_MORE = ("tools", "marker", "model", "setting", "key-order", "text", "unknown")
+_SAYS_NOTHING_MORE = (
+    *("tools", "marker", "instructions", "model", "setting", "key-order", "text", "unknown"),
+)
 
 
 def as_json(located: Located) -> dict[str, object]:
@@ -35,7 +37,7 @@ def as_json(located: Located) -> dict[str, object]:
     }
 
 
-def print_located(found: Sequence[Located], requests: int) -> None:
+def print_located(found: Sequence[Located], requests: int, uncacheable: int) -> None:
     """One cause is shown once, where it first strikes, with the sum of what it loses."""
     causes: dict[tuple[str, ...], list[Located]] = {}
     for located in found:
@@ -52,6 +54,10 @@ def print_located(found: Sequence[Located], requests: int) -> None:
         note(f"{_counted(len(causes), 'cause')} in {read}: {_loss(found)}.")
     else:
         note(f"No findings in {read}.")
+    if uncacheable:
+        note(
+            f"Too short to cache, or for a model with no cache: {_counted(uncacheable, 'request')}."
+        )
 
 
 def _lines(group: list[Located]) -> list[str]:

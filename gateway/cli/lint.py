@@ -88,7 +88,7 @@ def _lint_files(
     if form is LintFormat.JSON:
         print_json({"findings": list(map(findings.as_json, found))})
     else:
-        findings.print_located(found, linter.requests)
+        findings.print_located(found, linter.requests, linter.uncacheable)
     return bool(found)
 
 

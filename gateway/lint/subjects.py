@@ -21,8 +21,10 @@ _MARKED = (b"cache_control", b"prompt_cache_breakpoint")
 def lint_model(facts: ModelFacts) -> Model | None:
     if facts.cache is None:
         return None
-    name = f"{facts.target.provider}/{undated(facts.target.model)}"
-    return Model(name, facts.cache, facts.family.token_ratio)
+    provider, model = facts.target
+    # Each Claude has one snapshot. Other lines have several, each with a cache of its own.
+    name = undated(model) if facts.family.vendor == "anthropic" else model.lower()
+    return Model(f"{provider}/{name}", facts.cache, facts.family.token_ratio)
 
 
 def is_worth_a_look(request: Request) -> bool:
@@ -64,5 +66,10 @@ class Subject:
         decision = self.decision
         edits = [*(decision.drop or ()), *{"tool_order"}.intersection(decision.repair or ())]
         repairs = self.digests.of("\n".join(edits).encode())
-        asked = Asked(self.digests.of(self.asked.model.lower().encode()), settings, repairs)
+        asked = Asked(
+            self.digests.of(self.asked.model.lower().encode()),
+            settings,
+            repairs,
+            "cache_control" in self.asked.body,
+        )
         return Sighting(self.outline, self.model, self.at.timestamp(), asked)

@@ -14,6 +14,8 @@ from gateway.proxy.services import Services
 from policies.lint.findings import Finding
 from policies.lint.fixes import fix_for
 
+DENIED_FROM_TOKENS = 512
+
 
 class Linted(NamedTuple):
     request: Request
@@ -51,7 +53,8 @@ def linted(
 
 
 def _is_deniable(finding: Finding) -> bool:
-    return finding.miss.is_a_defect and finding.lost_nanos != 0
+    is_worth_it = finding.tokens_lost >= DENIED_FROM_TOKENS and finding.lost_nanos != 0
+    return finding.miss.is_a_defect and is_worth_it
 
 
 def _header(findings: list[Finding]) -> str:

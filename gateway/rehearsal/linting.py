@@ -4,15 +4,14 @@ from collections.abc import Iterable
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cache
-from itertools import chain, islice
 from typing import NamedTuple
 
 from gateway.catalog.counting import guess_tokens
-from gateway.catalog.families import family_of
+from gateway.catalog.families import plain_name
 from gateway.catalog.models import Catalog, ModelFacts
 from gateway.catalog.price_list import PriceList
 from gateway.catalog.usage import Terms
-from gateway.config.loader import Config, Target, with_every_vendor
+from gateway.config.loader import Config, with_every_vendor
 from gateway.lint.subjects import lint_model
 from gateway.proxy.routing import Router
 from gateway.rehearsal.lint_files import Entry
@@ -37,7 +36,7 @@ class Located(NamedTuple):
 class FileLint:
     def __init__(self, config: Config, prices: PriceList, model: str | None = None) -> None:
         """`model` stands in for the one that each request names."""
-        self.requests = 0
+        self.requests = self.uncacheable = 0
         self.unknown_models: set[str] = set()
         self._stand_in = model
         config = with_every_vendor(config)
@@ -52,10 +51,14 @@ class FileLint:
         found: list[Located | None] = []
         alone: dict[Sighting, tuple[Entry, Review]] = {}
         for file in files:
-            first = list(islice(entries := iter(file), 2))
-            for entry in chain(first, entries):
+            entries = list(file)
+            if all(entry.at for entry in entries):  # A log may have its newest line first.
+                entries.sort(key=lambda entry: entry.at.timestamp() if entry.at else 0)
+            for entry in entries:
                 self.requests += 1
-                if (now := self._sighting(entry)) is None:
+                now = self._sighting(entry)
+                self.uncacheable += now is None or now.outline.ends[-1] < now.model.minimum
+                if now is None:
                     continue
                 review = self._linter.review(now)
                 self._linter.history.remember(now)
@@ -64,7 +67,7 @@ class FileLint:
                     alone[earlier][1].relatives.append(now)
                 for earlier in review.parted_from:
                     alone.pop(earlier, None)
-                if len(first) == 1 and not review.parted_from:
+                if len(entries) == 1 and not review.parted_from:
                     alone[now] = entry, review
         for now, (entry, review) in alone.items():
             if suspect := guess(now, review.shared, review.relatives, entry.is_plain):
@@ -75,9 +78,8 @@ class FileLint:
         return as_label(self._stand_in or str(decoded(entry.fields.get("model")) or ""))
 
     def _find(self, name: str) -> ModelFacts | None:
-        targets = self._router.deployments(name)
-        if not targets and family_of(name).vendor:  # Such as a reseller's name for it.
-            return self._catalog.facts(Target("", name))
+        """At a host that the config lacks, a model is taken to be as it is at its maker's."""
+        targets = self._router.deployments(name) or self._router.deployments(plain_name(name))
         return self._catalog.facts(targets[0]) if targets else None
 
     def _sighting(self, entry: Entry) -> Sighting | None:

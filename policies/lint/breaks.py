@@ -3,13 +3,16 @@
 from dataclasses import replace
 
 from policies.lint.alignment import Alignment, align
+from policies.lint.blocks import BYTES_PER_TOKEN
 from policies.lint.differences import KEY_ORDER, Difference, difference
 from policies.lint.findings import LEAST_TOKENS, LEAST_UNMARKED_TOKENS, Miss, Rule
 from policies.lint.outline import Outline
 from policies.lint.patterns import PER_CALL
 from policies.lint.sighting import Sighting
+from policies.lint.texts import overlap
 
-_GENERATED = (*PER_CALL, "date")
+_GENERATED = (*PER_CALL, "date", "time-of-day")
+_SHARED_PER_CHANGED_IN_A_TURN = 8
 _COMPACTED = 4
 """A history that sheds so many times what it keeps was shortened to save money, and does."""
 
@@ -17,7 +20,7 @@ _COMPACTED = 4
 def find_break(now: Sighting, earlier: Sighting, shared: int, read: float) -> Miss | None:
     """Some request had its first `shared` blocks, and the provider should find `read` tokens."""
     outline = now.outline
-    lined = align(outline, earlier.outline, shared) if now.soon_after(earlier) else None
+    lined = align(outline, earlier.outline, shared) if now.soon_after(earlier, True) else None
     if lined is None or not (lined.continues or _may_be_the_same_prompt(now, earlier, shared)):
         return None
     before = outline.ends[lined.index] + lined.within
@@ -36,17 +39,21 @@ def find_break(now: Sighting, earlier: Sighting, shared: int, read: float) -> Mi
         return None
     if possible < now.model.minimum or not (named := _name(outline, earlier.outline, lined)):
         return None
+    # Something else would have lost it too, so it counts only if it is sure to be a fault.
+    is_moot = not now.soon_after(earlier) or (now.salts != earlier.salts and not lined.continues)
+    if is_moot and (named.where.kind not in PER_CALL or named.needs_a_repeat):
+        return None
     miss = replace(named, possible=possible, read=read, earlier=earlier)
     if now.asked and earlier.asked and now.asked.repairs != earlier.asked.repairs:
         return replace(miss, rule="gateway-edit", where=miss.where._replace(kind="repair"))
-    return replace(miss, dropped=lined.dropped) if in_history else miss
+    return replace(miss, dropped=earlier.shed + lined.dropped) if in_history else miss
 
 
 def _may_be_the_same_prompt(now: Sighting, earlier: Sighting, shared: int) -> bool:
     """Not if it goes on from a request of its own: then the likeness is a coincidence."""
     blocks = now.outline.blocks
     grew = 0 < shared < len(blocks) and blocks[shared].role == "assistant"
-    return now.salts == earlier.salts and not (grew and blocks[shared - 1].role == "user")
+    return now.model.name == earlier.model.name and not (grew and blocks[shared - 1].role == "user")
 
 
 def _spoils_its_block(now: Sighting, lined: Alignment, read: float) -> bool:
@@ -73,11 +80,32 @@ def _name(outline: Outline, earlier: Outline, lined: Alignment) -> Miss | None:
     is_generated = where.kind in _GENERATED and lined.is_slight and not was_moved
     if index < max(outline.head, earlier.head):
         return Miss("volatile-content", where, needs_a_repeat=_is_doubtful(lined))
-    if index < outline.opening and (is_generated or not lined.continues):
-        return Miss("volatile-content", where, needs_a_repeat=_is_doubtful(lined))
-    if index >= outline.last_turn and not lined.continues:
-        return Miss("volatile-content", where, needs_a_repeat=not is_generated)
-    return Miss("history-rewritten", where, needs_a_repeat=_is_doubtful(lined))
+    if index < outline.opening and is_generated and lined.continues:
+        return Miss("volatile-content", where)
+    if lined.continues:
+        return Miss("history-rewritten", where)
+    if was_moved and not outline.has_history:
+        return None  # Such as retrieved passages, of which some come up again.
+    return _in_another_conversation(outline, lined, where, is_generated)
+
+
+def _in_another_conversation(
+    outline: Outline, lined: Alignment, where: Difference, is_generated: bool
+) -> Miss | None:
+    """Users' turns are meant to differ, so only a few words ahead of a long text are a fault."""
+    index, ends = lined.index, outline.ends
+    removed = overlap(where.earlier_text, where.text).changed / BYTES_PER_TOKEN
+    if max(lined.changed, removed) > max(LEAST_TOKENS, lined.after / _SHARED_PER_CHANGED_IN_A_TURN):
+        return None
+    is_long = lined.after >= LEAST_UNMARKED_TOKENS
+    if not outline.has_history or index >= outline.last_turn:
+        miss = Miss("volatile-content", where, needs_a_repeat=outline.has_history)
+        return replace(miss, is_a_users_turn=True) if is_long else None
+    opens_with_a_text = ends[outline.opening] - ends[index] >= LEAST_UNMARKED_TOKENS
+    is_context = index < outline.opening and is_long and (is_generated or opens_with_a_text)
+    return Miss(
+        "volatile-content" if is_context else "history-rewritten", where, is_a_users_turn=True
+    )
 
 
 def _is_doubtful(lined: Alignment) -> bool:
@@ -100,6 +128,8 @@ def _among_tools(outline: Outline, earlier: Outline, lined: Alignment) -> Miss |
     if lined.continues:
         return changed
     system, earlier_system = (each.digests[each.tools : each.head] for each in (outline, earlier))
-    if system != earlier_system or not set(names) & set(earlier_names):
+    if system != earlier_system:
         return None  # Another feature, which has some of the same parts.
-    return replace(changed, needs_a_repeat=lined.changed > lined.after)
+    is_the_same_call = outline.digests[outline.head :] == earlier.digests[earlier.head :]
+    is_related = is_the_same_call or bool(set(names) & set(earlier_names))
+    return replace(changed, needs_a_repeat=lined.changed > lined.after or not is_related)

@@ -32,6 +32,10 @@ LEAST_UNMARKED_TOKENS = 512
 """What an author chose not to mark is a finding only from this size on."""
 
 _ESTIMATE_ERROR = 0.1
+_DEFECTS = (
+    *("volatile-content", "tool-order", "key-order", "tools-changed", "history-rewritten"),
+    *("parameter-change", "model-switch"),
+)
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,8 @@ class Miss:
     needs_a_repeat: bool = False
     """Once, it may be two different prompts, or a user's own edit."""
     is_a_guess: bool = False
+    is_a_users_turn: bool = False
+    """What changed may be an end user's own words."""
     dropped: float = 0
     """Mending it would put so many back in the prompt."""
     upgrade: tuple[str, str] | None = None
@@ -64,12 +70,10 @@ class Miss:
     @property
     def is_a_defect(self) -> bool:
         """It is the caller's doing, and will happen on every call: no mere edit of a prompt."""
-        if self.is_a_guess or self.rule in ("ttl-expired", "gateway-edit", "below-minimum"):
+        if self.is_a_guess or self.is_a_users_turn or self.rule not in _DEFECTS:
             return False
-        if self.rule in ("tool-order", "key-order") or self.where.kind in PER_CALL:
-            return True
-        # A turn that another gateway served looks like blocks that outran the lookback.
-        return self.recurs and self.where.kind != "lookback"
+        is_mechanical = self.rule in ("tool-order", "key-order") or self.where.kind in PER_CALL
+        return self.recurs or (is_mechanical and self.rule != "history-rewritten")
 
 
 class Reported(NamedTuple):

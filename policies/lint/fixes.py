@@ -4,6 +4,7 @@ from policies.lint.caches import BILLING_HEADER
 
 _CONTENT = {
     "time": "the time",
+    "time-of-day": "the time",
     "date": "the date",
     "uuid": "the UUID",
     "counter": "the counter",
@@ -27,6 +28,9 @@ _BY_KIND = {
     ("missing-breakpoint", "same-block"): (
         "Split this block where it starts to change, and put a cache marker on the first part."
     ),
+    ("missing-breakpoint", "instructions"): (
+        "Send the instructions as a developer message, and put a cache marker on its text."
+    ),
     ("ttl-expired", "1h"): 'Give the cache marker `"ttl": "1h"`.',
     ("ttl-expired", "12h"): "Set `prompt_cache_options.ttl` to `12h`, on the Responses API.",
     ("ttl-expired", "24h"): "Set `prompt_cache_retention` to `24h`.",
@@ -37,7 +41,7 @@ _BY_KIND = {
 }
 
 _BY_RULE = {
-    "volatile-content": "Move {content} behind the stable text, such as into the last message.",
+    "volatile-content": "Move {content} behind all the text that stays the same from call to call.",
     "tool-order": "Send the tools in the same order on every call, such as sorted by name.",
     "key-order": "Write this JSON with its keys in the same order on every call.",
     "tools-changed": "Send the same tools on every call, and say in a message which ones to use.",

@@ -45,13 +45,24 @@ class Linter:
             found = sorted(filter(None, breaks), key=_weight, reverse=True)[:1]
             if not any(map(_is_proven, found)):
                 found += filter(None, [find_miss(now, nearest, shared, kept)])
-            is_one_off = outline.ends[shared] >= now.model.minimum and not oldest
+            # Tools come first, so new ones are a new application, with no past to go by.
+            is_one_off = not oldest and (shared or not outline.tools)
             now.one_offs = nearest.one_offs + 1 if is_one_off else 0
         proven = [miss for miss in found if _is_proven(miss)]
-        now.suspicion = next((miss.cause for miss in (*proven, *found)), None)
+        now.suspicion = next(
+            (miss.cause for miss in (*proven, *found)), _carried(now, nearest, shared)
+        )
+        now.shed = max((miss.dropped for miss in proven), default=0)
         now.shareable = max([outline.ends[shared], *(miss.possible for miss in proven)])
         misses = [*proven, *filter(None, [useless_marker(now)])]
         return Review(misses, shared, relatives, [miss.earlier for miss in found if miss.earlier])
+
+
+def _carried(now: Sighting, nearest: Sighting | None, shared: int) -> tuple[str, str] | None:
+    """A setting that each conversation has of its own shows only between their first turns."""
+    if nearest and nearest.suspicion and continues(now, nearest, shared):
+        return nearest.suspicion if nearest.suspicion[0] == "parameter-change" else None
+    return None
 
 
 def _is_proven(miss: Miss) -> bool:

@@ -94,7 +94,8 @@ def _unmarked(now: Sighting, earlier: Sighting, shared: int, read: float) -> Mis
     elif later and misplaced:
         where = Difference(marker_path(now, later), kind="marker")
     else:
-        where = Difference(outline.place(stable - 1).path, kind="marker")
+        path = outline.place(stable - 1).path
+        where = Difference(path, kind="instructions" if path == "instructions" else "marker")
     # With some of it cached, once is what a retry or an edit of the last turn looks like.
     is_usual = shared == len(outline) or outline.has_history or (within and shared < outline.head)
     return Miss(

@@ -21,7 +21,10 @@ MAX_BLOCKS = 10_000
 _TURNS = ("messages", "input")
 _IN_ORDER = ("tools", "functions", "system", "instructions", *_TURNS)
 _HIDES_HISTORY = ("previous_response_id", "conversation", "thread", "prompt")
-_DEFAULTS = (None, "auto", {"type": "auto"}, {"type": "disabled"}, {"type": "text"})
+_DEFAULTS = (
+    *(None, "auto", "default", "standard", {"type": "disabled"}, {"type": "text"}),
+    *({"type": "auto"}, {"type": "auto", "disable_parallel_tool_use": False}),
+)
 _SETTING_PATHS = [(name, *name.partition(".")[::2]) for name in SETTINGS]
 _BLOCK_BYTES = 420
 _PRIME = 2**61 - 1
@@ -185,7 +188,7 @@ def read_settings(fields: Fields, digests: Digests) -> dict[str, int]:
             value = decoded(fields[outer])
             if inner:
                 value = value.get(inner) if isinstance(value, dict) else None
-            if value not in _DEFAULTS:
+            if value not in _DEFAULTS and not (name.endswith("verbosity") and value == "medium"):
                 # The order of a schema's keys reaches the model. That of other settings does not.
                 encode = msgspec.json.encode if name.endswith("format") else _encode_sorted
                 settings[name] = digests.of(encode(value))

@@ -41,7 +41,7 @@ _PATTERNS = (
     _pattern("time", r"[012]?\d:[0-5]\d:[0-5]\d(?:\.\d+)?|[12]\d{9}(?:\d{3}|\.\d+)?\b", True),
     _pattern("date", rf"(?:{_DATE})(?!\d)", True),
     _pattern("date", rf"(?:mon|tues|wednes|thurs|fri|satur|sun)day(?:,? {_MONTH} {_DAY})?", True),
-    _pattern("time", _CLOCK, True),
+    _pattern("time-of-day", _CLOCK, True),
     _pattern(
         "counter",
         rf"(?:{_COUNTED})(?:[ _]?(?:number|no\.|count|id|#)[ :=#]{{0,3}}\d+\b| ?[:=] ?\d+\b)"

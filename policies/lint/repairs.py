@@ -93,13 +93,17 @@ def _without(content: Any, starts: Sequence[str]) -> Any:
     if not isinstance(content, list):
         return content
     parts: list[Any] = []
+    orphan: dict[str, Any] = {}
     for part in content:
         if not (isinstance(part, dict) and part.get("type") in TEXT_TYPES and part.get("text")):
             parts.append(part)
         elif text := _without(part["text"], starts):
             parts.append(part | {"text": text})
-        elif parts and isinstance(parts[-1], dict):
-            parts[-1] = parts[-1] | {key: part[key] for key in MARKERS if key in part}
+        else:
+            orphan = orphan or {key: part[key] for key in MARKERS if key in part}
+        # A dropped block's marker goes to the one before it, or else to the next, if that has none.
+        if orphan and parts and isinstance(parts[-1], dict):
+            parts[-1], orphan = orphan | parts[-1], {}
     return parts
 
 
@@ -112,7 +116,11 @@ def add_markers(fields: Fields, now: Sighting, shared: int, marker: str) -> Chan
     outline, cache, minimum = now.outline, now.model.cache, now.model.minimum
     if cache.marker is None or outline.explicit_only or outline.ends[-1] < minimum:
         return {}
-    room = MAX_MARKERS - len(now.markers)
+    # The provider also counts those that an outline has no block for.
+    written = sum(
+        bytes(raw).count(f'"{name}"'.encode()) for raw in fields.values() for name in MARKERS
+    )
+    room = MAX_MARKERS - written - sum(not each.on_a_block for each in now.markers)
     goes_on = bool(outline.tools or outline.has_history) and now.one_offs < _ONE_OFFS
     changes: Changes = {}
     if now.marked() < outline.ends[-1] and room > 0 and (goes_on or shared == len(outline)):

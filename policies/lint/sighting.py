@@ -29,6 +29,7 @@ class Asked(NamedTuple):
     settings: dict[str, int]
     repairs: int
     """Those that edit content and were in force, whether or not they found anything to do."""
+    has_top_marker: bool
 
 
 class Marker(NamedTuple):
@@ -52,6 +53,8 @@ class Sighting:
     shareable: float = 0
     """The tokens that it had in common with an earlier request, breaks aside."""
     suspicion: tuple[str, str] | None = None
+    shed: float = 0
+    """The tokens that its conversation has dropped so far."""
     one_offs: int = 0
     """How many calls in a row have had its prefix without continuing a conversation."""
 
@@ -69,7 +72,8 @@ class Sighting:
             if block.marker is not None
         ]
         if outline.top_marker is not None:
-            markers.append(Marker(len(outline), cache.lifetime(outline.top_marker), False))
+            is_own = self.asked is None or self.asked.has_top_marker
+            markers.append(Marker(len(outline), cache.lifetime(outline.top_marker), False, is_own))
         elif (cache.marks_the_end or outline.wants_caching) and not outline.explicit_only:
             markers.append(Marker(len(outline), cache.lifetime(outline.lifetime), False, False))
         return markers[-MAX_MARKERS:]
@@ -104,7 +108,8 @@ class Sighting:
         """With no clock, no time passes."""
         return 0 if self.at_s is None or since_s is None else self.at_s - since_s
 
-    def soon_after(self, earlier: "Sighting") -> bool:
-        """Whether what the earlier one wrote could still be there."""
+    def soon_after(self, earlier: "Sighting", at_best: bool = False) -> bool:
+        """Whether what the earlier one wrote could still be there, or could have been made to."""
         lifetimes = [earlier.lifetime, *(marker.lifetime for marker in earlier.markers)]
+        lifetimes += [earlier.model.cache.longest_lifetime] * at_best
         return 0 <= self.idle_s(earlier.at_s) <= max(LIFETIMES_S[each] for each in lifetimes)

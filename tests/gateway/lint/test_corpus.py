@@ -51,7 +51,7 @@ def test_the_corpus(lint):
     ("line", "kind"),
     [
         ("Current time: 2026-03-02T10:00:07Z", "time"),
-        ("It is 3:04 PM.", "time"),
+        ("It is 3:04 PM.", "time-of-day"),
         ("Sent Mon, 02 Mar 2026 10:00:07 GMT", "time"),
         ("ts=1772445600", "time"),
         ("Today is March 2nd, 2026.", "date"),
@@ -109,6 +109,58 @@ def test_a_lapse_that_no_lifetime_could_have_bridged_is_no_finding(lint):
     calls = app.talk(SUPPORT, 2)
     assert named(lint(timed(calls, minutes=20))) == [("ttl-expired", "messages[0].content")]
     assert lint(timed(calls, days=1)) == lint(timed(calls, minutes=4)) == []
+
+
+def test_users_turns_that_happen_to_overlap_are_no_finding(lint):
+    app = Client("chat", "gpt-4o", 1)
+    system, chunks = app.prompt(SUPPORT), [app.text(LEGAL, 300) for _ in range(12)]
+    retrieved = ["\n".join(app.rng.sample(chunks, 4)) for _ in range(20)]
+    tickets = [f"Ticket {app.uuid()}\n{chunks[0][:700]}" for _ in range(5)]
+    assert lint([app.ask(system, [user(text)]) for text in (*retrieved, *tickets)]) == []
+
+
+def test_a_setting_at_its_default_is_no_change(lint):
+    app = Client("chat", "gpt-5", 1)
+    first, second = app.talk(SUPPORT, 2)
+    assert lint([first, second | {"service_tier": "default", "verbosity": "medium"}]) == []
+    assert named(lint([first, second | {"verbosity": "low"}])) == [
+        ("parameter-change", "verbosity")
+    ]
+
+
+def test_a_cache_key_for_each_conversation_is_found(lint):
+    app = Client("chat", "gpt-4o", 1)
+    system = app.prompt(SUPPORT)
+    turns = [(f"key-{n}", each) for n in range(4) for each in app.dialogue(SUPPORT, 2)]
+    found = lint([app.turn(system, each, prompt_cache_key=key) for key, each in turns])
+    assert named(found) == [("parameter-change", "prompt_cache_key")] * 2
+
+
+def test_a_clock_is_found_behind_a_second_fault_and_in_a_log_that_runs_backwards(lint):
+    app = Client("messages", "claude-sonnet-4-5", 1)
+    system = app.prompt(SUPPORT)
+    calls = [app.ask(f"Now: 10:00:0{n}\n{system}", SUPPORT) for n in range(2)]
+    thinking = [calls[0], calls[1] | {"speed": "fast"}]
+    for lines in (timed(calls, minutes=10), timed(calls, seconds=1)[::-1], thinking):
+        assert named(lint(lines)) == [("volatile-content", "system[0].text")]
+
+
+def test_other_tools_on_each_call_and_another_snapshot_are_found(lint):
+    app = Client("chat", "gpt-4o-2024-08-06", 1)
+    system = app.prompt(SUPPORT)
+    calls = [app.ask(system, SUPPORT, [tool]) for tool in coding_tools()[:3]]
+    assert (lint(calls[:2]), named(lint(calls))) == ([], [("tools-changed", "tools[0]")])
+    first, second = app.talk(SUPPORT, 2)
+    moved = lint([first, second | {"model": "gpt-4o-2024-11-20"}])
+    assert named(moved) == [("model-switch", "model")]
+
+
+@pytest.mark.parametrize("model", ["us.anthropic.claude-sonnet-4-5-20250929-v1:0", "azure/gpt-4o"])
+def test_a_model_at_a_cloud_has_its_makers_price(lint, model):
+    app = Client("messages", model, 1)
+    system = app.prompt(SUPPORT)
+    [found] = lint([app.ask(f"Now: 10:00:0{n}\n{system}", SUPPORT) for n in range(2)])
+    assert found.lost_nanos > 10**6
 
 
 _WORDS = [

@@ -52,7 +52,7 @@ def tools_in_any_order(app, is_broken):
 
 
 def a_sliding_window(app, is_broken):
-    system, histories = app.prompt(SUPPORT), app.dialogue(SUPPORT, 10)
+    system, histories = app.prompt(SUPPORT), app.dialogue(SUPPORT, 14)
     return [app.turn(system, turns[-11 * is_broken :]) for turns in histories]
 
 

@@ -66,6 +66,39 @@ async def test_deny_acts_on_evidence_and_lets_an_edit_and_a_fix_through(
     assert sum(row["status"] == "ok" for row in rows) == len(provider.seen)
 
 
+async def test_deny_leaves_alone_what_only_lacks_a_marker_or_is_a_users_own(gateway, cache, send):
+    gateway.rules(rule("strict", lint="deny"))
+    await gateway.start()
+    app = Client("messages", SONNET, 1)
+    system, document = app.prompt(SUPPORT), app.document(LEGAL)
+    calls = [app.ask(system, turns) for turns in app.dialogue(SUPPORT, 6)]
+    calls += [app.turn(system, [user(f"{app.uuid()} {document}")]) for _ in range(3)]
+    calls += with_first_lines(Client("messages", SONNET, 2), "We open at 9:00.", "We open at 8:30.")
+    answers = await send(app, calls)
+    assert {answer.status for answer in answers} == {200}
+    assert "missing-breakpoint" in answers[5].headers[LINT] and "uuid" in answers[8].headers[LINT]
+
+
+async def test_repairs_respect_the_callers_own_markers(gateway, provider, cache, send):
+    gateway.rules(rule("mend", lint={"repair": "markers", "drop": "Time:"}))
+    await gateway.start()
+    app = Client("messages", SONNET, 1)
+    hour, usual = ({"cache_control": {"type": "ephemeral"} | ttl} for ttl in ({"ttl": "1h"}, {}))
+    texts = ("x-anthropic-billing-header: a", app.prompt(CODING), "Be brief.", "Be kind.")
+    four = [{"type": "text", "text": text} | usual for text in texts]
+    clock = {"type": "text", "text": "Time: noon"} | usual
+    kept = {"type": "text", "text": texts[1]}
+    for system, sent in [
+        (four, four),
+        ([kept | hour, clock], [kept | hour]),
+        ([clock, kept], [kept | usual]),
+    ]:
+        [answer] = await send(
+            app, [app.body(None, app.loop(2)[1], coding_tools()) | {"system": system}]
+        )
+        assert (answer.status, provider.seen[-1].body["system"]) == (200, sent)
+
+
 @pytest.mark.parametrize("dialect", ["messages", "chat", "responses"])
 async def test_markers_come_close_to_the_ideal_in_an_agent_loop(gateway, provider, send, dialect):
     gateway.rules(rule("mark", 'feature == "repaired"', lint={"repair": "markers"}))
@@ -104,13 +137,14 @@ async def test_one_off_calls_get_a_marker_only_on_what_has_repeated(gateway, cac
     assert not third["cache_write_tokens"] or app.model != SONNET
 
 
-async def test_first_turns_with_tools_are_not_written_for_ever(gateway, cache, send):
+@pytest.mark.parametrize("is_short", [False, True])
+async def test_first_turns_with_tools_are_not_written_for_ever(gateway, cache, send, is_short):
     gateway.rules(rule("mark", lint={"repair": "markers"}))
     await gateway.start()
     app = Client("messages", SONNET, 1)
-    system = app.prompt(CODING)
-    questions = ([user(f"{n} {app.text(LEGAL, 600)}")] for n in range(6))
-    await send(app, [app.body(system, turns, coding_tools()) for turns in questions])
+    system, tools = ("Be brief.", 1) if is_short else (app.prompt(CODING), None)
+    questions = ([user(f"{n} {app.document(LEGAL)}")] for n in range(6))
+    await send(app, [app.body(system, turns, coding_tools()[:tools]) for turns in questions])
     written = [bool(row["cache_write_tokens"]) for row in await gateway.rows(6)]
     assert written == [True] * 3 + [False] * 3
 
