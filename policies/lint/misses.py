@@ -79,11 +79,12 @@ def _unmarked(now: Sighting, earlier: Sighting, shared: int, read: float) -> Mis
     while not (goes_on or within) and stable and outline.blocks[stable - 1].role == "assistant":
         stable -= 1  # An answer that is asked about twice was new the first time.
     possible, have = outline.ends[stable] + within, max(read, now.marked(shared))
-    if possible < now.model.minimum or possible - have < LEAST_UNMARKED_TOKENS:
-        return None
     later = next((marker for marker in now.markers if marker.blocks > shared), None)
+    least = LEAST_TOKENS if goes_on and later else LEAST_UNMARKED_TOKENS
+    if possible < now.model.minimum or possible - have < least:
+        return None
     if goes_on and later:
-        if earlier.marked() - have < LEAST_UNMARKED_TOKENS:
+        if earlier.marked() - have < least:
             return None
         where = Difference(outline.place(shared - 1).path, kind="lookback")
         return Miss("missing-breakpoint", where, earlier.marked(), have, earlier)
@@ -97,7 +98,11 @@ def _unmarked(now: Sighting, earlier: Sighting, shared: int, read: float) -> Mis
         path = outline.place(stable - 1).path
         where = Difference(path, kind="instructions" if path == "instructions" else "marker")
     # With some of it cached, once is what a retry or an edit of the last turn looks like.
-    is_usual = shared == len(outline) or outline.has_history or (within and shared < outline.head)
+    # And a system prompt that goes on differently at length may be another feature's.
+    forks = (
+        within and shared < outline.head and outline.blocks[shared].tokens - within > LEAST_TOKENS
+    )
+    is_usual = shared == len(outline) or outline.has_history or forks
     return Miss(
         "misplaced-breakpoint" if misplaced else "missing-breakpoint",
         *(where, possible, have, earlier),
