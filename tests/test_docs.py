@@ -12,7 +12,7 @@ from gateway.config import policy_schema, schema
 from gateway.config.loader import load_config
 from gateway.config.values import Section
 from gateway.config.vendors import VENDORS
-from gateway.reports.export import FIELDS
+from gateway.reports.rows import FIELDS
 from tests.support import command_reference
 
 ROOT = Path(__file__).parents[1]

@@ -27,7 +27,9 @@ def test_it_holds_the_projects_own_files_and_no_others(wheel):
     names = zipfile.ZipFile(wheel).namelist()
     own = [path for name in PACKAGES for path in (ROOT / name).rglob("*")]
     expected = {
-        str(path.relative_to(ROOT)) for path in own if path.suffix in (".py", ".lua", ".yaml")
+        str(path.relative_to(ROOT))
+        for path in own
+        if path.suffix in (".py", ".lua", ".yaml", ".html", ".css", ".svg")
     }
     assert {name for name in names if ".dist-info/" not in name} == expected
     assert any(name.endswith(".dist-info/licenses/LICENSE") for name in names)

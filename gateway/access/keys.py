@@ -2,6 +2,7 @@
 
 import hashlib
 import secrets
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
@@ -10,8 +11,9 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 
 from gateway.access.roles import Role
 from gateway.access.teams import checked_name, find_team
+from gateway.database.audit_log import record
 from gateway.database.tables import keys
-from gateway.errors import OperatorError
+from gateway.errors import CallError, OperatorError
 
 PREFIX = "tg-"
 
@@ -38,6 +40,24 @@ def digest_of(secret: str) -> str:
     return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
 
 
+def offered_keys(headers: Mapping[str, str]) -> list[str]:
+    """A client may send both headers, with a vendor's key left over in one of them."""
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    offered = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+    return [secret.strip() for secret in offered if secret.strip().startswith(PREFIX)]
+
+
+def usable(key: Key | None, was_offered: bool) -> Key:
+    """Raises a 401 that says why not."""
+    if key is None:
+        problem = "This key is not known." if was_offered else "The request has no Tallygate key."
+        fix = f"Send one, which starts with {PREFIX}, as `Authorization: Bearer` or x-api-key."
+        raise CallError(401, "invalid_api_key", f"{problem} {fix}")
+    if (state := key.state(datetime.now(UTC))) != "active":
+        raise CallError(401, f"key_{state}", f"This key is {state}. Ask for a new one.")
+    return key
+
+
 async def create_key(
     connection: AsyncConnection,
     team: str | None,
@@ -57,6 +77,7 @@ async def create_key(
         expires_at=expires_at,
     )
     await connection.execute(keys.insert().values(vars(key)))
+    await _record(connection, "key.create", key, expires_at=expires_at)
     return key, secret
 
 
@@ -64,8 +85,7 @@ async def list_keys(connection: AsyncConnection, team: str | None = None) -> lis
     query = sa.select(keys).order_by(keys.c.created_at)
     if team is not None:
         query = query.where(keys.c.team == await find_team(connection, team))
-    rows = (await connection.execute(query)).mappings()
-    return [Key(**{**row, "role": Role(row["role"])}) for row in rows]
+    return list(map(_key, (await connection.execute(query)).mappings()))
 
 
 async def find_key(connection: AsyncConnection, which: str, team: str | None = None) -> Key:
@@ -87,4 +107,20 @@ async def revoke_key(connection: AsyncConnection, which: str, team: str | None =
     key = await find_key(connection, which, team)
     unrevoked = sa.and_(keys.c.id == key.id, keys.c.revoked_at.is_(None))
     await connection.execute(keys.update().where(unrevoked).values(revoked_at=datetime.now(UTC)))
+    if not key.revoked_at:
+        await _record(connection, "key.revoke", key)
     return key
+
+
+async def stored_key(connection: AsyncConnection, **identity: str) -> Key | None:
+    """By its `id` or its `digest`."""
+    row = (await connection.execute(sa.select(keys).filter_by(**identity))).mappings().first()
+    return _key(row) if row else None
+
+
+def _key(row: sa.RowMapping) -> Key:
+    return Key(**{**row, "role": Role(row["role"])})
+
+
+async def _record(connection: AsyncConnection, action: str, key: Key, **more: object) -> None:
+    await record(connection, action, key.id, name=key.label, team=key.team, role=key.role, **more)

@@ -69,27 +69,58 @@ async def check_rows(connection: AsyncConnection) -> Check:
 async def check_rollups(database: Database, repair: bool) -> Check:
     """A UTC day at a time, so that memory stays bounded."""
     check, day_s = Check("rollups", repaired=repair), 0
+    await _check_bookings(database, check, repair)
     while True:
         async with database.read() as connection:
             if (start_s := await _next_day(connection, day_s)) is None:
                 return check
             expected, found = await _day_of_rollups(connection, start_s)
-        day_s, zeros = start_s + buckets.DAY_S, [0] * len(ROLLUP_SUMS)
-        check.checked += len(keys := expected.keys() | found.keys())
-        differences: buckets.Buckets = {}
-        for key in sorted(k for k in keys if expected.get(k, zeros) != found.get(k, zeros)):
-            pairs = zip(expected.get(key, zeros), found.get(key, zeros), strict=True)
-            differences[key] = [right - wrong for right, wrong in pairs]
-            off = [
-                f"{n} by {-d:+,}" for n, d in zip(ROLLUP_SUMS, differences[key], strict=True) if d
-            ]
-            when = f"{datetime.fromtimestamp(key[1], UTC):%Y-%m-%d{' %H:%M' * (key[0] < 3600)}}"
-            check.fault(f"{when}, team {key[2][0]!r}: off in {', '.join(off)}")
-        if repair and differences:
-            async with database.write() as connection:
-                await buckets.add_buckets(connection, differences)
-                empty = [rollups.c[name] == 0 for name in ROLLUP_SUMS]
-                await connection.execute(rollups.delete().where(_in_day(start_s), *empty))
+        await _compare(database, check, expected, found, repair)
+        day_s = start_s + buckets.DAY_S
+
+
+async def _check_bookings(database: Database, check: Check, repair: bool) -> None:
+    """The rollups that move late rows into the month where they were booked."""
+    count, row = len(ROLLUP_DIMENSIONS), ledger_rows.c
+    late = sa.select(
+        row.started_at, row.booked_at, *(row[n] for n in ROLLUP_DIMENSIONS), *summed_columns()
+    )
+    late = late.where(row.booked_at.is_not(None)).execution_options(yield_per=2_000)
+    expected: buckets.Buckets = {}
+    async with database.read() as connection:
+        async with connection.stream(late) as result:
+            async for at, booked, *rest in result:
+                times = int(at.timestamp()), int(booked.timestamp())
+                buckets.move(expected, *times, tuple(rest[:count]), rest[count:])
+        found = await _stored(connection, rollups.c.span_s == buckets.MOVED)
+    await _compare(database, check, expected, found, repair)
+
+
+async def _compare(
+    database: Database,
+    check: Check,
+    expected: buckets.Buckets,
+    found: buckets.Buckets,
+    repair: bool,
+) -> None:
+    zeros, differences = [0] * len(ROLLUP_SUMS), buckets.Buckets()
+    check.checked += len(keys := expected.keys() | found.keys())
+    for key in sorted(k for k in keys if expected.get(k, zeros) != found.get(k, zeros)):
+        pairs = zip(expected.get(key, zeros), found.get(key, zeros), strict=True)
+        differences[key] = [right - wrong for right, wrong in pairs]
+        off = [f"{n} by {-d:+,}" for n, d in zip(ROLLUP_SUMS, differences[key], strict=True) if d]
+        when = f"{datetime.fromtimestamp(key[1], UTC):%Y-%m-%d{' %H:%M' * (key[0] < 3600)}}"
+        check.fault(f"{when}, team {key[2][0]!r}: off in {', '.join(off)}")
+    if repair and differences:
+        starts_s = [start_s for _, start_s, _ in differences]
+        touched = (
+            rollups.c.span_s.in_({key[0] for key in differences}),
+            rollups.c.start_s.between(min(starts_s), max(starts_s)),
+        )
+        async with database.write() as connection:
+            await buckets.add_buckets(connection, differences)
+            empty = [rollups.c[name] == 0 for name in ROLLUP_SUMS]
+            await connection.execute(rollups.delete().where(*touched, *empty))
 
 
 async def check_counters(
@@ -208,8 +239,10 @@ async def _day_of_rollups(
         async for batch in result.partitions():
             for at, *rest in batch:
                 buckets.tally(expected, int(at.timestamp()), tuple(rest[:count]), rest[count:])
-    names = ("span_s", "start_s", *ROLLUP_DIMENSIONS, *ROLLUP_SUMS)
-    stored = await connection.execute(
-        sa.select(*(rollups.c[n] for n in names)).where(_in_day(start_s))
-    )
-    return expected, {(span, at, tuple(rest[:count])): rest[count:] for span, at, *rest in stored}
+    return expected, await _stored(connection, _in_day(start_s))
+
+
+async def _stored(connection: AsyncConnection, which: sa.ColumnElement[bool]) -> buckets.Buckets:
+    count, names = len(ROLLUP_DIMENSIONS), ("span_s", "start_s", *ROLLUP_DIMENSIONS, *ROLLUP_SUMS)
+    stored = await connection.execute(sa.select(*(rollups.c[n] for n in names)).where(which))
+    return {(span, at, tuple(rest[:count])): rest[count:] for span, at, *rest in stored}

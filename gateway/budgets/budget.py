@@ -1,14 +1,17 @@
 """A budget, and the amounts that count against it."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from decimal import Decimal
 from enum import StrEnum
 from typing import NamedTuple
 
 from gateway.budgets.scope import Scope
-from gateway.money import usd
+from gateway.money import NANOS_PER_USD, usd
 from gateway.periods import Period, Window
 
+_MAX_AMOUNT = 10**18
 _STEP_STATUSES = ("ok", "cancelled", "interrupted", "cached")
 
 
@@ -22,6 +25,18 @@ class Unit(StrEnum):
 
     def for_json(self, amount: int) -> str | int:
         return usd(amount) if self is Unit.USD else amount
+
+    def parse(self, text: str) -> int:
+        """Raises ValueError with the fix."""
+        from gateway.config.values import plain_number
+
+        scale, example = (NANOS_PER_USD, "250 or 12.50") if self is Unit.USD else (1, "5000")
+        with suppress(ArithmeticError):
+            amount = Decimal(str(plain_number(text))) * scale
+            if 0 <= amount <= _MAX_AMOUNT and amount == int(amount):
+                return int(amount)
+        limit = self.show(_MAX_AMOUNT)
+        raise ValueError(f"{text!r} is no amount. Write one like {example}, from 0 to {limit}.")
 
 
 class Amount(NamedTuple):

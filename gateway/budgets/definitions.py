@@ -10,6 +10,7 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 from gateway.budgets.budget import Budget, Unit
 from gateway.budgets.rate_limit import Rate, RateLimit
 from gateway.budgets.scope import SCOPE_FIELDS, Scope
+from gateway.database.audit_log import record
 from gateway.database.directory_changes import current_version
 from gateway.database.tables import budgets, rate_limits
 from gateway.periods import Period
@@ -22,16 +23,22 @@ def budget_id(budget: Budget) -> str:
 
 
 async def set_budget(connection: AsyncConnection, budget: Budget) -> None:
-    epochs = (b.meter_epoch for b in await list_budgets(connection) if b.shape == budget.shape)
+    alike = [each for each in await list_budgets(connection) if each.shape == budget.shape]
+    epochs = (each.meter_epoch for each in alike)
     values = asdict(replace(budget, meter_epoch=next(epochs, await current_version(connection))))
-    await remove_budget(connection, budget)
+    await connection.execute(budgets.delete().filter_by(id=budget_id(budget)))
     await connection.execute(
         budgets.insert().values(id=budget_id(budget), **values.pop("scope"), **values)
+    )
+    was = (each.unit.show(each.amount) for each in alike if budget_id(each) == budget_id(budget))
+    await record(
+        connection, "budget.set", str(budget), was=next(was, None), alerts=budget.thresholds
     )
 
 
 async def remove_budget(connection: AsyncConnection, budget: Budget) -> None:
-    await connection.execute(budgets.delete().where(budgets.c.id == budget_id(budget)))
+    await connection.execute(budgets.delete().filter_by(id=budget_id(budget)))
+    await record(connection, "budget.remove", str(budget))
 
 
 async def list_budgets(connection: AsyncConnection) -> list[Budget]:
@@ -51,12 +58,14 @@ async def list_budgets(connection: AsyncConnection) -> list[Budget]:
 
 
 async def set_rate_limit(connection: AsyncConnection, limit: RateLimit) -> None:
-    await remove_rate_limit(connection, limit)
+    await connection.execute(rate_limits.delete().filter_by(**_identity(limit)))
     await connection.execute(rate_limits.insert().values(**_identity(limit), amount=limit.amount))
+    await record(connection, "limit.set", str(limit))
 
 
 async def remove_rate_limit(connection: AsyncConnection, limit: RateLimit) -> None:
     await connection.execute(rate_limits.delete().filter_by(**_identity(limit)))
+    await record(connection, "limit.remove", str(limit))
 
 
 async def list_rate_limits(connection: AsyncConnection) -> list[RateLimit]:

@@ -49,6 +49,7 @@ class Catalog:
         self._price_list = price_list
         self._entries = {str(target).lower(): entry for target, entry in config.catalog.items()}
         self._hosted = {n: e for n, e in config.providers.items() if isinstance(e, HostedEndpoint)}
+        self._discounts = config.discounts
         self._vendor_ids = {
             name: endpoint.vendor.price_list or price_list.vendor_at(endpoint.base_url)
             for name, endpoint in self._hosted.items()
@@ -128,7 +129,9 @@ class Catalog:
             target=target,
             family=family,
             abilities=_configured(abilities_of(name), entry, reasoning),
-            tariff=Tariff(listing, prices, family.usual_rates),
+            tariff=Tariff(
+                listing, prices, family.usual_rates, self._discounts.get(target.provider, ())
+            ),
             price_id=listing.id if listing else str(target) if prices else None,
             context_window=entry.context_window or listed_window,
             max_output_tokens=entry.max_output_tokens or family.max_output_tokens,

@@ -1,5 +1,6 @@
 """The one pricing function. It serves holds and charges alike, in integers."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -12,6 +13,9 @@ Rates = Mapping[str, int]
 """Nano-dollars per million units, by class."""
 
 MILLION = 10**6
+LISTED = "list_"
+"""A rate whose class starts with this is what the class costs before a discount."""
+STATED = "provider_stated"
 FEES = frozenset({"web_search", "file_search"})
 
 
@@ -23,7 +27,7 @@ class Item(NamedTuple):
     rates: Rates
 
 
-class Charge(msgspec.Struct, frozen=True):
+class Charge(msgspec.Struct, frozen=True, omit_defaults=True):
     """A line of a bill: `quantity` at `rate` dollars for every `per`."""
 
     model: str
@@ -32,6 +36,8 @@ class Charge(msgspec.Struct, frozen=True):
     rate: str | None
     per: int
     cost_usd: str | None
+    list_rate: str | None = None
+    """The rate before a negotiated discount, if there is one."""
 
 
 class Bill(NamedTuple):
@@ -51,8 +57,9 @@ def price(items: Iterable[Item]) -> Bill:
                 continue
             exact += quantity * rate
             before, total = total, (exact + MILLION // 2) // MILLION
-            quoted = usd(rate * per // MILLION)
-            charges.append(Charge(model, name, quantity, quoted, per, usd(total - before)))
+            quoted, cost = usd(rate * per // MILLION), usd(total - before)
+            listed = usd(full * per // MILLION) if (full := rates.get(LISTED + name)) else None
+            charges.append(Charge(model, name, quantity, quoted, per, cost, listed))
     unpriced = charges and all(charge.rate is None for charge in charges)
     return Bill(None if unpriced else total, charges)
 
@@ -62,8 +69,26 @@ def restate(bill: Bill, model: str, stated_nanos: int) -> Bill:
     difference = stated_nanos - (bill.cost_nanos or 0)
     if not difference and bill.cost_nanos is not None:
         return bill
-    line = Charge(model, "provider_stated", 1, usd(difference), 1, usd(difference))
+    line = Charge(model, STATED, 1, usd(difference), 1, usd(difference))
     return Bill(stated_nanos, [*bill.charges, line])
+
+
+def tokens_in(lines: Iterable[Charge], reasoning: int = 0) -> Tokens:
+    """The usage that one model's lines were made from. `reasoning` may have had no line."""
+    counts = Counter({line.class_: line.quantity for line in lines})
+    lifetimes = {name: counts[name] for name in ("cache_write_1h", "cache_write_12h")}
+    written = counts["cache_write"] + sum(lifetimes.values())
+    output = counts["output"] + counts["output_audio"] + counts["reasoning"]
+    return Tokens(
+        input=counts["input"] + counts["cache_read"] + counts["input_audio"] + written,
+        cache_write=written,
+        output=output,
+        reasoning=counts["reasoning"] or min(reasoning, output),
+        web_searches=counts["web_search"],
+        file_searches=counts["file_search"],
+        **{name: counts[name] for name in ("cache_read", "input_audio", "output_audio")},
+        **lifetimes,
+    )
 
 
 def _classes(tokens: Tokens, rates: Rates) -> list[tuple[str, int]]:

@@ -7,9 +7,9 @@ from decimal import Decimal
 from functools import lru_cache
 
 from gateway.catalog.price_list import DollarRates, Listing
-from gateway.catalog.pricing import FEES, Rates
+from gateway.catalog.pricing import FEES, LISTED, Rates
 from gateway.catalog.usage import Terms
-from gateway.config.schema import Price, RateCard
+from gateway.config.schema import Discount, Price, RateCard
 from gateway.money import to_nanos
 
 _REGION_FACTORS = {"us": Decimal("1.1")}  # Anthropic's `inference_geo`.
@@ -18,10 +18,15 @@ _WRITTEN = ("output", "reasoning", "output_audio")
 
 class Tariff:
     def __init__(
-        self, listing: Listing | None, prices: Sequence[Price], usual: DollarRates
+        self,
+        listing: Listing | None,
+        prices: Sequence[Price],
+        usual: DollarRates,
+        discounts: Sequence[Discount] = (),
     ) -> None:
         """`usual` gives the proportions of a configured price where there is no listing."""
         self._usual = usual
+        self._discounts = sorted(discounts, key=lambda discount: discount.since or date.min)
         self._listing = listing
         self._prices = sorted(prices, key=lambda price: price.since or date.min)
         self._bands = lru_cache(maxsize=8)(self._resolve_bands)
@@ -47,7 +52,16 @@ class Tariff:
         thresholds = sorted(starts)
         lengths = [0, *(threshold + 1 for threshold in thresholds)]
         factor = _REGION_FACTORS.get(terms.region or "", Decimal(1))
-        return thresholds, [_in_nanos(self._dollars(at, terms, n), factor) for n in lengths]
+        bands = [self._dollars(at, terms, length) for length in lengths]
+        return thresholds, [self._discounted(dollars, factor, at.date()) for dollars in bands]
+
+    def _discounted(self, dollars: DollarRates, factor: Decimal, day: date) -> Rates:
+        full = _in_nanos(dollars, factor)
+        started = [each.percent for each in self._discounts if (each.since or date.min) <= day]
+        if not (started and started[-1]):
+            return full
+        net = {name: round(rate * (100 - started[-1]) / 100) for name, rate in full.items()}
+        return net | {LISTED + name: rate for name, rate in full.items()}
 
     def _dollars(self, at: datetime, terms: Terms, length: int) -> DollarRates:
         """What a configured price leaves out keeps the proportions of the list price."""

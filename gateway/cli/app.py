@@ -8,7 +8,9 @@ import typer
 
 from gateway.cli import (
     budgets,
+    demo,
     explain,
+    finance,
     keys,
     ledger,
     limits,
@@ -31,7 +33,20 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for commands in (serve, setup, teams, keys, budgets, limits, reports, ledger, lint, policy):
+for commands in (
+    serve,
+    setup,
+    teams,
+    keys,
+    budgets,
+    limits,
+    reports,
+    finance,
+    ledger,
+    lint,
+    policy,
+    demo,
+):
     app.add_typer(commands.app)
 policy.policy.command()(explain.explain)
 

@@ -1,6 +1,5 @@
 """`tallygate budget`."""
 
-from decimal import Decimal
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -10,7 +9,7 @@ from gateway.cli import scopes
 from gateway.cli.options import ConfigOption, change, load_settings, parsed, query
 from gateway.cli.output import ListFormat, ListFormatOption, note, print_list
 from gateway.errors import OperatorError
-from gateway.money import NANOS_PER_USD, for_people
+from gateway.money import for_people
 from gateway.periods import Period
 
 if TYPE_CHECKING:
@@ -19,8 +18,6 @@ if TYPE_CHECKING:
 app = typer.Typer()
 group = typer.Typer(no_args_is_help=True)
 app.add_typer(group, name="budget", help="Set, list and remove budgets.")
-
-_MAX_AMOUNT = 10**18
 
 
 @group.command("set")
@@ -58,7 +55,7 @@ def set_one(
     if period is None and not (run or each is scopes.Each.RUN):
         raise typer.BadParameter("Choose day, week, month or total.", param_hint="--period")
     [(unit, text)] = given
-    amount = parsed(lambda text: _amount(text, unit), text, f"--{unit}")
+    amount = parsed(unit.parse, text, f"--{unit}")
     thresholds = None if alerts is None else parsed(parse_thresholds, alerts, "--alerts")
 
     async def work(connection: "AsyncConnection") -> tuple[Budget, list[Budget]]:
@@ -145,20 +142,6 @@ def remove(
         return found[0]
 
     note(f"Removed the {change(work)}.")
-
-
-def _amount(text: str, unit: Unit) -> int:
-    from gateway.config.values import plain_number
-
-    scale, example = (NANOS_PER_USD, "250 or 12.50") if unit is Unit.USD else (1, "5000")
-    try:
-        amount = Decimal(str(plain_number(text))) * scale
-        if 0 <= amount <= _MAX_AMOUNT and amount == int(amount):
-            return int(amount)
-    except ArithmeticError:
-        pass
-    limit = unit.show(_MAX_AMOUNT)
-    raise ValueError(f"{text!r} is no amount. Write one like {example}, from 0 to {limit}.")
 
 
 def _record(standing: Standing, form: ListFormat) -> dict[str, object]:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gateway.cli.options import ConfigOption, load_settings, with_database
+from gateway.cli.options import ConfigOption, change, load_settings, with_database
 from gateway.cli.output import note
 from gateway.errors import OperatorError
 
@@ -34,6 +34,8 @@ def verify(
     checks = with_database(lambda database: verify_ledger(settings, zone, database, repair))
     for check in checks:
         _print(check)
+    if mended := {check.what: check.faults for check in checks if check.faults and check.repaired}:
+        _audit("ledger.repair", "the ledger", **mended)
     if any(check.faults and not check.repaired for check in checks):
         if not repair and any(c.faults and c.what in ("rollups", "counters") for c in checks):
             note("`tallygate ledger verify --repair` mends rollups and counters.")
@@ -54,17 +56,22 @@ def recover(
     if not place.is_dir():
         raise OperatorError(f"There is no folder {place}. Name the gateway's TALLYGATE_DATA_DIR.")
 
+    recovered: dict[str, int] = {}
+
     async def work(database: "Database") -> None:
         for journal in journals:
             with if_abandoned(journal) as abandoned:
                 if abandoned and await recovery.has_stopped(database, journal):
                     added = await recovery.recover(database, journal)
+                    recovered[journal.name] = added
                     typer.echo(f"Recovered {added:,} rows of gateway {journal.name}.")
                 else:
                     note(f"Gateway {journal.name} is running, and keeps its journal.")
 
     if journals := journal_folders(place):
         with_database(work)
+        for name, rows in recovered.items():
+            _audit("ledger.recover", f"gateway {name}", rows=rows)
     else:
         note(f"{place} holds no journal, so there is nothing to recover.")
 
@@ -89,7 +96,14 @@ def forget(
             await close_gateway(connection, found.id)
 
     with_database(work)
+    _audit("ledger.forget", f"gateway {gateway}")
     note(f"Forgot {gateway}. If its journal turns up, `tallygate ledger recover` still stores it.")
+
+
+def _audit(action: str, subject: str, **details: object) -> None:
+    from gateway.database.audit_log import record
+
+    change(lambda connection: record(connection, action, subject, **details))
 
 
 def _print(check: "Check") -> None:

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncConnection
 
     from gateway.config.settings import Settings
+    from gateway.database.audit_log import Actor
     from gateway.database.connection import Database
 
 _T = TypeVar("_T")
@@ -32,6 +33,21 @@ def parsed(parse: Callable[[str], _T], text: str, option: str) -> _T:
         return parse(text)
     except ValueError as error:
         raise typer.BadParameter(str(error), param_hint=option) from None
+
+
+def actor() -> "Actor":
+    """As this machine names its user. Whoever can reach the database can claim any name."""
+    import getpass
+    import socket
+
+    from gateway.database.audit_log import Actor
+    from gateway.text import as_label
+
+    try:
+        user = getpass.getuser()
+    except (OSError, KeyError):  # A container's user may have no name.
+        user = "unknown"
+    return Actor(as_label(f"{user}@{socket.gethostname()}"), "cli")
 
 
 def with_database(work: "Callable[[Database], Awaitable[_T]]") -> _T:
@@ -59,7 +75,9 @@ def _in_database(work: "Callable[[AsyncConnection], Awaitable[_T]]", changes: bo
     from gateway.database.directory_changes import changing_directory
 
     async def run(database: "Database") -> _T:
-        async with changing_directory(database) if changes else database.read() as connection:
+        async with (
+            changing_directory(database, actor()) if changes else database.read() as connection
+        ):
             return await work(connection)
 
     return with_database(run)

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import UTC, datetime, timedelta
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, BinaryIO
@@ -15,9 +14,11 @@ from gateway.cli.options import ConfigOption, load_settings, parsed, query
 from gateway.cli.output import note, print_json, print_table
 from gateway.errors import OperatorError
 from gateway.money import for_people
-from gateway.periods import Period, Window, days, window_at
+from gateway.periods import Window, days, span
 
 if TYPE_CHECKING:
+    from sqlalchemy.ext.asyncio import AsyncConnection
+
     from gateway.reports.spend import Report, Totals
 
 app = typer.Typer()
@@ -31,6 +32,9 @@ class ReportFormat(StrEnum):
 
 class ExportFormat(StrEnum):
     JSONL = "jsonl"
+    CSV = "csv"
+    XLSX = "xlsx"
+    FOCUS = "focus"
 
 
 FromOption = Annotated[
@@ -67,8 +71,8 @@ def report(
         case ReportFormat.CSV:
             formats.write_csv(result, sys.stdout)
         case ReportFormat.TABLE:
-            start, end = (moment.astimezone(zone).date() for moment in window)
-            note(f"Usage from {start} to {end - timedelta(days=1)} ({zone})\n")
+            start, end = window.days(zone)
+            note(f"Usage from {start} to {end} ({zone})\n")
             _print_report(result)
 
 
@@ -82,14 +86,24 @@ def export(
     output: Annotated[
         Path | None, typer.Option(metavar="FILE", help="In place of standard output.")
     ] = None,
+    team: Annotated[str | None, typer.Option(metavar="NAME", help="Only this team's.")] = None,
     config: ConfigOption = None,
 ) -> None:
-    """Write every ledger row, oldest first."""
-    from gateway.reports.export import export_jsonl
+    """Write the ledger's rows, a FOCUS 1.2 file, or in XLSX a statement for each month."""
+    from gateway.access.teams import find_team
+    from gateway.reports import export
 
-    window, _ = period(first, last, config)
+    if form is ExportFormat.XLSX and output is None and sys.stdout.isatty():
+        raise typer.BadParameter("A workbook needs a file.", param_hint="--output")
+    window, zone = period(first, last, config)
+
+    async def write(connection: "AsyncConnection") -> None:
+        only = {"team": await find_team(connection, team)} if team else {}
+        async for chunk in export.export(connection, form.value, window, zone, only):
+            file.write(chunk)
+
     with _destination(output) as file:
-        query(lambda connection: export_jsonl(connection, window, file))
+        query(write)
 
 
 def period(first: str | None, last: str | None, config: Path | None) -> tuple[Window, ZoneInfo]:
@@ -99,13 +113,9 @@ def period(first: str | None, last: str | None, config: Path | None) -> tuple[Wi
 
     settings = load_settings(config)
     zone = load_outline(settings.config_file).timezone
-    start, end = window_at(datetime.now(UTC), Period.MONTH, zone)
-    if last:
-        day = parsed(parse_day, last, "--to")
-        start, end = days(day.replace(day=1), day, zone)
-    if first:
-        day = parsed(parse_day, first, "--from")
-        start = days(day, day, zone).start
+    given = {"--from": first, "--to": last}
+    since, until = (parsed(parse_day, text, name) if text else None for name, text in given.items())
+    start, end = days(*span(since, until, zone), zone)
     if start >= end:
         raise typer.BadParameter("It is after the last day. Check --to.", param_hint="--from")
     if any_abandoned(settings.journal_dir):

@@ -1,6 +1,6 @@
 """The options that say whose budget or rate limit is meant."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -14,6 +14,8 @@ from gateway.text import suggest
 
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncConnection
+
+    from gateway.accounting.naming import ModelNames
 
 
 class Each(StrEnum):
@@ -64,44 +66,25 @@ class ScopeOptions:
             )
 
     async def resolve(self, connection: "AsyncConnection", config: Path | None = None) -> Scope:
-        from gateway.access.keys import find_key
-        from gateway.access.teams import checked_name, find_team
-        from gateway.errors import OperatorError
+        from gateway.accounting.naming import ModelNames, named_scope
 
-        labels = {"feature": self.feature, "user": self.user, "run": self.run}
-        scope = Scope(
-            each=str(self.each or ""),
-            **{name: checked_name(v, f"A {name}") for name, v in labels.items() if v is not None},
-            **({} if self.model is None else _model(checked_name(self.model, "A model"), config)),
-        )
-        if self.key is not None:
-            key = await find_key(connection, self.key, self.team)
-            if key.team is None:
-                raise OperatorError(f"{key.id} has no team, and so makes no calls.")
-            return replace(scope, team=key.team, key_id=key.id)
-        return (
-            scope
-            if self.team is None
-            else replace(scope, team=await find_team(connection, self.team))
-        )
+        models = ModelNames() if self.model is None else _model_names(self.model.lower(), config)
+        names = {name: value for name, value in vars(self).items() if name not in ("org", "each")}
+        return await named_scope(connection, models, each=self.each and str(self.each), **names)
 
 
-def _model(name: str, config: Path | None) -> dict[str, str]:
-    """A name means what it would mean in a call."""
+def _model_names(name: str, config: Path | None) -> "ModelNames":
+    """Warns if `name` is none of them, nor of a known line of models."""
+    from gateway.accounting.naming import ModelNames
     from gateway.catalog.families import family_of, undated
     from gateway.config.loader import load_outline
-    from gateway.config.vendors import VENDORS
 
-    outline, name = load_outline(load_settings(config).config_file), name.lower()
-    providers = {*VENDORS, "local", *map(str.lower, outline.providers)}
-    provider, _, model = name.partition("/")
-    if name in map(str.lower, outline.models):
-        return {"alias": name}
-    if provider in providers:
-        return {"provider": provider, "model": undated(model)}
+    outline = load_outline(load_settings(config).config_file)
+    names = ModelNames({*map(str.lower, outline.models)}, {*map(str.lower, outline.providers)})
     routed = [d.model for alias in outline.models.values() if alias for d in alias.deployments]
     named = {undated(each.partition("/")[2]) for each in (*routed, *outline.catalog)}
-    if undated(name) not in named and family_of(name).vendor is None:
+    is_bare = names.scope(name).fixed.keys() == {"model"}
+    if is_bare and undated(name) not in named and family_of(name).vendor is None:
         hint = suggest(name, [*outline.models, *named])
         note(f"Warning: the config has no model {name!r}, so this may match no call.{hint}")
-    return {"model": undated(name)}
+    return names

@@ -34,6 +34,7 @@ Try it, in another terminal:
     -d '{body}'
 
 Then see what it used: {command} report
+For the console at {url}/console, make a key: {command} key create --role admin
 """
 
 

@@ -4,12 +4,13 @@ from typing import Annotated
 
 import typer
 
-from gateway.cli.options import change, query
+from gateway.cli.options import ConfigOption, change, load_settings, parsed, query
 from gateway.cli.output import ListFormat, ListFormatOption, note, print_list, timestamp
+from gateway.periods import FIRST_DAY
 
 app = typer.Typer()
 group = typer.Typer(no_args_is_help=True)
-app.add_typer(group, name="team", help="Create and list teams.")
+app.add_typer(group, name="team", help="Create and list teams, and give them cost centres.")
 
 
 @group.command()
@@ -19,6 +20,30 @@ def create(name: Annotated[str, typer.Argument(help="How reports will name it.")
 
     team = change(lambda connection: create_team(connection, name))
     note(f"Created the team {team.name!r}. Give it a key with `tallygate key create --team`.")
+
+
+@group.command("cost-centre")
+def cost_centre(
+    team: Annotated[str, typer.Argument(help="The team.")],
+    code: Annotated[str, typer.Argument(help="The cost centre that its spend is charged to.")],
+    first: Annotated[
+        str | None,
+        typer.Option(
+            "--from", metavar="DATE", help="Default: today, or for a team's first, all open months."
+        ),
+    ] = None,
+    config: ConfigOption = None,
+) -> None:
+    """Give a team a cost centre from a day on."""
+    from gateway.accounting.chargeback import set_cost_centre
+    from gateway.config.loader import load_outline
+    from gateway.config.values import parse_day
+
+    since = parsed(parse_day, first, "--from") if first else None
+    zone = load_outline(load_settings(config).config_file).timezone
+    done = change(lambda connection: set_cost_centre(connection, team, code, since, zone))
+    start = "the start" if done.since == FIRST_DAY else done.since
+    note(f"Team {done.team!r} is charged to {done.code!r} from {start}.")
 
 
 @group.command("list")

@@ -15,7 +15,10 @@ from gateway.text import suggest
 DEFAULT_LOCAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _KINDS = ["openai-compatible", "local", *VENDORS]
-_HOSTED_KEYS = {"api_key", "base_url", "headers", "on_hangup", "max_tokens_field", "stream_usage"}
+_HOSTED_KEYS = {
+    *("api_key", "base_url", "headers", "on_hangup", "max_tokens_field", "stream_usage"),
+    "discount",
+}
 _OWN_KEYS = {
     "openai": {"apis"},
     "openai-compatible": {"apis"},

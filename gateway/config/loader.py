@@ -11,6 +11,7 @@ from gateway.config import schema
 from gateway.config.document import ConfigMistake, Document, plain_key, read_document
 from gateway.config.endpoints import (
     Endpoint,
+    HostedEndpoint,
     LocalEndpoint,
     complete,
     vendors_with_keys,
@@ -24,7 +25,7 @@ from policies.caps import CapRule
 from policies.choice import Strategy
 from policies.health import Breaker
 
-_HOLD_SECRETS = ("providers", "alerts")
+_HOLD_SECRETS = ("providers", "alerts", "console")
 _STAND_IN = "http://unset.invalid"  # It passes for a key and for an address.
 
 
@@ -66,10 +67,19 @@ class Config:
     retry: schema.Retry
     breaker: Breaker
     lint: schema.LintOptions
+    console: schema.ConsoleOptions
+    discounts: dict[str, list[schema.Discount]]
     policies: Policies = field(default_factory=Policies)
 
     def direct(self, target: Target) -> Route:
         return Route([target], [1], [], self.retry.times, self.timeouts.first_byte)
+
+    @property
+    def vendors(self) -> dict[str, str | None]:
+        """Of each hosted provider."""
+        return {
+            n: e.vendor_name for n, e in self.providers.items() if isinstance(e, HostedEndpoint)
+        }
 
     @property
     def targets(self) -> list[Target]:
@@ -199,6 +209,8 @@ def _resolve(file: schema.ConfigFile, environment: Mapping[str, str], folder: Pa
         file.retry,
         Breaker(file.breaker.failures, file.breaker.rest),
         file.lint,
+        file.console,
+        {name: entry.discount for name, entry in entries.items()},
     )
 
 

@@ -1,5 +1,6 @@
 """The shape of tallygate.yaml."""
 
+import re
 from collections import Counter
 from typing import Annotated, Any, Literal, Self
 from zoneinfo import ZoneInfo
@@ -35,6 +36,18 @@ Word = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._:-]*$")]
 Region = Annotated[str, Field(pattern=r"^[a-z0-9-]+$"), AnyCase]
 
 
+class Discount(Section):
+    percent: Percent
+    since: Day | None = Field(None, alias="from")
+
+    @classmethod
+    def expand(cls, shorthand: Any) -> Any:
+        given = shorthand if isinstance(shorthand, dict) else {"percent": shorthand}
+        if any(re.fullmatch(r"0?\.0*[1-9]\d*", str(value)) for value in given.values()):
+            raise mistake("This is a percentage. Write a tenth off as 10%.")
+        return given
+
+
 class ProviderEntry(Section):
     kind: Annotated[str, AnyCase] | None = None
 
@@ -43,6 +56,7 @@ class ProviderEntry(Section):
     headers: dict[HeaderName, HeaderValue] = Field({}, repr=False)
     max_tokens_field: Annotated[CapField, AnyCase] | None = None
     stream_usage: bool | None = None
+    discount: Annotated[list[Discount], OneOrMany] = []
     on_hangup: Annotated[Literal["cancel", "finish"], AnyCase] = "cancel"
     apis: Annotated[list[Annotated[Api, AnyCase]], Field(min_length=1), OneOrMany] | None = None
 
@@ -217,6 +231,44 @@ class LintOptions(Section):
     targets: Annotated[list[HitRateTarget], OneOrMany] = []
 
 
+class GroupRole(Section):
+    role: Annotated[Literal["admin", "finance", "viewer"], AnyCase]
+    teams: Annotated[list[str], OneOrMany] = []
+
+    @classmethod
+    def expand(cls, shorthand: Any) -> Any:
+        return {"role": shorthand} if isinstance(shorthand, str) else shorthand
+
+    @model_validator(mode="after")
+    def _only_a_viewer_has_teams(self) -> Self:
+        if (self.role == "viewer") != bool(self.teams):
+            raise mistake("A viewer needs `teams`, and the other roles see every team.")
+        return self
+
+
+class Oidc(Section):
+    issuer: BaseUrl
+    client_id: str = Field(min_length=1)
+    client_secret: str | None = Field(None, repr=False)
+    scopes: Annotated[list[str], OneOrMany] = ["profile", "email"]
+    groups_claim: str = "groups"
+    groups: Annotated[dict[str, GroupRole], Field(min_length=1)]
+
+
+class ConsoleOptions(Section):
+    url: BaseUrl | None = None
+    session: Annotated[PositiveSeconds, Field(le=30 * 86_400)] = 8 * 3_600
+    oidc: Oidc | None = None
+
+    @model_validator(mode="after")
+    def _can_be_returned_to(self) -> Self:
+        if self.oidc and not self.url:
+            raise mistake(
+                "Add `url`, the gateway's address in a browser, for sign-in to return to."
+            )
+        return self
+
+
 def _unless_off(value: Any) -> Any:
     return None if str(value).lower() in ("off", "false", "no") else value
 
@@ -234,5 +286,6 @@ class ConfigFile(Section):
     retry: Retry = Field(default_factory=Retry)
     breaker: BreakerOptions = Field(default_factory=BreakerOptions)
     lint: LintOptions = Field(default_factory=LintOptions)
+    console: ConsoleOptions = Field(default_factory=ConsoleOptions)
     policies: Annotated[list[str], OneOrMany] = []
     timezone: Zone = ZoneInfo("UTC")

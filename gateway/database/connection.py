@@ -98,6 +98,13 @@ def upsert(connection: AsyncConnection, table: sa.Table) -> postgresql.Insert | 
     return sqlite.insert(table) if connection.dialect.name == "sqlite" else postgresql.insert(table)
 
 
+async def lock(connection: AsyncConnection, number: int, shared: bool = False) -> None:
+    """Held until the transaction ends. SQLite has one writer at a time as it is."""
+    if connection.dialect.name != "sqlite":
+        take = sa.func.pg_advisory_xact_lock_shared if shared else sa.func.pg_advisory_xact_lock
+        await connection.execute(sa.select(take(number)))
+
+
 def _sqlite(file: Path) -> AsyncEngine:
     engine = create_async_engine(
         sa.URL.create("sqlite+aiosqlite", database=str(file)),

@@ -6,14 +6,18 @@ from contextlib import asynccontextmanager
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncConnection
 
+from gateway.database.audit_log import THE_GATEWAY, Actor, acting_as
 from gateway.database.connection import Database
 from gateway.database.tables import installation
 
 
 @asynccontextmanager
-async def changing_directory(database: Database) -> AsyncIterator[AsyncConnection]:
+async def changing_directory(
+    database: Database, actor: Actor = THE_GATEWAY
+) -> AsyncIterator[AsyncConnection]:
     """Raising the version first also locks it, so these changes happen one at a time."""
     async with database.write() as connection:
+        await acting_as(connection, actor)
         raised = installation.c.version + 1
         await connection.execute(installation.update().values(version=raised))
         yield connection

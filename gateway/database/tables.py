@@ -155,10 +155,23 @@ ledger_rows = sa.Table(
     sa.Column("ttft_ms", sa.BigInteger),
     sa.Column("facts", _JSON),
     sa.Column("decision", _JSON),
+    sa.Column("region", sa.Text),
+    sa.Column("first_price", sa.Boolean),
+    # Set only on a row that arrived after its month was closed.
+    sa.Column("booked_at", Instant),
     sa.Column("gateway_id", sa.Text, nullable=False),
     sa.Column("sequence", sa.BigInteger, nullable=False),
     sa.Index("ledger_rows_by_gateway", "gateway_id", "sequence"),
     sa.Index("ledger_rows_by_time", "started_at", "id"),
+    sa.Index("ledger_rows_by_team", "team", "started_at"),
+    sa.Index(
+        "ledger_rows_by_booking",
+        "booked_at",
+        "started_at",
+        "id",
+        sqlite_where=sa.text("booked_at IS NOT NULL"),
+        postgresql_where=sa.text("booked_at IS NOT NULL"),
+    ),
     sa.Index("ledger_rows_by_user", "user", "started_at"),
     sa.Index("ledger_rows_by_run", "run", "started_at"),
     sa.Index(
@@ -202,3 +215,47 @@ lint_findings = sa.Table(
 
 # One row. It keys the hashes in Redis, which is never told it.
 lint_key = sa.Table("lint_key", metadata, sa.Column("secret", sa.Text, nullable=False))
+
+closed_months = sa.Table(
+    "closed_months",
+    metadata,
+    sa.Column("month", sa.Text, primary_key=True),
+    *(sa.Column(name, Instant, nullable=False) for name in ("ends_at", "closed_at")),
+    *(sa.Column(name, sa.Text, nullable=False) for name in ("timezone", "closed_by")),
+)
+
+cost_centres = sa.Table(
+    "cost_centres",
+    metadata,
+    sa.Column("team", sa.Text, primary_key=True),
+    sa.Column("since", sa.Date, primary_key=True),
+    sa.Column("code", sa.Text, nullable=False),
+)
+
+run_outcomes = sa.Table(
+    "run_outcomes",
+    metadata,
+    *(sa.Column(name, sa.Text, primary_key=True) for name in ("team", "run")),
+    sa.Column("outcome", sa.Text, nullable=False),
+    sa.Column("posted_at", Instant, nullable=False),
+)
+
+audit_log = sa.Table(
+    "audit_log",
+    metadata,
+    sa.Column("id", sa.Integer, primary_key=True),
+    sa.Column("at", Instant, nullable=False),
+    *(sa.Column(name, sa.Text, nullable=False) for name in ("actor", "via", "action", "subject")),
+    sa.Column("details", _JSON, nullable=False),
+)
+
+# A session is of a key, or of a person with these groups at the identity provider.
+console_sessions = sa.Table(
+    "console_sessions",
+    metadata,
+    sa.Column("digest", sa.Text, primary_key=True),
+    sa.Column("expires_at", Instant, nullable=False),
+    sa.Column("key_id", sa.Text),
+    sa.Column("name", sa.Text, nullable=False),
+    sa.Column("groups", _JSON, nullable=False),
+)

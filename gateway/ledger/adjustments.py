@@ -1,5 +1,6 @@
 """Rows are never changed. A correction is a row of its own that holds the difference."""
 
+from collections.abc import Sequence
 from decimal import Decimal
 
 from msgspec.structs import replace
@@ -24,6 +25,24 @@ def adjustment(row: Row, tokens: Tokens, bill: Bill) -> Row:
         **{name: true[name] - getattr(row, name) for name in TOKEN_COUNTS},
         cost_nanos=None if unpriced else (bill.cost_nanos or 0) - (row.cost_nanos or 0),
         charges=[*map(_taken_back, row.charges), *bill.charges],
+    )
+
+
+def repricing(
+    row: Row, number: int, lines: Sequence[Charge], cost_nanos: int | None, bill: Bill
+) -> Row:
+    """What brings `row` from these lines and this cost to another bill for the same usage."""
+    return replace(
+        row,
+        id=f"{row.id}-repriced-{number}",
+        kind="adjustment",
+        corrects=row.id,
+        **dict.fromkeys((*TOKEN_COUNTS, "overrun_nanos"), 0),
+        **dict.fromkeys(("estimated", "cut_short"), False),
+        **dict.fromkeys(("response_id", "latency_ms", "ttft_ms")),
+        cost_nanos=(bill.cost_nanos or 0) - (cost_nanos or 0),
+        first_price=cost_nanos is None,
+        charges=[*map(_taken_back, lines), *bill.charges],
     )
 
 

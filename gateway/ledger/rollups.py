@@ -5,6 +5,7 @@ Every time zone's midnight falls on a quarter of an hour, so any period can be r
 
 import hashlib
 from collections.abc import Iterable
+from datetime import datetime
 from typing import Any
 
 import msgspec
@@ -18,7 +19,8 @@ from gateway.periods import Window
 
 QUARTER_S = 900
 DAY_S = 86_400
-
+MOVED = 1
+"""The span of buckets that move late rows: out of their own quarter, and into an open month."""
 
 Buckets = dict[tuple[int, int, tuple[str, ...]], list[int]]
 """ROLLUP_SUMS by span, start and dimensions."""
@@ -26,16 +28,30 @@ Buckets = dict[tuple[int, int, tuple[str, ...]], list[int]]
 
 def tally(buckets: Buckets, at_s: int, dimensions: tuple[str, ...], sums: list[int]) -> None:
     for span_s in (QUARTER_S, DAY_S):
-        key = span_s, at_s - at_s % span_s, dimensions
-        so_far = buckets.get(key)
-        buckets[key] = [a + b for a, b in zip(so_far, sums, strict=True)] if so_far else sums
+        _add(buckets, (span_s, at_s - at_s % span_s, dimensions), sums)
 
 
-async def add_to_rollups(connection: AsyncConnection, rows: Iterable[Row]) -> None:
+def move(
+    buckets: Buckets, at_s: int, booked_s: int, dimensions: tuple[str, ...], sums: list[int]
+) -> None:
+    _add(buckets, (MOVED, at_s - at_s % QUARTER_S, dimensions), [-each for each in sums])
+    _add(buckets, (MOVED, booked_s, dimensions), sums)
+
+
+def _add(buckets: Buckets, key: tuple[int, int, tuple[str, ...]], sums: list[int]) -> None:
+    so_far = buckets.get(key)
+    buckets[key] = [a + b for a, b in zip(so_far, sums, strict=True)] if so_far else sums
+
+
+async def add_to_rollups(
+    connection: AsyncConnection, rows: Iterable[Row], open_from: datetime | None = None
+) -> None:
     buckets: Buckets = {}
     for row in rows:
         dimensions = tuple(getattr(row, name) for name in ROLLUP_DIMENSIONS)
-        tally(buckets, int(row.started_at.timestamp()), dimensions, _sums(row))
+        tally(buckets, at_s := int(row.started_at.timestamp()), dimensions, sums := _sums(row))
+        if open_from and row.started_at < open_from:
+            move(buckets, at_s, int(open_from.timestamp()), dimensions, sums)
     await add_buckets(connection, buckets)
 
 
@@ -51,21 +67,29 @@ async def add_buckets(connection: AsyncConnection, buckets: Buckets) -> None:
     )
 
 
-def covering(window: Window) -> sa.ColumnElement[bool]:
-    """The fewest buckets that make up a window: whole days, and quarters at its two edges."""
+def covering(window: Window, booked: bool) -> tuple[sa.ColumnElement[bool], sa.ColumnElement[int]]:
+    """The fewest buckets that make up a window, and the sign of each.
+
+    They are the whole days between the UTC midnights nearest to its ends, plus or minus the
+    quarters between each end and its midnight. `booked` puts late rows where they were booked.
+    """
 
     def between(span_s: int, start_s: int, end_s: int) -> sa.ColumnElement[bool]:
         column = rollups.c.start_s
         return sa.and_(rollups.c.span_s == span_s, column >= start_s, column < end_s)
 
     start_s, end_s = int(window.start.timestamp()), int(window.end.timestamp())
-    days_start_s = min(start_s + -start_s % DAY_S, end_s)
-    days_end_s = max(end_s - end_s % DAY_S, days_start_s)
-    return sa.or_(
-        between(QUARTER_S, start_s, days_start_s),
-        between(DAY_S, days_start_s, days_end_s),
-        between(QUARTER_S, days_end_s, end_s),
+    first_s, last_s = ((at_s + DAY_S // 2) // DAY_S * DAY_S for at_s in (start_s, end_s))
+    if end_s - start_s <= DAY_S // 2:
+        first_s = last_s = end_s
+    added = [(QUARTER_S, start_s, first_s), (DAY_S, first_s, last_s), (QUARTER_S, last_s, end_s)]
+    added += [(MOVED, start_s, end_s)] * booked
+    taken = [(QUARTER_S, first_s, start_s), (QUARTER_S, end_s, last_s)]
+    plus, minus = (
+        sa.or_(sa.false(), *(between(*each) for each in ranges if each[1] < each[2]))
+        for ranges in (added, taken)
     )
+    return plus | minus, sa.case((minus, -1), else_=1)
 
 
 def _sums(row: Row) -> list[int]:
@@ -74,7 +98,7 @@ def _sums(row: Row) -> list[int]:
         int(row.kind == "usage"),
         *(getattr(row, name) for name in TOKEN_COUNTS),
         row.cost_nanos or 0,
-        int(row.cost_nanos is None and row.kind == "usage"),
+        -1 if row.first_price else int(row.cost_nanos is None and row.kind == "usage"),
         int(row.estimated),
         int(row.cut_short),
         row.overrun_nanos,

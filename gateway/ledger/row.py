@@ -48,7 +48,11 @@ class Row(msgspec.Struct, frozen=True, kw_only=True):
     overrun_nanos: int = 0
     """What the provider billed past the hold on a hard budget."""
     charges: list[Charge] = []
+    first_price: bool | None = None
+    """It is the adjustment that gives an unpriced row its price."""
     service_tier: str | None = None
+    region: str | None = None
+    """Where the provider says that it ran. None on rows from before this was recorded."""
     provider_request_id: str | None = None
     response_id: str | None = None
     """Of a response that the provider stores. The row is the record of whose it is."""

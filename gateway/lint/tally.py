@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from datetime import datetime
 from typing import NamedTuple
 
 import msgspec
@@ -29,14 +30,17 @@ class Tally:
         self._unstored: dict[_Key, list[int]] = {}
 
     def add(self, subject: Subject, finding: Finding) -> None:
-        miss, at_s = finding.miss, int(subject.at.timestamp())
-        path = miss.where.path
+        miss, path = finding.miss, finding.miss.where.path
         if miss.rule not in ("volatile-content", "below-minimum"):
             path = _TURN.sub(r"\1[*]", path)  # One cause, though it moves on with each turn.
         who = subject.team, subject.feature, as_label(str(subject.facts.target))
-        key = _Key(at_s - at_s % QUARTER_S, (*who, miss.rule, path, miss.where.kind))
-        nanos = finding.lost_nanos
-        self._count(key, [1, finding.tokens_lost, nanos or 0, int(nanos is None)])
+        cause = *who, miss.rule, path, miss.where.kind
+        self.count(subject.at, cause, finding.tokens_lost, finding.lost_nanos)
+
+    def count(self, at: datetime, cause: tuple[str, ...], tokens: int, nanos: int | None) -> None:
+        """`cause` is in the order of FINDING_DIMENSIONS."""
+        key = _Key(int(at.timestamp()) // QUARTER_S * QUARTER_S, cause)
+        self._count(key, [1, tokens, nanos or 0, int(nanos is None)])
 
     async def store(self) -> None:
         """What the database does not take is kept for the next try."""

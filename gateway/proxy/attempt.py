@@ -209,6 +209,7 @@ class Attempt:
             estimated=estimated or priced.guessed,
             overrun_nanos=max(0, overrun) if bounded else 0,
             service_tier=usage.terms.tier and as_label(usage.terms.tier),
+            region=as_label(usage.terms.region or ""),
             provider_request_id=as_label(provider_id) or None,
             cut_short=meter.hit_cap and self.own_cap,
             latency_ms=self._ms_until(time.monotonic()),

@@ -125,7 +125,7 @@ async def read_call(
     http: web.Request, request_id: str, key: Key, dialect: Dialect, config: Config
 ) -> Call:
     headers = http.headers
-    content = await _read_content(http, config.limits.body, config.timeouts.idle)
+    content = await read_content(http, config.limits.body, config.timeouts.idle)
     if len(content) > _PARSE_OFF_LOOP_BYTES:
         request = await asyncio.to_thread(lambda: dialect.read(Body(content), headers))
     else:
@@ -141,7 +141,7 @@ async def read_call(
     )
 
 
-async def _read_content(http: web.Request, max_bytes: int, timeout_s: float) -> bytes:
+async def read_content(http: web.Request, max_bytes: int, timeout_s: float) -> bytes:
     """The limit applies after any decompression."""
     try:
         if (http.content_length or 0) <= max_bytes:

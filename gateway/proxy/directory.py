@@ -3,9 +3,8 @@
 import asyncio
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from datetime import UTC, datetime
 
-from gateway.access.keys import PREFIX, Key, digest_of, list_keys
+from gateway.access.keys import Key, digest_of, list_keys, offered_keys, usable
 from gateway.access.roles import Role
 from gateway.budgets.budget import Budget, in_force
 from gateway.budgets.definitions import list_budgets, list_rate_limits
@@ -52,26 +51,14 @@ class Directory:
     async def authenticate(
         self, headers: Mapping[str, str], roles: Sequence[Role] = (Role.MEMBER,)
     ) -> Key:
-        digests = [digest_of(secret) for secret in _offered(headers)]
+        digests = [digest_of(secret) for secret in offered_keys(headers)]
         if digests and not any(digest in self._keys for digest in digests):
             # It may have been made a moment ago. Waiting costs the database nothing.
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._next_refresh.wait(), 4 * REFRESH_EVERY_S)
         key = next((self._keys[digest] for digest in digests if digest in self._keys), None)
-        if key is None:
-            problem = "This key is not known." if digests else "The request has no Tallygate key."
-            fix = f"Send one, which starts with {PREFIX}, as `Authorization: Bearer` or x-api-key."
-            raise CallError(401, "invalid_api_key", f"{problem} {fix}")
-        if (state := key.state(datetime.now(UTC))) != "active":
-            raise CallError(401, f"key_{state}", f"This key is {state}. Ask for a new one.")
+        key = usable(key, bool(digests))
         if key.role not in roles:
             message = f"A key with the role {key.role} cannot do this. Use a member's key."
             raise CallError(403, "role_denied", message)
         return key
-
-
-def _offered(headers: Mapping[str, str]) -> list[str]:
-    """A client may send both headers, with a vendor's key left over in one of them."""
-    scheme, _, token = headers.get("authorization", "").partition(" ")
-    secrets = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
-    return [secret.strip() for secret in secrets if secret.strip().startswith(PREFIX)]

@@ -8,6 +8,7 @@ from functools import partial
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from gateway.console.office import Office
 from gateway.dialects.anthropic.dialect import MESSAGES
 from gateway.dialects.base import Dialect
 from gateway.dialects.openai_chat.dialect import CHAT
@@ -16,6 +17,7 @@ from gateway.dialects.openai_responses.dialect import RESPONSES
 from gateway.errors import CallError
 from gateway.proxy.client import Client, new_request_id
 from gateway.proxy.model_list import list_models, show_model
+from gateway.proxy.outcomes import post_outcome
 from gateway.proxy.pipeline import answer
 from gateway.proxy.reloading import Reloader
 from gateway.proxy.services import Services
@@ -29,7 +31,7 @@ log = logging.getLogger(__name__)
 Route = Callable[[Services, web.Request, Client], Awaitable[None]]
 
 
-def make_app(reloader: Reloader) -> web.Application:
+def make_app(reloader: Reloader, office: Office) -> web.Application:
     async def healthz(_: web.Request) -> web.Response:
         return _status({"status": "ok"}, 200)
 
@@ -44,6 +46,8 @@ def make_app(reloader: Reloader) -> web.Application:
     for method, action in _ABOUT_A_RESPONSE:
         handler = _handler(reloader, partial(serve_stored, action), RESPONSES)
         app.router.add_route(method, f"/v1/responses/{{id}}{action}", handler)
+    app.router.add_post("/v1/runs/{id:.+}/outcome", _handler(reloader, post_outcome, None))
+    office.mount(app)
     app.router.add_route("*", "/{path:(?s:.*)}", _handler(reloader, _no_route, None))
     return app
 

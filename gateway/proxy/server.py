@@ -16,6 +16,7 @@ from gateway.catalog.price_list import PriceList
 from gateway.chores import Chore, running
 from gateway.config.loader import Config
 from gateway.config.settings import Settings
+from gateway.console.office import open_office
 from gateway.database.connection import Database
 from gateway.database.schema import open_database
 from gateway.database.tenancy import Occupied, Tenancy
@@ -61,8 +62,11 @@ async def serving(settings: Settings, config: Config, listener: Listener) -> Asy
         targets = TargetWatch(database, services.books.outbox, lambda: reloader.services.config)
         await stack.enter_async_context(running([*chores, targets.chore]))
 
+        office = await stack.enter_async_context(
+            open_office(settings, lambda: (reloader.services.config, reloader.services.catalog))
+        )
         runner = web.AppRunner(
-            make_app(reloader),
+            make_app(reloader, office),
             handler_cancellation=True,
             shutdown_timeout=1,
             access_log=None,

@@ -1,49 +1,117 @@
-"""The ledger's rows as JSON Lines, streamed."""
+"""Exports, each as a stream of bytes in memory that does not grow with the ledger."""
 
-from typing import BinaryIO
+import csv
+import io
+from collections.abc import AsyncIterator, Iterable, Sequence
+from typing import BinaryIO, Literal, NamedTuple
+from zoneinfo import ZoneInfo
 
 import msgspec
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncConnection
 
-from gateway.database.tables import ledger_rows
+from gateway.access.cost_centres import load_cost_centres
+from gateway.database.tables import TOKEN_COUNTS
 from gateway.money import usd
 from gateway.periods import Window
+from gateway.reports import focus
+from gateway.reports.formats import as_text
+from gateway.reports.rows import Only, exported, stream_rows
+from gateway.reports.statement import statements
 
-_BATCH_ROWS = 1_000
+Format = Literal["jsonl", "csv", "xlsx", "focus"]
+
+
+class FileType(NamedTuple):
+    stem: str
+    suffix: str
+    media_type: str
+
+
+FILE_TYPES: dict[Format, FileType] = {
+    "jsonl": FileType("ledger", "jsonl", "application/x-ndjson"),
+    "csv": FileType("ledger", "csv", "text/csv; charset=utf-8"),
+    "focus": FileType("focus", "csv", "text/csv; charset=utf-8"),
+    "xlsx": FileType(
+        "statement", "xlsx", "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet"
+    ),
+}
+
+_NAMES = ("team", "key", "user", "feature", "run", "requested_model", "provider", "model")
+_AS_THEY_ARE = (
+    "status",
+    "kind",
+    *TOKEN_COUNTS,
+    "latency_ms",
+    "ttft_ms",
+    "request_id",
+    "attempt",
+    "id",
+    "corrects",
+)
+_READ = (*_NAMES, *_AS_THEY_ARE, "started_at", "booked_at", "cost_nanos", "estimated", "tags")
+_CSV_HEADER = (
+    "day",
+    "started_at",
+    "cost_centre",
+    *_NAMES,
+    "tags",
+    "cost_usd",
+    "basis",
+    *_AS_THEY_ARE,
+)
+
 _encode_lines = msgspec.json.Encoder().encode_lines
 
-FIELDS = (
-    *("request_id", "attempt", "started_at", "team", "key", "user", "feature", "run", "tags"),
-    *("api", "requested_model", "provider", "model", "status", "error", "estimated"),
-    *("input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tokens"),
-    *("reasoning_tokens", "cost_usd", "overrun_usd", "max_tokens", "cut_short"),
-    *("latency_ms", "ttft_ms", "id", "kind", "corrects", "recorded_at", "key_id"),
-    *("provider_request_id", "response_id", "service_tier", "charges"),
-    *("policy_version", "rules", "failed_rules", "shadow", "facts"),
-)
+
+async def export(
+    connection: AsyncConnection, form: Format, window: Window, zone: ZoneInfo, only: Only
+) -> AsyncIterator[bytes]:
+    if form == "jsonl":
+        async for batch in stream_rows(connection, window, only):
+            yield _encode_lines([exported(row) for row in batch])
+    elif form == "csv":
+        # Without a byte order mark, Excel takes the file to be in the machine's own code page.
+        yield b"\xef\xbb\xbf" + _csv([_CSV_HEADER])
+        async for lines in _csv_lines(connection, window, zone, only):
+            yield _csv(lines)
+    elif form == "focus":
+        yield _csv([focus.COLUMNS])
+        async for lines in focus.lines(connection, window, zone, only):
+            yield _csv(lines)
+    else:
+        from gateway.reports.workbook import workbook
+
+        yield workbook(await statements(connection, window, zone, only))
 
 
 async def export_jsonl(connection: AsyncConnection, window: Window, output: BinaryIO) -> None:
-    """Oldest first."""
-    started = ledger_rows.c.started_at
-    query = sa.select(ledger_rows).where(started >= window.start, started < window.end)
-    query = query.order_by(started, ledger_rows.c.id).execution_options(yield_per=_BATCH_ROWS)
-    async with connection.stream(query) as result:
-        async for batch in result.mappings().partitions():
-            output.write(_encode_lines([_exported(row) for row in batch]))
+    async for chunk in export(connection, "jsonl", window, ZoneInfo("UTC"), {}):
+        output.write(chunk)
 
 
-def _exported(row: sa.RowMapping) -> dict[str, object]:
-    cost, decision = row["cost_nanos"], row["decision"] or {}
-    written = {
-        "policy_version": decision.get("version"),
-        "rules": decision.get("rules", []),
-        "failed_rules": decision.get("failed", []),
-        "shadow": decision.get("shadow", {}),
-        "cost_usd": None if cost is None else usd(cost),
-        "overrun_usd": usd(row["overrun_nanos"]),
-        "started_at": f"{row['started_at']:%Y-%m-%dT%H:%M:%S.%fZ}",
-        "recorded_at": f"{row['recorded_at']:%Y-%m-%dT%H:%M:%S.%fZ}",
-    }
-    return {name: written[name] if name in written else row[name] for name in FIELDS}
+async def _csv_lines(
+    connection: AsyncConnection, window: Window, zone: ZoneInfo, only: Only
+) -> AsyncIterator[list[list[object]]]:
+    centres = await load_cost_centres(connection)
+
+    def line(row: sa.RowMapping) -> list[object]:
+        day, cost = (
+            (row["booked_at"] or row["started_at"]).astimezone(zone).date(),
+            row["cost_nanos"],
+        )
+        tags = ",".join(f"{name}={value}" for name, value in row["tags"].items())
+        texts = centres.of(row["team"], day), *(row[name] for name in _NAMES), tags
+        basis = "unpriced" if cost is None else "estimated" if row["estimated"] else "reported"
+        return [
+            *(day, f"{row['started_at']:%Y-%m-%dT%H:%M:%SZ}", *map(as_text, texts)),
+            *(None if cost is None else usd(cost), basis, *(row[name] for name in _AS_THEY_ARE)),
+        ]
+
+    async for batch in stream_rows(connection, window, only, _READ):
+        yield list(map(line, batch))
+
+
+def _csv(lines: Iterable[Sequence[object]]) -> bytes:
+    csv.writer(text := io.StringIO()).writerows(lines)
+    return text.getvalue().encode()

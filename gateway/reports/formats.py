@@ -1,38 +1,64 @@
 """A report as JSON and as CSV. Neither rounds a count or an amount."""
 
 import csv
-from dataclasses import asdict
-from typing import TextIO
+from typing import Any, Self, TextIO
 
-from gateway.money import usd
+import msgspec
+
+from gateway.money import Usd, usd
 from gateway.reports.spend import Report, Totals
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
-def as_json(report: Report) -> dict[str, object]:
+class Figures(msgspec.Struct):
+    """The sums of some ledger rows."""
+
+    requests: int
+    input_tokens: int
+    cache_read_tokens: int
+    cache_write_tokens: int
+    output_tokens: int
+    reasoning_tokens: int
+    cost_usd: Usd | None
+    unpriced_requests: int
+    estimated_requests: int
+    cut_short_requests: int
+    overrun_usd: Usd
+    cache_hit_rate: float | None
+
+    @classmethod
+    def of(cls, totals: Totals) -> Self:
+        cost, rate = totals.known_cost_nanos, totals.cache_hit_rate
+        return cls(
+            **{name: n for name, n in vars(totals).items() if not name.endswith("_nanos")},
+            cost_usd=None if cost is None else Usd(cost),
+            overrun_usd=Usd(totals.overrun_nanos),
+            cache_hit_rate=rate and round(rate, 4),
+        )
+
+
+def plain(value: object) -> Any:
+    """As JSON has it, with money as decimal strings."""
+    return msgspec.to_builtins(value, enc_hook=usd)
+
+
+def as_json(report: Report) -> dict[str, Any]:
     rows = [dict(zip(report.by, names, strict=True)) | _figures(t) for names, t in report.rows]
     return {"rows": rows, "total": _figures(report.total)}
 
 
 def write_csv(report: Report, output: TextIO) -> None:
     writer = csv.writer(output, lineterminator="\n")
-    writer.writerow([*report.by, *_figures(report.total)])
+    writer.writerow([*report.by, *Figures.__struct_fields__])
     for names, totals in report.rows:
-        writer.writerow([*map(_as_text, names), *_figures(totals).values()])
+        writer.writerow([*map(as_text, names), *_figures(totals).values()])
 
 
 def _figures(totals: Totals) -> dict[str, object]:
-    cost = totals.known_cost_nanos
-    dollars = {
-        "cost_nanos": ("cost_usd", None if cost is None else usd(cost)),
-        "overrun_nanos": ("overrun_usd", usd(totals.overrun_nanos)),
-    }
-    figures = dict(dollars.get(name, (name, n)) for name, n in asdict(totals).items())
-    rate = totals.cache_hit_rate
-    return figures | {"cache_hit_rate": rate and round(rate, 4)}
+    return dict(plain(Figures.of(totals)))
 
 
-def _as_text(name: str) -> str:
+def as_text(name: str) -> str:
     """A spreadsheet would run a name that looks like a formula."""
     return f"'{name}" if name.lstrip().startswith(_FORMULA_STARTS) else name

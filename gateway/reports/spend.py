@@ -2,21 +2,21 @@
 
 import re
 from collections.abc import AsyncIterator, Mapping, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from datetime import UTC, datetime, tzinfo
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from gateway.database.tables import ROLLUP_DIMENSIONS, ROLLUP_SUMS, ledger_rows, rollups
-from gateway.ledger.rollups import QUARTER_S, covering
-from gateway.periods import Period, Window, window_at
+from gateway.ledger.rollups import MOVED, QUARTER_S, covering
+from gateway.periods import ALL_TIME, Period, Window, window_at
 from gateway.text import TAG_NAME, suggest
 
-_TIMES = ("day", "week", "month")
+TIMES = ("day", "week", "month")
 _FROM_ROWS = ("user", "run", "api", "requested_model")
-GROUPINGS = (*ROLLUP_DIMENSIONS, *_FROM_ROWS, *_TIMES)
+GROUPINGS = (*ROLLUP_DIMENSIONS, *_FROM_ROWS, *TIMES)
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,12 @@ class Totals:
     overrun_nanos: int = 0
 
     def __add__(self, other: "Totals") -> "Totals":
-        return Totals(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+        return Totals(
+            *(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True))
+        )
+
+    def __sub__(self, other: "Totals") -> "Totals":
+        return self + Totals(*(-n for n in vars(other).values()))
 
     @property
     def cache_hit_rate(self) -> float | None:
@@ -56,6 +61,12 @@ class Report:
     total: Totals
 
 
+class Page(NamedTuple):
+    limit: int
+    after: Sequence[str] | None = None
+    """The names of the last group of the page before."""
+
+
 def parse_groupings(text: str) -> list[str]:
     """From `team, model, tag:env`. Raises ValueError with the fix."""
     names = []
@@ -69,7 +80,7 @@ def parse_groupings(text: str) -> list[str]:
         else:
             choices = f"Choose from {', '.join(GROUPINGS)} and tag:NAME."
             raise ValueError(f"Cannot group by {word!r}.{suggest(word, GROUPINGS)} {choices}")
-    if sum(name in _TIMES for name in set(names)) > 1:
+    if sum(name in TIMES for name in set(names)) > 1:
         raise ValueError("Group by only one of day, week and month.")
     return list(dict.fromkeys(names))
 
@@ -81,17 +92,58 @@ async def report(
     zone: tzinfo,
     only: Mapping[str, str] | None = None,
 ) -> Report:
-    """In order of time where grouped by it, and then the dearest first."""
-    time = next((name for name in by if name in _TIMES), None)
+    """Of the rows booked in the window: in order of time where grouped by it, then of cost."""
+    time = next((name for name in by if name in TIMES), None)
     fields = [name for name in by if name != time]
     rows = []
     async for label, part in _parts(connection, time, window, zone):
-        groups = await grouped(connection, fields, part, only)
+        groups = await grouped(connection, fields, part, only, booked=True)
         groups.sort(key=lambda group: (-group[1].cost_nanos, -group[1].requests, group[0]))
         for values, totals in groups:
             named = dict(zip(fields, values, strict=True))
             rows.append((tuple(named.get(name, label) for name in by), totals))
     return Report(by, rows, sum((totals for _, totals in rows), Totals()))
+
+
+async def page_of_report(
+    connection: AsyncConnection,
+    by: Sequence[str],
+    window: Window,
+    zone: tzinfo,
+    only: Mapping[str, str],
+    page: Page,
+) -> tuple[Report, Sequence[str] | None]:
+    """In order of time and then of names, with the whole window's total and where to go on."""
+    time = next((name for name in by if name in TIMES), None)
+    fields, last = [name for name in by if name != time], page.after
+    rows: list[tuple[tuple[str, ...], Totals]] = []
+    async for label, part in _parts(connection, time, window, zone):
+        if page.after and label < page.after[0]:
+            continue
+        after = page.after[1:] if page.after and label == page.after[0] else None
+        rest = Page(page.limit + 1 - len(rows), after)
+        for values, totals in await grouped(connection, fields, part, only, booked=True, page=rest):
+            named = dict(zip(fields, values, strict=True))
+            rows.append((tuple(named.get(name, label) for name in by), totals))
+            last = (label, *values) if len(rows) <= page.limit else last
+        if len(rows) > page.limit:
+            break
+    whole = await grouped(connection, [], window, only, booked=True)
+    total = sum((totals for _, totals in whole), Totals())
+    return Report(by, rows[: page.limit], total), last if len(rows) > page.limit else None
+
+
+async def first_use(
+    connection: AsyncConnection, since: datetime = ALL_TIME.start
+) -> datetime | None:
+    """The start of the first quarter of an hour from then on that has anything booked in it."""
+    start_s = rollups.c.start_s
+    earliest = sa.select(sa.func.min(start_s)).where(start_s >= int(since.timestamp()))
+    spans = (earliest.where(rollups.c.span_s == n).scalar_subquery() for n in (QUARTER_S, MOVED))
+    found = [
+        each for each in (await connection.execute(sa.select(*spans))).one() if each is not None
+    ]
+    return datetime.fromtimestamp(min(found), UTC) if found else None
 
 
 async def _parts(
@@ -103,11 +155,9 @@ async def _parts(
         return
     start = window.start
     while True:
-        later = rollups.c.span_s == QUARTER_S, rollups.c.start_s >= int(start.timestamp())
-        next_s = await connection.scalar(sa.select(sa.func.min(rollups.c.start_s)).where(*later))
-        if next_s is None or next_s >= window.end.timestamp():
+        if (used := await first_use(connection, start)) is None or used >= window.end:
             return
-        whole = window_at(datetime.fromtimestamp(next_s, UTC), Period(time), zone)
+        whole = window_at(used, Period(time), zone)
         label = whole.start.astimezone(zone).strftime("%Y-%m" if time == "month" else "%Y-%m-%d")
         yield label, Window(max(whole.start, start), min(whole.end, window.end))
         start = whole.end
@@ -119,29 +169,44 @@ async def grouped(
     window: Window,
     only: Mapping[str, str] | None = None,
     rows_where: sa.ColumnElement[bool] | None = None,
+    *,
+    booked: bool = False,
+    dearest: int | None = None,
+    page: Page | None = None,
 ) -> list[tuple[tuple[str, ...], Totals]]:
-    """From the rollups, unless the grouping or a condition needs what only rows have."""
+    """From the rollups, unless the grouping or a condition needs what only rows have.
+
+    A row counts when its call was made, as budgets and providers have it, or else when `booked`.
+    """
     only = only or {}
     if rows_where is None and all(name in ROLLUP_DIMENSIONS for name in (*fields, *only)):
-        query = _from_rollups(fields, window).where(*(rollups.c[n] == v for n, v in only.items()))
+        table, query = rollups, _from_rollups(fields, window, booked)
     else:
-        query = _from_rows(fields, window).where(*(ledger_rows.c[n] == v for n, v in only.items()))
+        table, query = ledger_rows, _from_rows(fields, window, booked)
+    query = query.where(*(table.c[name] == value for name, value in only.items()))
     source = (query if rows_where is None else query.where(rows_where)).subquery()
     groups = list(source.c)[: len(fields)]
-    sums = [sa.func.sum(source.c[name]) for name in ROLLUP_SUMS]
-    rows = await connection.execute(sa.select(*groups, *sums).group_by(*groups))
-    return [
-        (tuple(row[: len(fields)]), Totals(*map(int, row[len(fields) :])))
-        for row in rows
-        if row[-1] is not None  # With no grouping and no rows, SQL still gives one.
-    ]
+    sums = {name: sa.func.sum(source.c[name]) for name in ROLLUP_SUMS}
+    query = sa.select(*groups, *sums.values()).group_by(*groups)
+    query = query.having(sa.or_(*(each != 0 for each in sums.values())))  # Buckets can cancel.
+    if dearest:
+        query = query.order_by(sums["cost_nanos"].desc(), *groups).limit(dearest)
+    if page:
+        query = query.order_by(*groups).limit(page.limit)
+        if page.after is not None:
+            later = sa.tuple_(*groups) > sa.tuple_(*map(sa.literal, page.after))
+            query = query.where(later if groups else sa.false())
+    rows = await connection.execute(query)
+    return [(tuple(row[: len(fields)]), Totals(*map(int, row[len(fields) :]))) for row in rows]
 
 
-def _from_rollups(fields: Sequence[str], window: Window) -> sa.Select[Any]:
-    return sa.select(*(rollups.c[name] for name in (*fields, *ROLLUP_SUMS))).where(covering(window))
+def _from_rollups(fields: Sequence[str], window: Window, booked: bool) -> sa.Select[Any]:
+    buckets, sign = covering(window, booked)
+    sums = ((rollups.c[name] * sign).label(name) for name in ROLLUP_SUMS)
+    return sa.select(*(rollups.c[name] for name in fields), *sums).where(buckets)
 
 
-def _from_rows(fields: Sequence[str], window: Window) -> sa.Select[Any]:
+def _from_rows(fields: Sequence[str], window: Window, booked: bool) -> sa.Select[Any]:
     row = ledger_rows.c
     groups = [
         sa.func.coalesce(row.tags[name[4:]].as_string(), "") if ":" in name else row[name]
@@ -149,7 +214,23 @@ def _from_rows(fields: Sequence[str], window: Window) -> sa.Select[Any]:
     ]
     return sa.select(
         *(group.label(f"group_{index}") for index, group in enumerate(groups)), *summed_columns()
-    ).where(row.started_at >= window.start, row.started_at < window.end)
+    ).where(booked_in(window) if booked else _started_in(window))
+
+
+def _started_in(window: Window) -> sa.ColumnElement[bool]:
+    return (ledger_rows.c.started_at >= window.start) & (ledger_rows.c.started_at < window.end)
+
+
+def on_time(window: Window) -> sa.ColumnElement[bool]:
+    return _started_in(window) & ledger_rows.c.booked_at.is_(None)
+
+
+def booked_late(window: Window) -> sa.ColumnElement[bool]:
+    return (ledger_rows.c.booked_at >= window.start) & (ledger_rows.c.booked_at < window.end)
+
+
+def booked_in(window: Window) -> sa.ColumnElement[bool]:
+    return on_time(window) | booked_late(window)
 
 
 def summed_columns() -> list[sa.ColumnElement[Any]]:
@@ -159,7 +240,7 @@ def summed_columns() -> list[sa.ColumnElement[Any]]:
         "requests": sa.case((row.kind == "usage", 1), else_=0),
         "cost_nanos": sa.func.coalesce(row.cost_nanos, 0),
         "unpriced_requests": sa.case(
-            (row.cost_nanos.is_(None) & (row.kind == "usage"), 1), else_=0
+            (row.first_price, -1), (row.cost_nanos.is_(None) & (row.kind == "usage"), 1), else_=0
         ),
         "estimated_requests": sa.case((row.estimated, 1), else_=0),
         "cut_short_requests": sa.case((row.cut_short, 1), else_=0),

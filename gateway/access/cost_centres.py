@@ -1,0 +1,52 @@
+"""The cost centre that each team's spend is charged to, from day to day."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterable
+from datetime import date
+
+import msgspec
+import sqlalchemy as sa
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from gateway.database.audit_log import record
+from gateway.database.connection import upsert
+from gateway.database.tables import cost_centres
+
+
+class Assignment(msgspec.Struct, frozen=True):
+    team: str
+    since: date
+    code: str
+
+
+class CostCentres:
+    def __init__(self, assignments: Iterable[Assignment]) -> None:
+        self._by_team: defaultdict[str, list[Assignment]] = defaultdict(list)
+        for each in sorted(assignments, key=lambda each: each.since):
+            self._by_team[each.team].append(each)
+        self.days = sorted({each.since for team in self._by_team.values() for each in team})
+        """Those on which some team's changes."""
+
+    def of(self, team: str, day: date) -> str:
+        """Empty if it had none."""
+        history = self.history(team)
+        started = bisect_right(history, day, key=lambda each: each.since)
+        return history[started - 1].code if started else ""
+
+    def history(self, team: str) -> list[Assignment]:
+        return self._by_team.get(team, [])
+
+
+async def load_cost_centres(connection: AsyncConnection) -> CostCentres:
+    rows = (await connection.execute(sa.select(cost_centres))).mappings()
+    return CostCentres(Assignment(**row) for row in rows)
+
+
+async def store_assignment(connection: AsyncConnection, assignment: Assignment) -> None:
+    insert = upsert(connection, cost_centres).values(msgspec.structs.asdict(assignment))
+    code = {"code": assignment.code}
+    await connection.execute(
+        insert.on_conflict_do_update(index_elements=["team", "since"], set_=code)
+    )
+    await record(connection, "cost_centre.set", assignment.team, **code, since=assignment.since)

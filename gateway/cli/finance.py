@@ -1,0 +1,193 @@
+"""`tallygate reconcile`, `reprice`, `month close` and `audit`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from gateway.cli.options import (
+    ConfigOption,
+    actor,
+    change,
+    load_settings,
+    parsed,
+    query,
+    with_database,
+)
+from gateway.cli.output import (
+    ListFormat,
+    ListFormatOption,
+    note,
+    print_json,
+    print_list,
+    print_table,
+    timestamp,
+)
+from gateway.cli.reports import FromOption, ToOption, period
+from gateway.errors import OperatorError
+from gateway.money import for_people, usd
+from gateway.periods import Month
+
+if TYPE_CHECKING:
+    from gateway.accounting.repricing import Changes
+    from gateway.reports.reconciliation import Reconciliation
+
+app = typer.Typer()
+months = typer.Typer(no_args_is_help=True)
+app.add_typer(months, name="month", help="Close a month.")
+
+
+@app.command()
+def reconcile(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="The provider's cost export.")],
+    provider: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Whose calls it bills. Default: all of its vendor's."),
+    ] = None,
+    form: ListFormatOption = ListFormat.TABLE,
+    config: ConfigOption = None,
+) -> None:
+    """Compare OpenAI's or Anthropic's costs with the ledger. Exits 1 if any is unexplained."""
+    from gateway.config.loader import load_without_keys
+    from gateway.reports import invoices, reconciliation
+    from gateway.reports.formats import plain
+
+    vendors = load_without_keys(load_settings(config).config_file).vendors
+    try:
+        with file.open("rb") as opened:
+            invoice = invoices.read_invoice(opened.read(invoices.MAX_BYTES + 1))
+        providers = reconciliation.providers_for(invoice, vendors, provider or ())
+    except OperatorError as error:
+        raise OperatorError(f"{file}: {error}") from None
+    result = query(lambda connection: reconciliation.reconcile(connection, invoice, providers))
+    for warning in result.warnings:
+        note(f"Warning: {warning}")
+    if form is ListFormat.JSON:
+        print_json(plain(result))
+    else:
+        _print_reconciliation(result)
+    raise typer.Exit(0 if result.is_reconciled else 1)
+
+
+def _print_reconciliation(result: "Reconciliation") -> None:
+    def cells(of: object) -> list[str]:
+        names = ("invoice_usd", "ledger_usd", "difference_usd", "unexplained_usd")
+        return [for_people(getattr(of, name)) for name in names]
+
+    note(f"{', '.join(result.providers)} from {result.first_day} to {result.last_day} (UTC)\n")
+    rows = [[str(x.day), x.model, x.verdict.replace("_", " "), *cells(x)] for x in result.lines]
+    header = ["day", "model", "verdict", "billed", "ledger", "difference", "unexplained"]
+    print_table(header, rows, numbers_from=3, footer=["total", "", "", *cells(result)])
+    parts = {
+        "Estimates": result.estimated_usd,
+        "Unpriced calls": result.unpriced_usd,
+        "Rounding errors": result.rounding_usd,
+    }
+    for name, nanos in parts.items():
+        if nanos:
+            note(f"{name} account for {for_people(nanos)} of the difference.")
+
+
+@app.command()
+def reprice(
+    first: FromOption = None,
+    last: ToOption = None,
+    provider: Annotated[str | None, typer.Option(metavar="NAME", help="Only this one's.")] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Only this one's, as reports name it.")
+    ] = None,
+    apply: Annotated[bool, typer.Option("--apply", help="Write the adjustments.")] = False,
+    form: ListFormatOption = ListFormat.TABLE,
+    config: ConfigOption = None,
+) -> None:
+    """Show what past calls cost at the config's prices for their day, and then correct them."""
+    from gateway.accounting import repricing
+    from gateway.catalog.models import Catalog
+    from gateway.catalog.price_list import PriceList
+    from gateway.config.loader import load_without_keys
+
+    settings, (window, zone) = load_settings(config), period(first, last, config)
+    loaded = load_without_keys(settings.config_file)
+    if provider and provider.lower() not in loaded.providers:
+        raise OperatorError(f"The config has no provider {provider!r}, and so no prices for it.")
+    which = repricing.Selection(
+        window, [provider.lower()] if provider else list(loaded.providers), model
+    )
+    catalog = Catalog(loaded, PriceList(settings.prices_file))
+    changes = with_database(
+        lambda database: repricing.reprice(database, catalog, which, actor() if apply else None)
+    )
+    source = settings.config_file or "the built-in list, since there is no config file"
+    note("Calls from {} to {}, at the prices of {}\n".format(*window.days(zone), source))
+    _print_changes(changes, form, apply)
+    if not changes:
+        note(f"No call to {', '.join(which.providers)} has another price now.")
+    elif apply:
+        note("Each has an adjustment row. Those for a closed month are booked in the next.")
+    else:
+        note("Nothing is changed yet. Add --apply to write an adjustment row for each call.")
+
+
+def _print_changes(changes: "Changes", form: ListFormat, applied: bool) -> None:
+    show = usd if form is ListFormat.JSON else for_people
+    records = [
+        {
+            "provider": provider,
+            "model": model,
+            "calls": c.calls,
+            "were_unpriced": c.were_unpriced,
+            "before_usd": show(c.before_nanos),
+            "after_usd": show(c.before_nanos + c.change_nanos),
+            "change_usd": show(c.change_nanos),
+        }
+        for (provider, model), c in sorted(changes.items())
+    ]
+    total = show(sum(each.change_nanos for each in changes.values()))
+    if form is ListFormat.JSON:
+        print_json({"applied": applied, "rows": records, "change_usd": total})
+    elif records:
+        header = [name.removesuffix("_usd").replace("_", " ") for name in records[0]]
+        rows = [[str(value) for value in record.values()] for record in records]
+        print_table(header, rows, numbers_from=2, footer=["total", *[""] * 5, total])
+
+
+@months.command()
+def close(
+    month: Annotated[str, typer.Argument(metavar="YYYY-MM", help="Earlier ones close with it.")],
+    config: ConfigOption = None,
+) -> None:
+    """Close a month for good. Late rows and corrections are then booked in the next."""
+    from gateway.config.loader import load_outline
+    from gateway.ledger.closing import close_month
+
+    which = parsed(Month.parse, month, "YYYY-MM")
+    zone = load_outline(load_settings(config).config_file).timezone
+    change(lambda connection: close_month(connection, which, zone))
+    note(f"Closed {which}, in {zone}.")
+
+
+@app.command()
+def audit(
+    limit: Annotated[int, typer.Option(metavar="N", min=1, max=10**6, help="How many.")] = 100,
+    form: ListFormatOption = ListFormat.TABLE,
+) -> None:
+    """List administrative changes, the newest first."""
+    from gateway.database.audit_log import audit_entries
+
+    def details(given: dict[str, object]) -> object:
+        return (
+            given if form is ListFormat.JSON else ", ".join(f"{k}: {v}" for k, v in given.items())
+        )
+
+    records = [
+        {
+            "at": timestamp(e.at),
+            "actor": e.actor,
+            "via": e.via,
+            "action": e.action,
+            "subject": e.subject,
+            "details": details(e.details),
+        }
+        for e in query(lambda connection: audit_entries(connection, limit))
+    ]
+    print_list(records, form, "Nothing has been changed yet.")

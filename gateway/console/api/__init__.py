@@ -1,0 +1,1 @@
+"""The admin API. Each endpoint is a typed function, which the console's pages call too."""

@@ -1,0 +1,135 @@
+"""How an endpoint is declared, how its parameters are read, and how a list is paged."""
+
+import base64
+import inspect
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Generic, TypeVar, get_type_hints
+
+import msgspec
+
+from gateway.access.roles import Role
+from gateway.console.desk import Desk
+from gateway.console.routing import Routes
+from gateway.errors import invalid_request
+from gateway.text import MAX_LABEL_CHARS, as_label, is_label
+
+_P = TypeVar("_P", bound=msgspec.Struct)
+_R = TypeVar("_R")
+
+PREFIX = "/admin/v1"
+MAX_PAGE = 1_000
+
+Limit = Annotated[int, msgspec.Meta(ge=1, le=MAX_PAGE)]
+Cursor = Annotated[str, msgspec.Meta(description="The `next_cursor` of the page before.")]
+
+_MAX_CURSOR_CHARS = 32_768
+
+
+class Parameters(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+    """A misspelt filter is an error, since ignoring it would give a wrong total."""
+
+
+class Paged(Parameters, kw_only=True):
+    limit: Limit = 100
+    cursor: Cursor | None = None
+
+
+class Listing(msgspec.Struct, Generic[_R]):
+    data: list[_R]
+    next_cursor: str | None
+
+
+@dataclass(frozen=True)
+class Endpoint(Generic[_P, _R]):
+    method: str
+    path: str
+    roles: Collection[Role]
+    work: Callable[[Desk, _P], Awaitable[_R]]
+    status: int
+    takes_a_file: bool
+
+    async def __call__(self, desk: Desk, parameters: _P) -> _R:
+        desk.principal.require(self.roles)
+        return await self.work(desk, parameters)
+
+    @property
+    def parameters(self) -> type[_P]:
+        kind: type[_P] = list(get_type_hints(self.work).values())[1]
+        return kind
+
+    @property
+    def result(self) -> Any:
+        return get_type_hints(self.work, include_extras=True)["return"]
+
+    @property
+    def summary(self) -> str:
+        return inspect.getdoc(self.work) or ""
+
+    @property
+    def takes_json(self) -> bool:
+        return self.method == "POST" and not self.takes_a_file
+
+
+ROUTES: Routes[Endpoint[Any, Any]] = Routes()
+
+
+def endpoint(
+    route: str, roles: Collection[Role], status: int = 200, takes_a_file: bool = False
+) -> Callable[[Callable[[Desk, _P], Awaitable[_R]]], Endpoint[_P, _R]]:
+    """No endpoint exists without naming who may use it."""
+
+    def declare(work: Callable[[Desk, _P], Awaitable[_R]]) -> Endpoint[_P, _R]:
+        method, path = route.split()
+        declared = Endpoint(method, PREFIX + path, roles, work, status, takes_a_file)
+        ROUTES.add(method, declared.path, declared)
+        return declared
+
+    return declare
+
+
+def read_parameters(kind: type[_P], given: Mapping[str, object], from_text: bool) -> _P:
+    for name, value in given.items():
+        if isinstance(value, str) and name != "cursor" and not is_label(value):
+            message = f"`{as_label(name)}` must be one line of up to {MAX_LABEL_CHARS} characters."
+            raise invalid_request(message)
+    try:
+        return msgspec.convert(dict(given), kind, strict=not from_text)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        known = ", ".join(each.encode_name for each in msgspec.structs.fields(kind)) or "none"
+        problem = as_label(
+            str(error).replace("$.", "").replace("RFC3339 encoded date", "date (YYYY-MM-DD)")
+        )
+        raise invalid_request(f"{problem}. The parameters are: {known}.") from None
+
+
+def write_cursor(place: Sequence[str] | None) -> str | None:
+    return None if place is None else base64.urlsafe_b64encode(msgspec.json.encode(place)).decode()
+
+
+def read_cursor(cursor: str | None, length: int) -> list[str] | None:
+    if not cursor:
+        return None
+    try:
+        place = msgspec.json.decode(
+            base64.urlsafe_b64decode(cursor[:_MAX_CURSOR_CHARS]), type=list[str]
+        )
+        if len(place) == length and all(map(is_label, place)):
+            return place
+    except (ValueError, msgspec.DecodeError):
+        pass
+    raise bad_cursor()
+
+
+def bad_cursor() -> Exception:
+    return invalid_request("This `cursor` is not from this list. Start again without one.")
+
+
+def paged(items: Sequence[_R], key: Callable[[_R], str], asked: Paged) -> Listing[_R]:
+    """For a list that is small enough to read whole. `key` is unique, and orders it."""
+    [after] = read_cursor(asked.cursor, 1) or [""]
+    rest = sorted((item for item in items if key(item) > after), key=key)
+    has_more = len(rest) > asked.limit
+    return Listing(
+        rest[: asked.limit], write_cursor([key(rest[asked.limit - 1])] if has_more else None)
+    )

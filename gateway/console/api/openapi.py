@@ -1,0 +1,95 @@
+"""The OpenAPI document, written from the endpoints' own types."""
+
+import re
+from importlib.metadata import version
+from typing import Any
+
+import msgspec
+
+from gateway.console.api.books import Download
+from gateway.console.api.endpoints import ROUTES, Endpoint, Parameters, endpoint
+from gateway.console.desk import READERS, Desk
+from gateway.reports.export import FILE_TYPES
+
+_REF = "#/components/schemas/{name}"
+_DOLLARS = {"type": "string", "pattern": r"^-?\d+(\.\d+)?$", "description": "US dollars, exact."}
+_FILE = {"schema": {"type": "string", "contentMediaType": "application/octet-stream"}}
+
+
+class Problem(msgspec.Struct):
+    code: str
+    message: str
+
+
+class Failure(msgspec.Struct):
+    error: Problem
+
+
+@endpoint("GET /openapi.json", READERS)
+async def get_openapi(desk: Desk, asked: Parameters) -> dict[str, Any]:
+    """This document."""
+    endpoints = [each for _, _, each in ROUTES.all]
+    results = [dict if each.result is Download else each.result for each in endpoints]
+    (failure, *schemas), components = msgspec.json.schema_components(
+        [Failure, *results, *(each.parameters for each in endpoints)],
+        schema_hook=lambda _: _DOLLARS,
+        ref_template=_REF,
+    )
+    paths: dict[str, dict[str, Any]] = {}
+    for each, result in zip(endpoints, schemas, strict=False):
+        operation = _operation(each, components[each.parameters.__name__], result, failure)
+        paths.setdefault(each.path, {})[each.method.lower()] = operation
+    for each in endpoints:
+        components.pop(each.parameters.__name__, None)
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "Tallygate admin API", "version": version("tallygate")},
+        "security": [{"key": []}],
+        "paths": paths,
+        "components": {
+            "schemas": components,
+            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+        },
+    }
+
+
+def _operation(
+    each: Endpoint[Any, Any], asked: dict[str, Any], result: object, failure: object
+) -> dict[str, Any]:
+    in_path, required = re.findall(r"\{(\w+)\}", each.path), asked.get("required", [])
+    others = {name: schema for name, schema in asked["properties"].items() if name not in in_path}
+    places = dict.fromkeys(in_path, "path") | (
+        {} if each.takes_json else dict.fromkeys(others, "query")
+    )
+    files = {kind.media_type: _FILE for kind in FILE_TYPES.values()}
+    operation = {
+        "operationId": each.work.__name__,
+        "summary": each.summary,
+        "description": f"Roles: {', '.join(each.roles)}. {asked.get('description', '')}".strip(),
+        "parameters": [
+            {
+                "name": name,
+                "in": place,
+                "required": name in required,
+                "schema": asked["properties"][name],
+            }
+            for name, place in places.items()
+        ],
+        "responses": {
+            str(each.status): {
+                "description": "Done.",
+                "content": files if each.result is Download else _json(result),
+            },
+            "default": {"description": "Why not.", "content": _json(failure)},
+        },
+    }
+    if each.takes_a_file:
+        return operation | {"requestBody": {"required": True, "content": {"*/*": _FILE}}}
+    if each.takes_json and others:
+        body = asked | {"properties": others, "required": [n for n in required if n in others]}
+        return operation | {"requestBody": {"required": True, "content": _json(body)}}
+    return operation
+
+
+def _json(schema: object) -> dict[str, object]:
+    return {"application/json": {"schema": schema}}

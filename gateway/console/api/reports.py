@@ -1,0 +1,175 @@
+"""Endpoints that read spend."""
+
+from datetime import UTC, date, datetime
+from typing import Annotated, Any, Generic, Literal, TypeVar
+
+import msgspec
+
+from gateway.budgets.definitions import list_budgets
+from gateway.console.api.endpoints import (
+    Cursor,
+    Limit,
+    Listing,
+    Parameters,
+    bad_cursor,
+    endpoint,
+    read_cursor,
+    write_cursor,
+)
+from gateway.console.api.slices import Days, Slice, Span, checked_span, choose
+from gateway.console.desk import READERS, Desk
+from gateway.console.failures import not_found
+from gateway.errors import invalid_request
+from gateway.periods import span_before
+from gateway.reports.breakdown import Breakdown, breakdown
+from gateway.reports.formats import Figures, as_json
+from gateway.reports.overview import Overview, overview
+from gateway.reports.rows import exported, page_of_rows, rows_of_call
+from gateway.reports.runs import RunCosts, run_costs
+from gateway.reports.savings import Saving, savings
+from gateway.reports.spend import TIMES, Page, page_of_report, parse_groupings
+from gateway.reports.variance import Variance, variance
+
+_R = TypeVar("_R")
+
+Row = Annotated[dict[str, Any], msgspec.Meta(description="As `export --format jsonl` writes it.")]
+Dimension = Literal["team", "feature", "model", "provider", "key_id", "user", "run", "status"]
+
+
+class Over(msgspec.Struct, Generic[_R]):
+    period: Span
+    data: _R
+
+
+class Compared(msgspec.Struct, Generic[_R]):
+    period: Span
+    against: Span
+    data: _R
+
+
+class SpendQuery(Slice, kw_only=True):
+    by: Annotated[str, msgspec.Meta(description="As for `tallygate report --by`.")] = "team"
+    limit: Limit = 100
+    cursor: Cursor | None = None
+
+
+class SpendPage(msgspec.Struct):
+    period: Span
+    rows: Annotated[list[dict[str, Any]], msgspec.Meta(description="The `by` fields, and Figures.")]
+    total: Figures
+    next_cursor: str | None
+
+
+class Comparison(Days, kw_only=True):
+    feature: str | None = None
+    against_from: date | None = None
+    against_to: date | None = None
+
+    def against(self, period: Span, desk: Desk) -> Span:
+        if self.against_from or self.against_to:
+            length = period.last - period.first
+            last = self.against_to or min(self.against_from or date.min, date.max - length) + length
+            return checked_span(
+                self.against_from or max(last, date.min + length) - length, last, desk
+            )
+        return Span(*span_before(period.first, period.last))
+
+
+class BreakdownQuery(Slice, kw_only=True):
+    by: Dimension = "team"
+
+
+class CallsQuery(Slice, kw_only=True):
+    limit: Limit = 100
+    cursor: Cursor | None = None
+
+
+class OneCall(Parameters, kw_only=True):
+    request_id: str
+
+
+@endpoint("GET /spend", READERS)
+async def get_spend(desk: Desk, asked: SpendQuery) -> SpendPage:
+    """Requests, tokens and dollars by any fields. The total is of all pages."""
+    try:
+        by = parse_groupings(asked.by)
+    except ValueError as error:
+        raise invalid_request(str(error), "by") from None
+    page = Page(asked.limit, read_cursor(asked.cursor, 1 + sum(name not in TIMES for name in by)))
+    async with desk.read() as connection:
+        span, window, only = await choose(connection, desk, asked)
+        report, last = await page_of_report(connection, by, window, desk.zone, only, page)
+    return SpendPage(span, as_json(report)["rows"], Figures.of(report.total), write_cursor(last))
+
+
+@endpoint("GET /overview", READERS)
+async def get_overview(desk: Desk, asked: Days) -> Compared[Overview]:
+    """Spend by day and team, against the period before and the budgets, with a forecast."""
+    async with desk.read() as connection:
+        span, window, only = await choose(connection, desk, asked)
+        against, budgets = Span(*span_before(span.first, span.last)), await list_budgets(connection)
+        found = await overview(
+            connection, window, against.window(desk), only, budgets, desk.zone, desk.now
+        )
+    return Compared(span, against, found)
+
+
+@endpoint("GET /breakdown", READERS)
+async def get_breakdown(desk: Desk, asked: BreakdownQuery) -> Over[Breakdown]:
+    """The hundred dearest values of one field, with the rest together, and their latency."""
+    async with desk.read() as connection:
+        span, window, only = await choose(connection, desk, asked)
+        return Over(span, await breakdown(connection, asked.by, window, only))
+
+
+@endpoint("GET /runs", READERS)
+async def get_runs(desk: Desk, asked: Slice) -> Over[RunCosts]:
+    """The cost of a run, and of one that was resolved."""
+    async with desk.read() as connection:
+        span, window, only = await choose(connection, desk, asked)
+        return Over(span, await run_costs(connection, window, only))
+
+
+@endpoint("GET /variance", READERS)
+async def get_variance(desk: Desk, asked: Comparison) -> Compared[Variance]:
+    """Why spend differs from another period's: volume, size, model mix, cache hits and price."""
+    async with desk.read() as connection:
+        span, window, only = await choose(connection, desk, asked)
+        against = asked.against(span, desk)
+        found = await variance(connection, against.window(desk), window, only, desk.rates_of)
+    return Compared(span, against, found)
+
+
+@endpoint("GET /savings", READERS)
+async def get_savings(desk: Desk, asked: Days) -> Over[list[Saving]]:
+    """What need not have been spent, the largest first."""
+    async with desk.read() as connection:
+        span, window, only = await choose(connection, desk, asked)
+        return Over(span, await savings(connection, window, only, desk.rates_of, desk.now))
+
+
+@endpoint("GET /calls", READERS)
+async def list_calls(desk: Desk, asked: CallsQuery) -> Listing[Row]:
+    """The ledger's rows, the newest first."""
+    before = None
+    if place := read_cursor(asked.cursor, 2):
+        try:
+            before = datetime.fromisoformat(place[0]).astimezone(UTC), place[1]
+        except (ValueError, OverflowError):
+            raise bad_cursor() from None
+    async with desk.read() as connection:
+        _, window, only = await choose(connection, desk, asked)
+        found = await page_of_rows(connection, window, only, asked.limit + 1, before)
+    rows = list(map(exported, found[: asked.limit]))
+    last = [rows[-1]["started_at"], rows[-1]["id"]] if len(found) > asked.limit else None
+    return Listing(rows, write_cursor(last))
+
+
+@endpoint("GET /calls/{request_id}", READERS)
+async def get_call(desk: Desk, asked: OneCall) -> Listing[Row]:
+    """One call's attempts, and any adjustments to them."""
+    async with desk.read() as connection:
+        rows = await rows_of_call(connection, asked.request_id.strip())
+    if not rows or not desk.principal.sees(rows[0]["team"]):
+        raise not_found("The ledger has no such call. Its id is in x-tallygate-request-id.")
+    return Listing(list(map(exported, rows)), None)

@@ -1,0 +1,77 @@
+"""Serves the endpoints over HTTP. Only a key gets in, so a browser's cookie can do nothing here."""
+
+from typing import Any
+
+import msgspec
+from aiohttp import web
+
+from gateway.access.keys import digest_of, offered_keys, stored_key, usable
+from gateway.console.api import books, directory, openapi, reports
+from gateway.console.api.endpoints import ROUTES, Endpoint, read_parameters
+from gateway.console.desk import READERS, Desk, Principal
+from gateway.console.failures import as_call_error
+from gateway.console.office import Office
+from gateway.errors import invalid_request
+from gateway.money import usd
+
+__all__ = ["books", "directory", "handle", "openapi", "reports"]  # Importing declares endpoints.
+
+MAX_JSON_BYTES = 65_536
+
+_HEADERS = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
+_encode = msgspec.json.Encoder(enc_hook=usd).encode
+
+
+async def handle(office: Office, http: web.Request) -> web.StreamResponse:
+    try:
+        desk = Desk(office, await _authenticate(office, http), "api")
+        desk.principal.require(READERS)
+        endpoint, in_path = ROUTES.find(http.method, http.path)
+        return await _serve(endpoint, http, desk, in_path)
+    except Exception as error:
+        failure = as_call_error(error)
+        problem = openapi.Failure(openapi.Problem(failure.code, failure.message))
+        return _json(problem, failure.status, failure.headers | {"x-tallygate-error": failure.code})
+
+
+async def _authenticate(office: Office, http: web.Request) -> Principal:
+    offered, key = offered_keys(http.headers), None
+    if offered:
+        async with office.database.read() as connection:
+            for secret in offered:
+                key = key or await stored_key(connection, digest=digest_of(secret))
+    return Principal.of(usable(key, bool(offered)))
+
+
+async def _serve(
+    endpoint: Endpoint[Any, Any], http: web.Request, desk: Desk, in_path: dict[str, str]
+) -> web.StreamResponse:
+    desk.principal.require(endpoint.roles)
+    if repeated := next((name for name in http.query if len(http.query.getall(name)) > 1), None):
+        raise invalid_request(f"Give `{repeated[:40]}` once.")
+    given = await _body(http) if endpoint.takes_json else dict(http.query)
+    if endpoint.takes_a_file:
+        desk.upload = await http.read()
+    asked = read_parameters(endpoint.parameters, given | in_path, not endpoint.takes_json)
+    result = await endpoint(desk, asked)
+    if isinstance(result, books.Download):
+        return await result.send(http, _HEADERS)
+    return _json(result, endpoint.status, {})
+
+
+async def _body(http: web.Request) -> dict[str, Any]:
+    """A fraction is read as its digits, so that an amount never passes through a float."""
+    content = await http.clone(client_max_size=MAX_JSON_BYTES).read()
+    try:
+        return msgspec.json.Decoder(dict[str, Any], float_hook=str).decode(content or b"{}")
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise invalid_request(f"The body must be one JSON object: {error}.") from None
+
+
+def _json(value: object, status: int, headers: dict[str, str]) -> web.Response:
+    return web.Response(
+        body=_encode(value),
+        status=status,
+        headers=_HEADERS | headers,
+        content_type="application/json",
+    )

@@ -1,0 +1,73 @@
+"""The parameters that choose a part of the ledger, narrowed to what the asker may see."""
+
+from datetime import date
+from typing import Annotated, NamedTuple
+
+import msgspec
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from gateway.access.teams import spelling_of
+from gateway.console.api.endpoints import Parameters
+from gateway.console.desk import Desk
+from gateway.errors import invalid_request
+from gateway.periods import FIRST_DAY, Window, days, span, today
+
+LAST_DAY = date(8999, 12, 31)
+FILTERS = ("team", "feature", "provider", "model", "key_id", "user", "run", "status")
+
+FirstDay = Annotated[date, msgspec.Meta(description="Default: the first of the last day's month.")]
+LastDay = Annotated[date, msgspec.Meta(description="It is included. Default: today.")]
+
+
+class Days(Parameters, kw_only=True):
+    first: FirstDay | None = msgspec.field(default=None, name="from")
+    last: LastDay | None = msgspec.field(default=None, name="to")
+    team: str | None = None
+
+
+class Slice(Days, kw_only=True):
+    """An empty value selects the calls that have none."""
+
+    feature: str | None = None
+    provider: str | None = None
+    model: str | None = None
+    key_id: str | None = None
+    user: str | None = None
+    run: str | None = None
+    status: str | None = None
+
+
+class Span(msgspec.Struct, frozen=True):
+    first: date = msgspec.field(name="from")
+    last: date = msgspec.field(name="to")
+
+    def window(self, desk: Desk) -> Window:
+        return days(self.first, self.last, desk.zone)
+
+
+class Chosen(NamedTuple):
+    span: Span
+    window: Window
+    only: dict[str, str]
+
+
+def checked_span(first: date | None, last: date | None, desk: Desk) -> Span:
+    clamped = (
+        day and min(max(day, FIRST_DAY), LAST_DAY) for day in (first, last or today(desk.zone))
+    )
+    first, last = span(next(clamped), next(clamped), desk.zone)
+    if first > last:
+        raise invalid_request(f"The first day, {first}, is after the last, {last}. Swap them.")
+    return Span(first, last)
+
+
+async def only_team(connection: AsyncConnection, desk: Desk, asked: str | None) -> dict[str, str]:
+    team = desk.principal.team(asked or None)
+    return {} if team is None else {"team": await spelling_of(connection, team) or team}
+
+
+async def choose(connection: AsyncConnection, desk: Desk, asked: Days) -> Chosen:
+    chosen = checked_span(asked.first, asked.last, desk)
+    given = {name: getattr(asked, name, None) for name in FILTERS if name != "team"}
+    only = {name: value for name, value in given.items() if value is not None}
+    return Chosen(chosen, chosen.window(desk), await only_team(connection, desk, asked.team) | only)

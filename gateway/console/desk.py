@@ -1,0 +1,87 @@
+"""One person's view of the books for one request: who they are, and what they may see."""
+
+import asyncio
+from collections.abc import AsyncIterator, Collection, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from gateway.access.keys import Key
+from gateway.access.roles import Role
+from gateway.catalog.usage import Terms
+from gateway.config.loader import Target
+from gateway.console.office import Office
+from gateway.database.audit_log import Actor
+from gateway.database.directory_changes import changing_directory
+from gateway.errors import CallError
+
+READ_WITHIN_S = 120
+
+ADMINS = (Role.ADMIN,)
+WHOLE_BOOKS = (*ADMINS, Role.FINANCE)
+READERS = (*WHOLE_BOOKS, Role.VIEWER)
+
+
+@dataclass(frozen=True)
+class Principal:
+    name: str
+    role: Role
+    teams: tuple[str, ...] = ()
+    """Those that a viewer may see."""
+
+    @classmethod
+    def of(cls, key: Key) -> "Principal":
+        name = key.id if key.label == key.id else f"{key.label} ({key.id})"
+        return cls(name, key.role, (key.team,) if key.team and key.role.needs_team else ())
+
+    def require(self, roles: Collection[Role]) -> None:
+        if self.role not in roles:
+            message = f"This needs the role {' or '.join(roles)}, and yours is {self.role}."
+            raise CallError(403, "role_denied", message)
+
+    def sees(self, team: str | None) -> bool:
+        own = map(str.casefold, self.teams)
+        return self.role in WHOLE_BOOKS or (team is not None and team.casefold() in own)
+
+    def team(self, asked: str | None) -> str | None:
+        """None stands for all teams, which a viewer never gets."""
+        if asked is None:
+            return None if self.role in WHOLE_BOOKS else self.teams[0]
+        if not self.sees(asked):
+            raise CallError(403, "role_denied", "A viewer sees only its own team.")
+        return asked
+
+
+class Desk:
+    def __init__(self, office: Office, principal: Principal, via: str) -> None:
+        self.office = office
+        self.principal = principal
+        self.config, self.catalog = office.current()
+        self.zone = self.config.timezone
+        self.now = datetime.now(UTC)
+        self.upload = b""
+        self._actor = Actor(principal.name, via)
+
+    @asynccontextmanager
+    async def read(self) -> AsyncIterator[AsyncConnection]:
+        try:
+            async with (
+                asyncio.timeout(READ_WITHIN_S) as patience,
+                self.office.readers,
+                self.office.database.read() as connection,
+            ):
+                yield connection
+        except Exception:
+            if patience.expired():
+                message = f"This took over {READ_WITHIN_S} seconds. Choose a team, or fewer days."
+                raise CallError(503, "report_timeout", message) from None
+            raise
+
+    def change(self) -> AbstractAsyncContextManager[AsyncConnection]:
+        self.principal.require(ADMINS)
+        return changing_directory(self.office.database, self._actor)
+
+    def rates_of(self, provider: str, model: str) -> Mapping[str, int]:
+        return self.catalog.facts(Target(provider, model)).tariff.rates(self.now, Terms(), 0)

@@ -1,0 +1,32 @@
+"""Turns whatever went wrong in a request into an error that its sender can be shown."""
+
+import logging
+
+from aiohttp import web
+
+from gateway.database.connection import DatabaseUnavailable
+from gateway.errors import CallError, OperatorError, invalid_request
+
+log = logging.getLogger(__name__)
+
+
+def as_call_error(error: Exception) -> CallError:
+    match error:
+        case CallError():
+            return error
+        case DatabaseUnavailable():
+            log.warning("%s", error)
+            message = "The ledger cannot be read just now. Calls to models are not affected."
+            return CallError(503, "ledger_unavailable", message, headers={"retry-after": "5"})
+        case OperatorError():
+            return invalid_request(str(error))
+        case web.HTTPRequestEntityTooLarge():
+            return CallError(413, "request_too_large", "This is too large. Send less at a time.")
+        case web.RequestPayloadError() | ConnectionError():
+            return invalid_request("The request did not arrive whole. Send it again.")
+    log.error("The console failed.", exc_info=error)
+    return CallError(500, "internal_error", "The gateway failed. Its log has more.")
+
+
+def not_found(message: str) -> CallError:
+    return CallError(404, "not_found", message)

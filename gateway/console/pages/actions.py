@@ -1,0 +1,50 @@
+"""What each form does: the endpoint that it calls, and the page that follows."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from gateway.console.api import books, directory
+from gateway.console.api.endpoints import Endpoint
+from gateway.console.pages import views
+from gateway.errors import invalid_request
+
+Form = dict[str, str]
+
+
+@dataclass(frozen=True)
+class Action:
+    endpoint: Endpoint[Any, Any]
+    page: views.Page
+    done: str = ""
+    """What the page then says. With nothing, it shows the result itself."""
+    prepare: Callable[[Form], Form] = dict
+
+
+def _new_budget(form: Form) -> Form:
+    """The form has one amount and its unit, and no team stands for all."""
+    amount = {form.get("unit", "usd"): form.get("amount", "")}
+    return form | amount | {"org": str(not form.get("team")).lower()}
+
+
+def _confirmed(form: Form) -> Form:
+    if not form.get("confirm"):
+        raise invalid_request("Closing cannot be undone. Tick the box to confirm it.")
+    return form
+
+
+ACTIONS = {
+    "/budgets/new": Action(directory.post_budget, views.budgets, "The budget is set.", _new_budget),
+    "/budgets/change": Action(directory.change_budget, views.budgets, "The budget is changed."),
+    "/budgets/remove": Action(directory.delete_budget, views.budgets, "The budget is removed."),
+    "/teams/new": Action(directory.post_team, views.teams, "The team is created."),
+    "/teams/cost-centre": Action(
+        directory.post_cost_centre, views.teams, "The cost centre is set."
+    ),
+    "/keys/new": Action(directory.post_key, views.keys),
+    "/keys/revoke": Action(directory.delete_key, views.keys, "The key is revoked."),
+    "/statement/close": Action(
+        books.close_statement, views.statement, "The month is closed.", _confirmed
+    ),
+    "/reconcile": Action(books.reconcile_invoice, views.reconcile),
+}

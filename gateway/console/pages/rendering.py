@@ -1,0 +1,93 @@
+"""Turns a template into a response, with the headers that every page has, and reads forms."""
+
+import asyncio
+from collections.abc import Mapping
+from urllib.parse import urlencode
+
+import jinja2
+from aiohttp import web
+
+from gateway.console.office import Office
+from gateway.console.pages import wording
+from gateway.errors import CallError, invalid_request
+
+MAX_FORM_BYTES = 65_536
+
+HEADERS = {
+    "content-security-policy": (
+        "default-src 'none'; style-src 'self'; img-src 'self'; form-action 'self'; "
+        "base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "cache-control": "no-store",
+    "referrer-policy": "same-origin",
+    "x-content-type-options": "nosniff",
+}
+
+
+def address(page: str, query: Mapping[str, object] | None = None, /, **changes: object) -> str:
+    """Of a page, with these changes to a query. None takes a parameter out."""
+    merged = {name: v for name, v in {**(query or {}), **changes}.items() if v is not None}
+    return f"/console{page}{'?' * bool(merged)}{urlencode(merged)}"
+
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("gateway.console"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_TEMPLATES.globals |= {"address": address, "day_span": wording.day_span, "DASH": wording.DASH}
+_TEMPLATES.filters |= {
+    name: getattr(wording, name)
+    for name in (
+        "dollars",
+        "fine_dollars",
+        "short",
+        "share",
+        "growth",
+        "duration",
+        "day",
+        "moment",
+        "counted",
+    )
+} | {"number": "{:,}".format}
+
+
+async def render(
+    office: Office, template: str, context: Mapping[str, object], failure: CallError | None = None
+) -> web.Response:
+    """In a thread, since calls to models share this process and a chart takes a while."""
+
+    def write() -> str:
+        shared = {"is_demo": bool(office.demo_keys), "failure": failure, "desk": None}
+        return _TEMPLATES.get_template(f"{template}.html").render(shared | dict(context))
+
+    headers = failure.headers | {"x-tallygate-error": failure.code} if failure else {}
+    return web.Response(
+        text=await asyncio.to_thread(write),
+        status=failure.status if failure else 200,
+        headers=HEADERS | headers,
+        content_type="text/html",
+    )
+
+
+def redirect(location: str) -> web.Response:
+    return web.Response(status=303, headers=HEADERS | {"location": location})
+
+
+async def read_form(http: web.Request, with_a_file: bool = False) -> dict[str, str | bytes]:
+    """A file comes as its bytes."""
+    try:
+        form = await (http if with_a_file else http.clone(client_max_size=MAX_FORM_BYTES)).post()
+    except (ValueError, LookupError, AssertionError, RuntimeError):
+        raise invalid_request("The form could not be read. Load the page again.") from None
+    fields: dict[str, str | bytes] = {}
+    for name, value in form.items():
+        if isinstance(value, web.FileField):
+            with value.file:
+                fields[name] = await asyncio.to_thread(value.file.read)
+        else:
+            fields[name] = value if isinstance(value, str) else bytes(value)
+    return fields

@@ -1,0 +1,105 @@
+"""Who is signed in. A session holds no rights: those are worked out anew for every request."""
+
+import hashlib
+import hmac
+import ipaddress
+import secrets
+from collections.abc import Sequence
+from datetime import UTC, datetime, timedelta
+
+import sqlalchemy as sa
+from aiohttp import web
+
+from gateway.access.keys import digest_of, stored_key
+from gateway.access.roles import Role
+from gateway.config.schema import Oidc
+from gateway.console.desk import READERS, Principal
+from gateway.console.office import Office
+from gateway.database.tables import console_sessions
+from gateway.errors import CallError
+
+SESSION = "tallygate_session"
+VISIT = "tallygate_visit"
+"""Before there is a session, the sign-in form's token comes from this cookie."""
+
+
+async def start_session(
+    office: Office, name: str, key_id: str | None = None, groups: Sequence[str] = ()
+) -> str:
+    """Returns the cookie's value, of which only a digest is kept."""
+    token, now = secrets.token_urlsafe(32), datetime.now(UTC)
+    ends = now + timedelta(seconds=office.current()[0].console.session)
+    session = {"digest": digest_of(token), "key_id": key_id, "name": name, "groups": list(groups)}
+    async with office.database.write() as connection:
+        await connection.execute(
+            console_sessions.delete().where(console_sessions.c.expires_at < now)
+        )
+        await connection.execute(console_sessions.insert().values(**session, expires_at=ends))
+    return token
+
+
+async def end_session(office: Office, token: str) -> None:
+    async with office.database.write() as connection:
+        await connection.execute(console_sessions.delete().filter_by(digest=digest_of(token)))
+
+
+async def signed_in(office: Office, http: web.Request) -> Principal | None:
+    if not (token := http.cookies.get(SESSION)):
+        return None
+    now, query = datetime.now(UTC), sa.select(console_sessions).filter_by(digest=digest_of(token))
+    async with office.database.read() as connection:
+        session = (await connection.execute(query)).first()
+        if session is None or session.expires_at <= now:
+            return None
+        if session.key_id is None:
+            return by_groups(office.current()[0].console.oidc, session.name, session.groups)
+        key = await stored_key(connection, id=session.key_id)
+    return Principal.of(key) if key and key.state(now) == "active" else None
+
+
+def by_groups(oidc: Oidc | None, name: str, groups: Sequence[str]) -> Principal | None:
+    """The highest role among them. With none of the groups that the config names, no role."""
+    granted = [oidc.groups[group] for group in groups if group in oidc.groups] if oidc else []
+    role = next((role for role in READERS if any(each.role == role for each in granted)), None)
+    teams = dict.fromkeys(team for each in granted for team in each.teams if role is Role.VIEWER)
+    return Principal(name, role, tuple(teams)) if role else None
+
+
+def form_token(cookie: str) -> str:
+    return hmac.new(cookie.encode(errors="replace"), b"form", hashlib.sha256).hexdigest()
+
+
+def check_form(http: web.Request, cookie: str | None, sent: object) -> None:
+    """Another site can make a browser send a form, but cannot read the token to put in it."""
+    is_ours = http.headers.get("sec-fetch-site", "same-origin") in ("same-origin", "none")
+    given = str(sent).encode(errors="replace")
+    if not (is_ours and cookie and hmac.compare_digest(form_token(cookie).encode(), given)):
+        message = (
+            "This form has expired, or came from another site. Load the page again. "
+            "Away from this machine, the console needs HTTPS."
+        )
+        raise CallError(403, "form_refused", message)
+
+
+def set_cookie(
+    http: web.Request, response: web.StreamResponse, name: str, value: str, max_age_s: float
+) -> None:
+    """Secure everywhere but over plain HTTP on this machine, where some browsers would drop it."""
+    is_plain = http.headers.get("x-forwarded-proto", http.scheme) == "http"
+    response.set_cookie(
+        name,
+        value,
+        max_age=int(max_age_s),
+        path="/console",
+        httponly=True,
+        samesite="Lax",
+        secure=not (is_plain and _is_loopback(http.host)),
+    )
+
+
+def _is_loopback(host: str) -> bool:
+    name = host.partition("]")[0][1:] if host.startswith("[") else host.partition(":")[0]
+    try:
+        return name == "localhost" or ipaddress.ip_address(name).is_loopback
+    except ValueError:
+        return False

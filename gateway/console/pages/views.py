@@ -1,0 +1,216 @@
+"""What each page shows. A view reads through the admin API's endpoints, which check the role."""
+
+from collections.abc import Awaitable, Callable, Collection, Mapping
+from dataclasses import dataclass
+from datetime import date, timedelta
+from typing import Any, TypeVar
+
+import msgspec
+
+from gateway.access.roles import Role
+from gateway.console.api import books, directory, reports
+from gateway.console.api.endpoints import MAX_PAGE, Endpoint, Paged, read_parameters
+from gateway.console.api.slices import FILTERS, Span
+from gateway.console.desk import READERS, WHOLE_BOOKS, Desk
+from gateway.console.pages.charts import bridge_chart, spend_chart
+from gateway.ledger.closing import CLOSES_AFTER
+from gateway.money import in_cents
+from gateway.periods import Month, today
+from gateway.reports.variance import Parts
+
+_R = TypeVar("_R")
+
+Query = Mapping[str, str]
+Context = dict[str, object]
+
+DIMENSIONS = {
+    "team": "Team",
+    "feature": "Feature",
+    "model": "Model",
+    "key_id": "Key",
+    "user": "User",
+    "run": "Run",
+    "provider": "Provider",
+    "status": "Status",
+}
+PARTS = [
+    ("Call volume", "Calls", "volume_usd", "More or fewer calls, at what a call cost before."),
+    ("Tokens per call", "Size", "tokens_per_call_usd", "Longer or shorter prompts and answers."),
+    ("Model mix", "Mix", "model_mix_usd", "Work that moved to a dearer or a cheaper model."),
+    ("Cache hits", "Cache", "cache_hits_usd", "Less or more of the input read from a cache."),
+    ("Price", "Price", "price_usd", "Rates, discounts, service tiers, fees and corrections."),
+]
+
+_DRILL_DOWN = ("team", "feature", "model", "key_id", "user", "run")
+_CALLS_A_PAGE = "50"
+_SHOWN_DRIVERS = 15
+
+
+@dataclass(frozen=True)
+class Page:
+    path: str
+    template: str
+    roles: Collection[Role]
+    view: Callable[[Desk, Query], Awaitable[Context]]
+
+
+PAGES: dict[str, Page] = {}
+
+
+def page(
+    path: str, roles: Collection[Role]
+) -> Callable[[Callable[[Desk, Query], Awaitable[Context]]], Page]:
+    def declare(view: Callable[[Desk, Query], Awaitable[Context]]) -> Page:
+        PAGES[path] = Page(path, view.__name__, roles, view)
+        return PAGES[path]
+
+    return declare
+
+
+async def ask(endpoint: Endpoint[Any, _R], desk: Desk, query: Query, **more: str) -> _R:
+    """With those of a page's parameters that the endpoint takes."""
+    known = {field.encode_name for field in msgspec.structs.fields(endpoint.parameters)}
+    given = {name: value for name, value in {**query, **more}.items() if name in known}
+    return await endpoint(desk, read_parameters(endpoint.parameters, given, from_text=True))
+
+
+async def _team_names(desk: Desk) -> list[str]:
+    return [team.name for team in (await directory.get_teams(desk, Paged(limit=MAX_PAGE))).data]
+
+
+async def _picker(desk: Desk, period: Span) -> Context:
+    """For the bar that chooses the days and the team."""
+    now = today(desk.zone)
+    month = Month.of(now)
+    presets: dict[str, tuple[date, date]] = {
+        "This month": (month.first_day, now),
+        "Last month": (month.plus(-1).first_day, month.plus(-1).last_day),
+        "30 days": (now - timedelta(29), now),
+        "90 days": (now - timedelta(89), now),
+    }
+    return {"period": period, "presets": presets, "team_names": await _team_names(desk)}
+
+
+@page("", READERS)
+async def overview(desk: Desk, query: Query) -> Context:
+    found = await ask(reports.get_overview, desk, query)
+    chart, legend = spend_chart(found.data, found.period.first, found.period.last)
+    shown = {"overview": found.data, "against": found.against, "chart": chart, "legend": legend}
+    return await _picker(desk, found.period) | shown
+
+
+@page("/explore", READERS)
+async def explore(desk: Desk, query: Query) -> Context:
+    """A row leads to the next field that is not yet fixed, and in the end to single calls."""
+    fixed = {name: query[name] for name in FILTERS if name in query}
+    is_own = desk.principal.role is Role.VIEWER
+    free = [name for name in _DRILL_DOWN if name not in fixed and not (is_own and name == "team")]
+    by = query.get("by") or ("calls" if "run" in fixed or not free else free[0])
+    found = await ask(reports.get_breakdown, desk, query, by="status" if by == "calls" else by)
+    later = [name for name in free if name != by]
+    calls = runs = None
+    if by == "calls":
+        calls = await ask(reports.list_calls, desk, query, limit=_CALLS_A_PAGE)
+    if by == "run" or "run" in fixed:
+        runs = (await ask(reports.get_runs, desk, query)).data
+    names = dict(fixed)
+    if "key_id" in fixed:
+        keys = (await ask(reports.get_breakdown, desk, query, by="key_id")).data.parts
+        names["key_id"] = keys[0].name if keys else fixed["key_id"]
+    return await _picker(desk, found.period) | {
+        "slice": found.data,
+        "by": by,
+        "fixed": names,
+        "calls": calls,
+        "runs": runs,
+        "then": "calls" if by == "run" or "run" in fixed or not later else later[0],
+        "dimensions": DIMENSIONS,
+    }
+
+
+@page("/calls/{request_id}", READERS)
+async def call(desk: Desk, query: Query) -> Context:
+    return {"rows": (await ask(reports.get_call, desk, query)).data}
+
+
+@page("/why", READERS)
+async def why(desk: Desk, query: Query) -> Context:
+    found = await ask(reports.get_variance, desk, query)
+    drivers, first = found.data.drivers, found.period.first
+    rest = Parts.total(driver.parts for driver in drivers[_SHOWN_DRIVERS:])
+    total = _in_cents(found.data.total)
+    steps = [(name, brief, getattr(total, field)) for name, brief, field, _ in PARTS]
+    earlier = {f"{m.first_day:%B}": m for m in (Month.of(first).plus(-n) for n in (1, 2, 3))}
+    return await _picker(desk, found.period) | {
+        "against": found.against,
+        "earlier_months": earlier,
+        "variance": found.data,
+        "total": total,
+        "parts": PARTS,
+        "drivers": [(driver, _in_cents(driver.parts)) for driver in drivers[:_SHOWN_DRIVERS]],
+        "rest": _in_cents(rest) if len(drivers) > _SHOWN_DRIVERS else None,
+        "chart": bridge_chart(total.before_usd, steps, total.after_usd),
+        "main": max(steps, key=lambda step: step[2] * (1 if total.change >= 0 else -1)),
+    }
+
+
+def _in_cents(parts: Parts) -> Parts:
+    """So that what is shown adds up, as the exact figures do."""
+    [before], [after] = in_cents([parts.before_usd]), in_cents([parts.after_usd])
+    steps = in_cents([getattr(parts, field) for _, _, field, _ in PARTS], after - before)
+    return Parts(before, steps[0], steps[1], steps[2], steps[3], steps[4], after)
+
+
+@page("/savings", READERS)
+async def savings(desk: Desk, query: Query) -> Context:
+    found = await ask(reports.get_savings, desk, query)
+    return await _picker(desk, found.period) | {"savings": found.data}
+
+
+@page("/statement", READERS)
+async def statement(desk: Desk, query: Query) -> Context:
+    """Last month's, which is the one to close, unless it has nothing."""
+    this_month = Month.of(today(desk.zone))
+    found = await ask(books.get_statement, desk, {"month": str(this_month.plus(-1))} | dict(query))
+    if "month" not in query and not found.cost_centres:
+        found = await ask(books.get_statement, desk, query, month=str(this_month))
+    month = Month.parse(found.month)
+    return {
+        "statement": found,
+        "month": month,
+        "months": sorted({month, *(this_month.plus(-n) for n in range(13))}, reverse=True),
+        "has_ended": desk.now >= month.window(desk.zone).end + CLOSES_AFTER,
+        "team_names": await _team_names(desk),
+    }
+
+
+@page("/reconcile", WHOLE_BOOKS)
+async def reconcile(desk: Desk, query: Query) -> Context:
+    return {"providers": sorted(desk.config.vendors)}
+
+
+@page("/budgets", READERS)
+async def budgets(desk: Desk, query: Query) -> Context:
+    found = await ask(directory.get_budgets, desk, query)
+    return {"budgets": found, "team_names": await _team_names(desk)}
+
+
+@page("/teams", READERS)
+async def teams(desk: Desk, query: Query) -> Context:
+    return {
+        "teams": await ask(directory.get_teams, desk, query),
+        "team_names": await _team_names(desk),
+    }
+
+
+@page("/keys", READERS)
+async def keys(desk: Desk, query: Query) -> Context:
+    return {
+        "keys": await ask(directory.get_keys, desk, query),
+        "team_names": await _team_names(desk),
+    }
+
+
+@page("/audit", WHOLE_BOOKS)
+async def audit(desk: Desk, query: Query) -> Context:
+    return {"entries": await ask(books.list_audit, desk, query)}

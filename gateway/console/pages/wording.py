@@ -1,0 +1,79 @@
+"""How figures, days and names read on a page."""
+
+from datetime import date, datetime, tzinfo
+from decimal import Decimal
+
+from gateway.money import NANOS_PER_CENT, for_people, in_cents, to_nanos
+
+MINUS = "\u2212"
+DASH = "\u2013"
+
+_UNITS = ((10**12, "T"), (10**9, "B"), (10**6, "M"), (10**3, "K"))
+
+
+def _nanos(amount: int | str) -> int:
+    return to_nanos(Decimal(amount)) if isinstance(amount, str) else amount
+
+
+def dollars(amount: int | str | None, signed: bool = False) -> str:
+    """To the cent. An amount that is not zero is never shown as zero."""
+    if amount is None:
+        return "unpriced"
+    nanos = _nanos(amount)
+    if 0 < nanos < NANOS_PER_CENT // 2 and not signed:
+        return "<$0.01"
+    cents = in_cents([nanos])[0] // NANOS_PER_CENT
+    sign = MINUS if cents < 0 else "+" * (signed and cents > 0)
+    return f"{sign}${abs(cents) // 100:,}.{abs(cents) % 100:02}"
+
+
+def fine_dollars(amount: int | str | None) -> str:
+    """For one call or run, where cents would hide it."""
+    return "unpriced" if amount is None else for_people(_nanos(amount)).replace("-", MINUS)
+
+
+def short(number: float) -> str:
+    for size, letter in _UNITS:
+        if abs(number) >= max(size, 10_000) * 0.9995:
+            return f"{number / size:.3g}{letter}"
+    return f"{number:,.0f}"
+
+
+def share(part: float | None, whole: float | None = 1) -> str:
+    return DASH if part is None or not whole else f"{part / whole:.0%}".replace("-", MINUS)
+
+
+def growth(now: int | None, before: int | None) -> str:
+    if not before or before < 0 or now is None:
+        return "new" if now else DASH
+    if now >= 3 * before:
+        return f"{now / before:,.1f}\u00d7"
+    return f"{now / before - 1:+.0%}".replace("-0%", "+0%").replace("-", MINUS)
+
+
+def duration(milliseconds: int | None) -> str:
+    if milliseconds is None:
+        return DASH
+    return f"{milliseconds:,} ms" if milliseconds < 1_000 else f"{milliseconds / 1_000:,.1f} s"
+
+
+def day(value: date) -> str:
+    return f"{value.day} {value:%b %Y}"
+
+
+def day_span(first: date, last: date) -> str:
+    if first == last:
+        return day(last)
+    start = day(first) if first.year != last.year else f"{first.day} {first:%b}"
+    return (
+        f"{first.day if first.replace(day=1) == last.replace(day=1) else start} {DASH} {day(last)}"
+    )
+
+
+def moment(value: datetime | str, zone: tzinfo) -> str:
+    local = (datetime.fromisoformat(value) if isinstance(value, str) else value).astimezone(zone)
+    return f"{day(local)}, {local:%H:%M:%S}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,1 @@
+"""A console to try, on three months of made-up traffic."""

@@ -1,0 +1,109 @@
+"""Fills an empty database with the story, and writes a bill to reconcile it with."""
+
+import csv
+from collections import Counter
+from datetime import UTC, date, datetime, timedelta
+from pathlib import Path
+
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from gateway.access.keys import Key, create_key
+from gateway.access.roles import Role
+from gateway.access.teams import create_team
+from gateway.accounting.chargeback import set_cost_centre
+from gateway.budgets.budget import Budget, Unit
+from gateway.budgets.definitions import set_budget
+from gateway.budgets.scope import Scope
+from gateway.catalog.models import Catalog
+from gateway.catalog.usage import Terms
+from gateway.config.loader import Target
+from gateway.database.audit_log import Actor
+from gateway.database.connection import Database
+from gateway.database.directory_changes import changing_directory
+from gateway.database.tables import ledger_rows, run_outcomes
+from gateway.demo.story import COST_CENTRES, MONTHLY_BUDGETS_USD, WORKLOADS
+from gateway.demo.traffic import Traffic
+from gateway.ledger.rollups import add_to_rollups
+from gateway.ledger.row import Row
+from gateway.ledger.storage import stored_form
+from gateway.lint.tally import Tally
+from gateway.money import NANOS_PER_USD, usd
+from gateway.periods import Month, Period
+
+DAYS = 92
+
+CONFIG = """\
+providers:
+  openai: {api_key: unused}
+  anthropic: {api_key: unused}
+  gpu: {kind: openai-compatible, base_url: "http://gpu.invalid/v1"}
+"""
+
+
+async def fill(
+    database: Database, catalog: Catalog, bill: Path, days: int = DAYS
+) -> dict[str, str]:
+    """Returns a key for each role that can open the console."""
+    now = datetime.now(UTC)
+    first = now.date() - timedelta(days)
+    async with changing_directory(database, Actor("demo", "cli")) as connection:
+        traffic = Traffic(catalog, await _teams(connection), first, now)
+        secrets = {
+            str(role): (await create_key(connection, team, f"demo-{role}", role))[1]
+            for role, team in {Role.FINANCE: None, Role.ADMIN: None, Role.VIEWER: "support"}.items()
+        }
+        rows = [
+            row
+            for n in range(days + 1)
+            for work in WORKLOADS
+            for row in traffic.day(first + timedelta(n), work)
+        ]
+        await connection.execute(ledger_rows.insert(), [stored_form(r, r.started_at) for r in rows])
+        await add_to_rollups(connection, rows)
+        said = [
+            dict(zip(("team", "run", "outcome"), each, strict=True)) for each in traffic.outcomes
+        ]
+        await connection.execute(run_outcomes.insert().values(posted_at=now), said)
+    await _lint_findings(database, catalog, traffic)
+    _write_bill(bill, rows, Month.of(now.date()).plus(-1))
+    return secrets
+
+
+async def _teams(connection: AsyncConnection) -> dict[str, Key]:
+    keys = {}
+    for code, teams in COST_CENTRES.items():
+        for team in teams:
+            await create_team(connection, team)
+            await set_cost_centre(connection, team, code, None, UTC)
+            keys[team], _ = await create_key(connection, team, f"{team}-production")
+    for team, dollars in MONTHLY_BUDGETS_USD.items():
+        amount = dollars * NANOS_PER_USD
+        await set_budget(
+            connection, Budget(Scope(team=team), Period.MONTH, Unit.USD, False, amount)
+        )
+    return keys
+
+
+async def _lint_findings(database: Database, catalog: Catalog, traffic: Traffic) -> None:
+    tally = Tally(database)
+    for row, tokens in traffic.broken:
+        target = Target(row.provider, row.model)
+        rates = catalog.facts(target).tariff.rates(row.started_at, Terms(), row.input_tokens)
+        nanos = tokens * (rates["cache_write"] - rates["cache_read"]) // 10**6
+        cause = row.team, row.feature, str(target), "volatile-content", "system[0].text", "time"
+        tally.count(row.started_at, cause, tokens, nanos)
+    await tally.store()
+
+
+def _write_bill(path: Path, rows: list[Row], month: Month) -> None:
+    """As Anthropic's console exports one. On two days, someone went round the gateway."""
+    billed: Counter[tuple[date, str]] = Counter()
+    for row in rows:
+        if row.provider == "anthropic" and Month.of(day := row.started_at.date()) == month:
+            billed[day, row.model] += row.cost_nanos or 0
+    for number, dollars in ((11, 42), (12, 17)):
+        billed[month.first_day.replace(day=number), "claude-opus-4-6"] += dollars * NANOS_PER_USD
+    with path.open("w", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(["usage_date_utc", "model", "workspace", "cost_usd"])
+        writer.writerows([*key, "Synthetic", usd(nanos)] for key, nanos in sorted(billed.items()))

@@ -1,0 +1,47 @@
+"""Serves the console alone, on a database that is deleted when it stops."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from aiohttp import web
+
+from gateway.catalog.models import Catalog
+from gateway.catalog.price_list import PriceList
+from gateway.config.loader import load_config
+from gateway.config.settings import Settings
+from gateway.console.office import Office
+from gateway.database.schema import open_database
+from gateway.demo.books import CONFIG, DAYS, fill
+from gateway.proxy.listener import Listener
+
+
+@asynccontextmanager
+async def demo(listener: Listener, days: int = DAYS) -> AsyncIterator[tuple[Office, Path]]:
+    """It reads none of the environment's config, databases or keys. Also gives the sample bill."""
+    listener.open()  # A port that is taken should not be found out after the wait.
+    with TemporaryDirectory(prefix="tallygate-demo-") as name:
+        (file := Path(name, "tallygate.yaml")).write_text(CONFIG)
+        settings = Settings(config=file, data_dir=Path(name), database_url=None, redis_url=None)
+        config, bill = load_config(file, {}), Path(name, "anthropic-costs.csv")
+        catalog = Catalog(config, PriceList(settings.prices_file))
+        async with open_database(settings) as database:
+            office = Office(
+                database, lambda: (config, catalog), await fill(database, catalog, bill, days)
+            )
+            office.mount(app := web.Application(client_max_size=config.limits.body))
+            app.router.add_get("/", _to_the_console)
+            runner = web.AppRunner(
+                app, handler_cancellation=True, shutdown_timeout=1, access_log=None
+            )
+            await runner.setup()
+            try:
+                await web.SockSite(runner, listener.open()).start()
+                yield office, bill
+            finally:
+                await runner.cleanup()
+
+
+async def _to_the_console(_: web.Request) -> web.Response:
+    raise web.HTTPSeeOther("/console")

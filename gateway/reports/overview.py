@@ -1,0 +1,142 @@
+"""The figures of the first page, all from rollups: spend by day and team, and where it is going."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from datetime import date, datetime, timedelta, tzinfo
+
+import msgspec
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from gateway.budgets.budget import Budget, Unit
+from gateway.budgets.scope import Scope
+from gateway.ledger.rollups import QUARTER_S
+from gateway.money import Usd
+from gateway.periods import Period, Window, window_at
+from gateway.reports.formats import Figures
+from gateway.reports.rows import Only
+from gateway.reports.spend import Totals, first_use, grouped, report
+
+TOP_SPENDERS = 10
+RUN_RATE_OVER = timedelta(days=7)
+_MOST_DAYS = 186
+
+
+class Bar(msgspec.Struct):
+    start: date
+    teams: dict[str, Usd]
+
+
+class Outlook(msgspec.Struct):
+    """The current month, whatever period the rest is for."""
+
+    spent_usd: Usd
+    forecast_usd: Usd
+    budget_usd: Usd | None
+
+
+class TeamSpend(msgspec.Struct):
+    team: str
+    figures: Figures
+    previous_usd: Usd
+    this_month: Outlook
+
+
+class Spender(msgspec.Struct):
+    team: str
+    feature: str
+    figures: Figures
+
+
+class Overview(msgspec.Struct):
+    figures: Figures
+    previous: Figures
+    this_month: Outlook
+    step: str
+    """What one bar covers: a day, or over a long period a month."""
+    bars: list[Bar]
+    teams: list[TeamSpend]
+    top_spenders: list[Spender]
+
+
+async def overview(
+    connection: AsyncConnection,
+    window: Window,
+    previous: Window,
+    only: Only,
+    budgets: Sequence[Budget],
+    zone: tzinfo,
+    now: datetime,
+) -> Overview:
+    features = await grouped(connection, ("team", "feature"), window, only, booked=True)
+    features.sort(key=lambda group: (-group[1].cost_nanos, group[0]))
+    teams: defaultdict[str, Totals] = defaultdict(Totals)
+    for (team, _), totals in features:
+        teams[team] += totals
+    before = await _by_team(connection, previous, only)
+    spent, forecast = await _this_month(connection, only, zone, now)
+
+    def outlook(team: str | None) -> Outlook:
+        so_far, by_the_end = (
+            Usd(sums[team] if team else sums.total()) for sums in (spent, forecast)
+        )
+        return Outlook(so_far, by_the_end, _monthly_budget(budgets, team or only.get("team", "")))
+
+    names = sorted({*teams, *before}, key=lambda team: (-teams[team].cost_nanos, team))
+    step = "day" if window.end - window.start <= timedelta(_MOST_DAYS) else "month"
+    return Overview(
+        figures=Figures.of(sum(teams.values(), Totals())),
+        previous=Figures.of(sum(before.values(), Totals())),
+        this_month=outlook(None),
+        step=step,
+        bars=await _bars(connection, step, window, only, zone),
+        teams=[
+            TeamSpend(n, Figures.of(teams[n]), Usd(before[n].cost_nanos), outlook(n)) for n in names
+        ],
+        top_spenders=[Spender(t, f, Figures.of(sums)) for (t, f), sums in features[:TOP_SPENDERS]],
+    )
+
+
+async def _by_team(
+    connection: AsyncConnection, window: Window, only: Only, booked: bool = True
+) -> defaultdict[str, Totals]:
+    groups = await grouped(connection, ["team"], window, only, booked=booked)
+    return defaultdict(Totals, {team: totals for (team,), totals in groups})
+
+
+async def _bars(
+    connection: AsyncConnection, step: str, window: Window, only: Only, zone: tzinfo
+) -> list[Bar]:
+    bars: defaultdict[str, dict[str, Usd]] = defaultdict(dict)
+    for (label, team), totals in (
+        await report(connection, [step, "team"], window, zone, only)
+    ).rows:
+        bars[label][team] = Usd(totals.cost_nanos)
+    return [Bar(date.fromisoformat(f"{label}-01"[:10]), teams) for label, teams in bars.items()]
+
+
+async def _this_month(
+    connection: AsyncConnection, only: Only, zone: tzinfo, now: datetime
+) -> tuple[Counter[str], Counter[str]]:
+    """By team: what is booked so far, and that with the rest at the rate of the last week.
+
+    A whole week has each weekday once. A ledger younger than that has its own age, or one day.
+    """
+    month = window_at(now, Period.MONTH, zone)
+    end = datetime.fromtimestamp((now.timestamp() // QUARTER_S + 1) * QUARTER_S, now.tzinfo)
+    week = Window(end - RUN_RATE_OVER, end)
+    span = min(max(now - (await first_use(connection) or now), timedelta(1)), RUN_RATE_OVER)
+    spent = Counter({n: t.cost_nanos for n, t in (await _by_team(connection, month, only)).items()})
+    forecast, left_s = spent.copy(), int((month.end - now).total_seconds())
+    for team, totals in (await _by_team(connection, week, only, booked=False)).items():
+        forecast[team] += max(0, totals.cost_nanos) * left_s // int(span.total_seconds())
+    return spent, forecast
+
+
+def _monthly_budget(budgets: Sequence[Budget], team: str) -> Usd | None:
+    """The team's own, or with no team the organisation's. A hard one goes before a soft one."""
+    own = [
+        budget
+        for budget in budgets
+        if (budget.scope, budget.period, budget.unit) == (Scope(team=team), Period.MONTH, Unit.USD)
+    ]
+    return Usd(max(own, key=lambda budget: budget.hard).amount) if own else None

@@ -1,0 +1,171 @@
+"""A provider's cost export against the ledger, by UTC day and model."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from datetime import UTC, date
+from typing import Literal
+
+import msgspec
+import sqlalchemy as sa
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from gateway.catalog.families import family_of, plain_name, undated
+from gateway.database.tables import ledger_rows
+from gateway.errors import OperatorError
+from gateway.money import NANOS_PER_CENT, Usd
+from gateway.periods import days
+from gateway.reports.invoices import Invoice
+from gateway.reports.spend import Totals, grouped
+
+MAX_DAYS = 400
+ALL_MODELS = "all models"
+
+Verdict = Literal["matches", "estimated", "unpriced", "not_in_ledger", "not_invoiced", "differs"]
+
+_CLAUDE = re.compile(r"claude-(\d+(?:-\d\b)?)-(haiku|sonnet|opus)")
+
+
+class Comparison(msgspec.Struct):
+    day: date
+    model: str
+    invoice_usd: Usd
+    ledger_usd: Usd
+    difference_usd: Usd
+    """The invoice less the ledger."""
+    unexplained_usd: Usd
+    verdict: Verdict
+
+
+class Reconciliation(msgspec.Struct):
+    providers: list[str]
+    first_day: date
+    last_day: date
+    invoice_usd: Usd
+    ledger_usd: Usd
+    difference_usd: Usd
+    rounding_usd: Usd
+    estimated_usd: Usd
+    unpriced_usd: Usd
+    unexplained_usd: Usd
+    """The difference, less the three parts before this that account for some of it."""
+    is_reconciled: bool
+    """No line has an unexplained remainder, even one that another line would cancel."""
+    warnings: list[str]
+    lines: list[Comparison]
+
+
+def providers_for(
+    invoice: Invoice, vendors: Mapping[str, str | None], asked: Iterable[str] = ()
+) -> list[str]:
+    """Those `asked` for, or else all of its vendor's. `vendors` has each provider's."""
+    if chosen := sorted({name.strip().lower() for name in asked} - {""}):
+        return chosen
+    named = {family_of(model_in(line.item)).vendor for line in invoice.lines} - {None}
+    vendor = invoice.vendor or (named.pop() if len(named) == 1 else None)
+    if vendor is None:
+        raise OperatorError(
+            "The column `model` does not show whose bill this is. Name the provider."
+        )
+    return sorted({vendor, *(name for name, each in vendors.items() if each == vendor)})
+
+
+def model_in(item: str) -> str:
+    """One spelling for `GPT-4o-2024-08-06, input`, and for `Claude Haiku 3.5` and its id."""
+    name = item.rpartition("|")[2].partition(",")[0].strip().lower()
+    name = re.sub(r" usage\b.*| \(.*| \d{4}-\d\d-\d\d$", "", name)
+    if name.startswith("claude"):
+        name = _CLAUDE.sub(r"claude-\2-\1", undated(re.sub(r"[ .]", "-", name))).removesuffix("-0")
+    return undated(plain_name(name.removeprefix("ft-")).partition(":")[0]) if name else ALL_MODELS
+
+
+async def reconcile(
+    connection: AsyncConnection, invoice: Invoice, providers: Collection[str]
+) -> Reconciliation:
+    """By when calls were made, whichever month they were booked in."""
+    first, last = min(invoice.days), max(invoice.days)
+    if (last - first).days >= MAX_DAYS or not date(2000, 1, 1) < first <= last < date(9000, 1, 1):
+        raise OperatorError(
+            f"The file runs from {first} to {last}. Export {MAX_DAYS} days at most."
+        )
+    is_split = any(line.item for line in invoice.lines) or not invoice.lines
+    billed, slack = Counter[tuple[date, str]](), Counter[tuple[date, str]]()
+    for line in invoice.lines:
+        key = line.day, (model_in(line.item) if line.item or not is_split else "other")
+        billed[key] += line.nanos
+        slack[key] += NANOS_PER_CENT // 2 * line.is_rounded
+    ours, estimated = await _ledger(connection, first, last, providers, is_split)
+    lines = [
+        _compare(key, billed.get(key), ours[key], estimated[key], slack[key])
+        for key in sorted({*billed, *ours})
+        if billed[key] or ours[key].known_cost_nanos != 0
+    ]
+
+    def total(name: str, *verdicts: Verdict) -> int:
+        return sum(
+            getattr(each, name) for each in lines if not verdicts or each.verdict in verdicts
+        )
+
+    def explained(*verdicts: Verdict) -> Usd:
+        return Usd(total("difference_usd", *verdicts) - total("unexplained_usd", *verdicts))
+
+    return Reconciliation(
+        providers=sorted(providers),
+        first_day=first,
+        last_day=last,
+        invoice_usd=Usd(total("invoice_usd")),
+        ledger_usd=Usd(total("ledger_usd")),
+        difference_usd=Usd(total("difference_usd")),
+        rounding_usd=explained("matches"),
+        estimated_usd=explained("estimated", "differs", "not_invoiced"),
+        unpriced_usd=explained("unpriced"),
+        unexplained_usd=Usd(total("unexplained_usd")),
+        is_reconciled=not any(line.unexplained_usd for line in lines),
+        warnings=invoice.warnings + ["The file is not split by model."] * (not is_split),
+        lines=lines,
+    )
+
+
+async def _ledger(
+    connection: AsyncConnection, first: date, last: date, providers: Collection[str], is_split: bool
+) -> tuple[defaultdict[tuple[date, str], Totals], Counter[tuple[date, str]]]:
+    """With the cost of the rows that are estimates."""
+    sums: defaultdict[tuple[date, str], Totals] = defaultdict(Totals)
+    estimated: Counter[tuple[date, str]] = Counter()
+    fields, in_doubt = ("provider", "model"), ledger_rows.c.estimated == sa.true()
+    for day in map(date.fromordinal, range(first.toordinal(), last.toordinal() + 1)):
+        window = days(day, day, UTC)
+        found = [
+            each for each in await grouped(connection, fields, window) if each[0][0] in providers
+        ]
+        for (_, model), totals in found:
+            sums[day, model_in(model) if is_split else ALL_MODELS] += totals
+        if any(totals.estimated_requests for _, totals in found):
+            for (provider, model), totals in await grouped(
+                connection, fields, window, None, in_doubt
+            ):
+                if provider in providers:
+                    estimated[day, model_in(model) if is_split else ALL_MODELS] += totals.cost_nanos
+    return sums, estimated
+
+
+def _compare(
+    key: tuple[date, str], billed: int | None, ours: Totals, estimated: int, slack: int
+) -> Comparison:
+    """An estimate can account for a difference as large as itself, either way."""
+    difference = (billed or 0) - ours.cost_nanos
+    rest = difference - max(-estimated, min(estimated, difference))
+    verdict: Verdict
+    if abs(difference) < max(NANOS_PER_CENT, slack + 1) and not ours.unpriced_requests:
+        verdict, rest = "matches", 0
+    elif ours.unpriced_requests and difference >= 0 and not ours.cost_nanos:
+        verdict, rest = "unpriced", 0
+    elif abs(rest) < max(NANOS_PER_CENT, slack + 1):
+        verdict, rest = "estimated" if estimated else "matches", 0
+    elif not ours.requests:
+        verdict = "not_in_ledger"
+    else:
+        verdict = "not_invoiced" if billed is None else "differs"
+    return Comparison(
+        *key, Usd(billed or 0), Usd(ours.cost_nanos), Usd(difference), Usd(rest), verdict
+    )

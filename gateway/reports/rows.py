@@ -1,0 +1,99 @@
+"""Reads the ledger's rows themselves: a page, a stream, or one call's."""
+
+from collections.abc import AsyncIterator, Mapping, Sequence
+from datetime import datetime
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from gateway.database.tables import ledger_rows
+from gateway.money import usd
+from gateway.periods import Window
+from gateway.reports.spend import booked_late, on_time
+
+Only = Mapping[str, str]
+"""Values that columns must have."""
+
+FIELDS = (
+    *("request_id", "attempt", "started_at", "team", "key", "user", "feature", "run", "tags"),
+    *("api", "requested_model", "provider", "model", "status", "error", "estimated"),
+    *("input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tokens"),
+    *("reasoning_tokens", "cost_usd", "overrun_usd", "max_tokens", "cut_short"),
+    *("latency_ms", "ttft_ms", "id", "kind", "corrects", "recorded_at", "key_id"),
+    *("provider_request_id", "response_id", "service_tier", "charges"),
+    *("policy_version", "rules", "failed_rules", "shadow", "facts", "booked_at"),
+)
+
+_BATCH_ROWS = 250
+_MOST_ATTEMPTS = 200
+_column = ledger_rows.c
+_ORDER = _column.started_at, _column.id
+
+
+def _parts(window: Window, only: Only, columns: Sequence[str] = ()) -> list[sa.Select[Any]]:
+    """Oldest first: a late row belongs to an earlier month than those that were on time."""
+    query = sa.select(*(_column[name] for name in columns) if columns else _column)
+    query = query.where(*(_column[name] == value for name, value in only.items()))
+    return [query.where(booked_late(window)), query.where(on_time(window))]
+
+
+async def stream_rows(
+    connection: AsyncConnection, window: Window, only: Only, columns: Sequence[str] = ()
+) -> AsyncIterator[Sequence[sa.RowMapping]]:
+    """In batches, of those booked in the window."""
+    for part in _parts(window, only, columns):
+        query = part.order_by(*_ORDER).execution_options(yield_per=_BATCH_ROWS)
+        async with connection.stream(query) as result:
+            async for batch in result.mappings().partitions():
+                yield batch
+
+
+async def page_of_rows(
+    connection: AsyncConnection,
+    window: Window,
+    only: Only,
+    limit: int,
+    before: tuple[datetime, str] | None = None,
+    columns: Sequence[str] = (),
+) -> list[sa.RowMapping]:
+    """Newest first. `before` is the time and id of the last row of the page before."""
+    found: list[sa.RowMapping] = []
+    for part in _parts(window, only, columns):
+        query = part.order_by(*(column.desc() for column in _ORDER)).limit(limit)
+        if before:
+            earlier = (_column.started_at < before[0]) | (_column.id < before[1])
+            query = query.where(_column.started_at <= before[0], earlier)
+        found += (await connection.execute(query)).mappings()
+    # The sort is stable, so rows of one moment stay in the database's own order of ids.
+    return sorted(found, key=lambda row: row["started_at"], reverse=True)[:limit]
+
+
+async def rows_of_call(connection: AsyncConnection, request_id: str) -> list[sa.RowMapping]:
+    """Its attempts, and their adjustments."""
+    ids = [f"{request_id}-{attempt}" for attempt in range(1, _MOST_ATTEMPTS + 1)]
+    times = sa.select(_column.started_at).where(_column.id.in_(ids))
+    query = sa.select(ledger_rows).filter_by(request_id=request_id)
+    query = query.where(_column.started_at.in_((await connection.scalars(times)).all()))
+    order = _column.attempt, _column.kind.desc(), _column.recorded_at
+    return list((await connection.execute(query.order_by(*order))).mappings())
+
+
+def exported(row: sa.RowMapping) -> dict[str, Any]:
+    cost, decision = row["cost_nanos"], row["decision"] or {}
+    written = {
+        "policy_version": decision.get("version"),
+        "rules": decision.get("rules", []),
+        "failed_rules": decision.get("failed", []),
+        "shadow": decision.get("shadow", {}),
+        "cost_usd": None if cost is None else usd(cost),
+        "overrun_usd": usd(row["overrun_nanos"]),
+        "started_at": _instant(row["started_at"]),
+        "recorded_at": _instant(row["recorded_at"]),
+        "booked_at": row["booked_at"] and _instant(row["booked_at"]),
+    }
+    return {name: written[name] if name in written else row[name] for name in FIELDS}
+
+
+def _instant(moment: datetime) -> str:
+    return f"{moment.isoformat(timespec='microseconds')[:-6]}Z"

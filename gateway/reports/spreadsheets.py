@@ -1,0 +1,210 @@
+"""Reads a table that a spreadsheet may have saved again, in any locale, or says why it cannot.
+
+A column's dates and numbers are read together, since one value often shows what the rest mean.
+"""
+
+import codecs
+import csv
+import io
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, date, datetime, timedelta
+from decimal import Decimal
+
+from gateway.errors import OperatorError
+from gateway.text import as_label
+
+_DELIMITERS = ",;\t|"
+_HEADER_WITHIN = 10
+_EXCEL_EPOCH = date(1899, 12, 30)
+_TIME = r"(?:[ T,]+(\d{1,2}):(\d\d)(?::\d\d(?:\.\d+)?)?\s*([AP]M)?)?"
+_YEAR_FIRST = re.compile(rf"(\d{{4}})[-/.](\d\d?)[-/.](\d\d?){_TIME}\s*(?:Z|UTC|\+00:?00)?", re.I)
+_YEAR_LAST = re.compile(rf"(\d\d?)([-/.])(\d\d?)\2(\d{{4}}|\d\d){_TIME}", re.I)
+_WITH_A_NAME = ("%d-%b-%y", "%d-%b-%Y", "%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y")
+_NUMBER = {
+    ".": re.compile(r"(\d+|[1-9]\d{0,2}(,\d{3})+)?(\.\d*)?(e[-+]?\d{1,2})?", re.I | re.A),
+    ",": re.compile(r"(\d+|[1-9]\d{0,2}(\.\d{3})+)?(,\d*)?(e[-+]?\d{1,2})?", re.I | re.A),
+}
+_NOT_OF_A_NUMBER = re.compile(r"US\$|USD|[$\s'\u2019]", re.I)
+
+
+def as_unicode(content: bytes) -> str:
+    if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"%PDF")):
+        raise OperatorError("This is a workbook, an archive or a PDF. Save the table as CSV.")
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return content.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError:  # Excel's plain CSV. Only names can be outside ASCII.
+        return content.decode("cp1252", errors="replace")
+
+
+def plain_header(name: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "_", name.lower()).strip("_")
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    cells: Sequence[tuple[int, str]]
+    """Each with its line."""
+    decimal_mark: str | None
+
+    def complaint(self, line: int, cell: str, problem: str) -> str:
+        return f"Column `{as_label(self.name)}`, line {line}: {as_label(cell[:40])!r} {problem}"
+
+    def amounts(self) -> list[Decimal | None]:
+        """None for an empty cell."""
+        failures = []
+        readings = []
+        for mark in _NUMBER:
+            values = [_amount(cell, mark) if cell else None for _, cell in self.cells]
+            bad = [at for at, v in zip(self.cells, values, strict=True) if at[1] and v is None]
+            failures.append(bad)
+            readings += [] if bad else [(mark, values)]
+        if not readings:
+            line, cell = min(failures, key=len)[0]
+            raise OperatorError(
+                self.complaint(line, cell, "is no amount in dollars like the others.")
+            )
+        (_, first), (_, last) = readings[0], readings[-1]
+        if first != last and self.decimal_mark is None:
+            line, cell = next(
+                at for at, a, b in zip(self.cells, first, last, strict=True) if a != b
+            )
+            problem = "may have a decimal mark or a thousands separator. Save it with no separator."
+            raise OperatorError(self.complaint(line, cell, problem))
+        return first
+
+    def days(self) -> list[date | None]:
+        """In UTC, as the providers' exports have them."""
+        failures, readings = [], []
+        for day_first in (True, False):
+            values = [_day(cell, day_first) if cell else None for _, cell in self.cells]
+            bad = [at for at, v in zip(self.cells, values, strict=True) if at[1] and v is None]
+            failures.append(bad)
+            readings += [] if bad else [values]
+        if not readings:
+            line, cell = min(failures, key=len)[0]
+            problem = "is not the start of a day in UTC. Format the column as YYYY-MM-DD."
+            raise OperatorError(self.complaint(line, cell, problem))
+        if readings[0] != readings[-1]:
+            line, cell = next(at for at, a, b in zip(self.cells, *readings, strict=True) if a != b)
+            problem = "may have its day or its month first. Format the column as YYYY-MM-DD."
+            raise OperatorError(self.complaint(line, cell, problem))
+        return readings[0]
+
+
+class Table:
+    def __init__(self, text: str, is_header: Callable[[list[str]], bool]) -> None:
+        """`is_header` tells the header from a title above it, by its plain names."""
+        text = re.sub(r"\A\s*```\w*(?=\s)|(?<=\s)```\s*\Z|\A\"?sep=.\"?(?=\s)", "", text)
+        choices = [(each, self._records(text, each, _HEADER_WITHIN)) for each in _DELIMITERS]
+        delimiter, start = next(
+            (
+                (delimiter, index)
+                for delimiter, records in choices
+                for index, (_, cells) in enumerate(records)
+                if len(cells) > 1 and is_header(list(map(plain_header, cells)))
+            ),
+            (max(choices, key=lambda choice: len(choice[1][0][1]) if choice[1] else 0)[0], 0),
+        )
+        records = self._records(text, delimiter)[start:]
+        if not records:
+            raise OperatorError("The file is empty. Choose the provider's cost export.")
+        self.names = records[0][1]
+        self.rows = [(line, cells) for line, cells in records[1:] if cells != self.names]
+        # A spreadsheet that separates with commas writes decimal points.
+        self._decimal_mark = "." if delimiter == "," else None
+        for line, cells in self.rows:
+            if any(cells[len(self.names) :]):
+                raise OperatorError(
+                    f"Line {line} has more cells than the header, so a value such as that in "
+                    f"column `{as_label(self.names[-1])}` has moved. Export the file again."
+                )
+
+    @staticmethod
+    def _records(text: str, delimiter: str, most: int | None = None) -> list[tuple[int, list[str]]]:
+        reader = csv.reader(
+            io.StringIO(text, newline=None),
+            delimiter=delimiter,
+            skipinitialspace=True,
+            strict=most is None,
+        )
+        records: list[tuple[int, list[str]]] = []
+        try:
+            for cells in reader:
+                if any(stripped := [cell.strip() for cell in cells]):
+                    records.append((reader.line_num, stripped))
+                if len(records) == most:
+                    break
+        except csv.Error as error:
+            if most is None:
+                raise OperatorError(f"Line {reader.line_num} is not CSV: {error}.") from None
+        return records
+
+    def column(self, *names: str) -> Column | None:
+        """The first of these that it has."""
+        plain = list(map(plain_header, self.names))
+        if (name := next((name for name in names if name in plain), None)) is None:
+            return None
+        index = plain.index(name)
+        if plain.count(name) > 1:
+            raise OperatorError(f"There are two columns `{name}`. Remove one.")
+        for line, cells in self.rows:
+            if len(cells) <= index and line == self.rows[-1][0]:
+                raise OperatorError(
+                    f"Line {line} ends before column `{name}`. The file is cut short."
+                )
+        values = [(line, "".join(cells[index : index + 1])) for line, cells in self.rows]
+        return Column(self.names[index], values, self._decimal_mark)
+
+
+def _amount(cell: str, mark: str) -> Decimal | None:
+    text = _NOT_OF_A_NUMBER.sub("", cell).replace("\u2212", "-")
+    if text == "-":  # How the accounting format shows zero.
+        return Decimal(0)
+    is_negative = text.startswith("-") or (text.startswith("(") and text.endswith(")"))
+    text = text[1:].removesuffix(")") if is_negative else text.removeprefix("+")
+    if len(text) > 60 or not re.match(r"[.,]?\d", text) or not _NUMBER[mark].fullmatch(text):
+        return None
+    amount = Decimal(text.replace("," if mark == "." else ".", "").replace(",", "."))
+    return -amount if is_negative else amount
+
+
+def _day(cell: str, day_first: bool) -> date | None:
+    """A time other than midnight shows that the column was moved to another zone."""
+    cell = cell.removeprefix("'")
+    with suppress(ValueError, OverflowError):
+        if found := _YEAR_FIRST.fullmatch(cell):
+            return (
+                date(*map(int, found.groups()[:3])) if _is_midnight(*found.groups()[3:]) else None
+            )
+        if found := _YEAR_LAST.fullmatch(cell):
+            first, mark, second, year = found.groups()[:4]
+            day, month = (first, second) if day_first or mark == "." else (second, first)
+            whole_year = int(year) + 2000 * (len(year) == 2)
+            return (
+                date(whole_year, int(month), int(day))
+                if _is_midnight(*found.groups()[4:])
+                else None
+            )
+        if re.fullmatch(r"[45]\d{4}([.,]0+)?", cell):
+            return _EXCEL_EPOCH + timedelta(int(cell[:5]))
+        if re.fullmatch(r"\d{10}(000|[.,]0+)?", cell):
+            return (
+                None
+                if int(cell[:10]) % 86_400
+                else datetime.fromtimestamp(int(cell[:10]), UTC).date()
+            )
+    for form in _WITH_A_NAME:
+        with suppress(ValueError):
+            return datetime.strptime(f"{cell} +0000", f"{form} %z").date()
+    return None
+
+
+def _is_midnight(hour: str | None, minute: str | None, half: str | None) -> bool:
+    if hour is None:
+        return True
+    return minute == "00" and (int(hour), (half or "").upper()) in ((0, ""), (12, "AM"))

@@ -1,0 +1,125 @@
+"""A month's chargeback statement: what each cost centre is charged, in cents that add up."""
+
+from collections import defaultdict
+from datetime import date, datetime, timedelta
+from itertools import groupby, pairwise
+from zoneinfo import ZoneInfo
+
+import msgspec
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from gateway.access.cost_centres import load_cost_centres
+from gateway.ledger.closing import closing_of
+from gateway.money import Usd, in_cents
+from gateway.periods import Month, Window, days
+from gateway.reports.formats import Figures
+from gateway.reports.rows import Only
+from gateway.reports.spend import Totals, booked_late, grouped, report
+
+_LINE = ("team", "provider", "model")
+
+
+class StatementLine(msgspec.Struct):
+    team: str
+    provider: str
+    model: str
+    figures: Figures
+    charged_usd: Usd
+    """To the cent."""
+    late_usd: Usd
+    """The part of its cost that arose in a month that was already closed."""
+
+
+class CostCentre(msgspec.Struct):
+    code: str
+    charged_usd: Usd
+    lines: list[StatementLine]
+
+
+class Statement(msgspec.Struct):
+    month: str
+    first_day: date
+    last_day: date
+    is_whole_month: bool
+    timezone: str
+    closed_at: datetime | None
+    closed_by: str | None
+    figures: Figures
+    charged_usd: Usd
+    late_usd: Usd
+    cost_centres: list[CostCentre]
+
+
+async def statements(
+    connection: AsyncConnection, window: Window, zone: ZoneInfo, only: Only
+) -> list[Statement]:
+    """For each month of the window that has any usage, or else for its first."""
+    used = await report(connection, ["month"], window, zone, only)
+    first, last = window.days(zone)
+    months = [Month.parse(label) for (label,), _ in used.rows] or [Month.of(first)]
+    return [await statement(connection, month, zone, only, first, last) for month in months]
+
+
+async def statement(
+    connection: AsyncConnection,
+    month: Month,
+    zone: ZoneInfo,
+    only: Only,
+    first: date = date.min,
+    last: date = date.max,
+) -> Statement:
+    """A closed month keeps the time zone that it was closed in."""
+    closing = await closing_of(connection, month)
+    zone = ZoneInfo(closing.timezone) if closing else zone
+    first, last = max(first, month.first_day), min(last, month.last_day)
+    sums, late = await _by_cost_centre(connection, first, last, zone, only)
+    total = sum(sums.values(), Totals())
+    by_centre = [list(keys) for _, keys in groupby(sorted(sums), key=lambda key: key[0])]
+    # The total is rounded first, and shared out downward, so that every level adds up.
+    charged = in_cents([sum(sums[key].cost_nanos for key in keys) for keys in by_centre])
+    centres = []
+    for keys, amount in zip(by_centre, charged, strict=True):
+        shares = in_cents([sums[key].cost_nanos for key in keys], amount)
+        lines = [
+            StatementLine(*key[1:], Figures.of(sums[key]), share, Usd(late[key]))
+            for key, share in zip(keys, shares, strict=True)
+        ]
+        centres.append(CostCentre(keys[0][0], amount, lines))
+    return Statement(
+        month=str(month),
+        first_day=first,
+        last_day=last,
+        is_whole_month=(first, last) == (month.first_day, month.last_day),
+        timezone=str(zone),
+        closed_at=closing.closed_at if closing else None,
+        closed_by=closing.closed_by if closing else None,
+        figures=Figures.of(total),
+        charged_usd=Usd(sum(charged)),
+        late_usd=Usd(sum(late.values())),
+        cost_centres=sorted(centres, key=lambda centre: not centre.code),
+    )
+
+
+_Key = tuple[str, str, str, str]
+
+
+async def _by_cost_centre(
+    connection: AsyncConnection, first: date, last: date, zone: ZoneInfo, only: Only
+) -> tuple[dict[_Key, Totals], dict[_Key, int]]:
+    """The month is cut wherever some team's cost centre changes."""
+    centres = await load_cost_centres(connection)
+    cuts = [first, *(day for day in centres.days if first < day <= last), last + timedelta(1)]
+    sums: defaultdict[_Key, Totals] = defaultdict(Totals)
+    late: defaultdict[_Key, int] = defaultdict(int)
+    for start, after in pairwise(cuts):
+        part = days(start, after - timedelta(1), zone)
+        for (team, provider, model), totals in await grouped(
+            connection, _LINE, part, only, booked=True
+        ):
+            if totals.input_tokens or totals.output_tokens or totals.known_cost_nanos != 0:
+                sums[centres.of(team, start), team, provider, model] += totals
+        for (team, provider, model), totals in await grouped(
+            connection, _LINE, part, only, booked_late(part), booked=True
+        ):
+            late[centres.of(team, start), team, provider, model] += totals.cost_nanos
+    return sums, late

@@ -1,0 +1,134 @@
+"""Why spend changed between two periods, in five parts that add up to the whole.
+
+Each feature of each team is taken from the earlier period to the later in five steps: the number
+of calls, their size, the models that they went to, their cache hits, and then whatever is left,
+which is price. A step is valued with all before it changed and all after it as they were.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from fractions import Fraction
+from itertools import pairwise
+from typing import NamedTuple, Self
+
+import msgspec
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from gateway.money import Usd
+from gateway.periods import Window
+from gateway.reports.rows import Only
+from gateway.reports.spend import Totals, grouped
+
+Model = tuple[str, str]
+RatesOf = Callable[[str, str], Mapping[str, int]]
+"""A provider's model's rates by class. Only their proportions matter."""
+_Usage = dict[Model, Totals]
+
+_USUAL_PROPORTIONS = {"input": 20, "cache_read": 2, "cache_write": 25, "output": 100}
+
+
+class Weights(NamedTuple):
+    input: int
+    cache_read: int
+    cache_write: int
+    output: int
+
+    @classmethod
+    def of(cls, rates: Mapping[str, int]) -> Self:
+        known = rates if rates.get("input") else _USUAL_PROPORTIONS
+        return cls(*(known.get(name, known["input"]) for name in cls._fields))
+
+    def of_input(self, totals: Totals) -> int:
+        fresh = totals.input_tokens - totals.cache_read_tokens - totals.cache_write_tokens
+        cached = totals.cache_read_tokens * self.cache_read
+        return fresh * self.input + cached + totals.cache_write_tokens * self.cache_write
+
+    def of_all(self, totals: Totals) -> int:
+        return self.of_input(totals) + totals.output_tokens * self.output
+
+
+class Parts(msgspec.Struct):
+    before_usd: Usd
+    volume_usd: Usd
+    tokens_per_call_usd: Usd
+    model_mix_usd: Usd
+    cache_hits_usd: Usd
+    price_usd: Usd
+    after_usd: Usd
+
+    @classmethod
+    def total(cls, parts: Iterable["Parts"]) -> Self:
+        rows = [msgspec.structs.astuple(each) for each in parts]
+        return cls(*(Usd(sum(row[n] for row in rows)) for n in range(len(cls.__struct_fields__))))
+
+    @property
+    def change(self) -> int:
+        return self.after_usd - self.before_usd
+
+
+class Driver(msgspec.Struct):
+    team: str
+    feature: str
+    parts: Parts
+
+
+class Variance(msgspec.Struct):
+    total: Parts
+    drivers: list[Driver]
+    """The largest change first."""
+    unpriced_requests: int
+    estimated_requests: int
+
+
+async def variance(
+    connection: AsyncConnection, before: Window, after: Window, only: Only, rates_of: RatesOf
+) -> Variance:
+    usages: defaultdict[tuple[str, str], tuple[_Usage, _Usage]] = defaultdict(lambda: ({}, {}))
+    fields, both = ("team", "feature", "provider", "model", "status"), Totals()
+    for index, window in enumerate((before, after)):
+        for names, totals in await grouped(connection, fields, window, only, booked=True):
+            if totals.input_tokens or totals.output_tokens or totals.cost_nanos:  # No refusals.
+                usage, model = usages[names[0], names[1]][index], (names[2], names[3])
+                usage[model] = usage.get(model, Totals()) + totals
+                both += totals
+    drivers = [Driver(*whose, _parts(*pair, rates_of)) for whose, pair in usages.items()]
+    drivers.sort(key=lambda driver: (-abs(driver.parts.change), driver.team, driver.feature))
+    total = Parts.total(driver.parts for driver in drivers)
+    return Variance(total, drivers, both.unpriced_requests, both.estimated_requests)
+
+
+def _parts(before: _Usage, after: _Usage, rates_of: RatesOf) -> Parts:
+    old, new = (sum(usage.values(), Totals()) for usage in (before, after))
+    if old.requests > 0 and new.requests > 0:
+        steps = [round(cost) for cost in _steps(before, after, old, new, rates_of)]
+    else:  # It began or ended, which is all volume. With only corrections, it is all price.
+        steps = [new.cost_nanos if new.requests > 0 else 0 if old.requests else old.cost_nanos] * 4
+    costs = [old.cost_nanos, *steps, new.cost_nanos]
+    changes = (later - earlier for earlier, later in pairwise(costs))
+    return Parts(*map(Usd, (old.cost_nanos, *changes, new.cost_nanos)))
+
+
+def _steps(
+    before: _Usage, after: _Usage, old: Totals, new: Totals, rates_of: RatesOf
+) -> list[Fraction]:
+    """The cost after each of the first four steps. A model that is new has its own price."""
+    volume = Fraction(new.requests, old.requests) * old.cost_nanos
+    sized = mixed = cached = Fraction(0)
+    for model in before.keys() | after.keys():
+        weights, now = Weights.of(rates_of(*model)), after.get(model, Totals())
+        was = before[model] if model in before and before[model].input_tokens > 0 else now
+        price = _ratio(was.cost_nanos, weights.of_all(was))
+        per_input, per_output = (
+            price * _ratio(weights.of_input(was), was.input_tokens),
+            price * weights.output,
+        )
+        if was is not now:
+            sized += per_input * was.input_tokens * _ratio(new.input_tokens, old.input_tokens)
+            sized += per_output * was.output_tokens * _ratio(new.output_tokens, old.output_tokens)
+        mixed += per_input * now.input_tokens + per_output * now.output_tokens
+        cached += price * weights.of_all(now)
+    return [volume, sized, mixed, cached]
+
+
+def _ratio(part: int, whole: int) -> Fraction:
+    return Fraction(part, whole) if whole > 0 else Fraction(0)
