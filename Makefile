@@ -4,13 +4,13 @@ SUPPORTED := import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 14)
 PYTHON ?= $(shell for p in python3 python3.14 python3.13 python3.12 python3.11; do \
 	$$p -c '$(SUPPORTED)' 2>/dev/null && echo $$p && break; done)
 
-.PHONY: run test lint drill bench bench-policies bench-lint check-decoder check-agents lock
+.PHONY: run test lint drill bench bench-policies bench-lint bench-reports check-focus check-decoder check-agents lock
 
 run: $(VENV)/runtime.installed
 	@exec $(BIN)/tallygate serve $(ARGS)
 
 # The workers share the cores, so NumPy gets one thread in each.
-test: $(VENV)/dev.installed
+test: $(VENV)/dev.installed $(VENV)/identity.installed
 	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 $(ARGS)
 
 lint: $(VENV)/dev.installed
@@ -31,6 +31,16 @@ bench-policies: $(VENV)/dev.installed
 
 bench-lint: $(VENV)/dev.installed
 	$(BIN)/pytest -q -s --no-skips tests/benchmarks/test_lint_cost.py $(ARGS)
+
+# Fills PostgreSQL with five million rows, which takes about 6 GB.
+bench-reports: $(VENV)/dev.installed
+	$(BIN)/pytest -q -s --no-skips tests/benchmarks/test_reports.py $(ARGS)
+
+# The FinOps Foundation's validator needs Python 3.12 or later: make check-focus PYTHON=python3.12
+check-focus: $(VENV)/dev.installed
+	$(PYTHON) -m venv .venv-focus
+	.venv-focus/bin/pip install --quiet -r requirements/focus.txt
+	FOCUS_PYTHON=$(CURDIR)/.venv-focus/bin/python $(BIN)/pytest -q -s tests/reference/test_focus.py
 
 # Compares the decoder with transformers. PyTorch is large, so it gets an environment of its own.
 check-decoder: $(VENV)/dev.installed
@@ -60,6 +70,10 @@ $(VENV)/runtime.installed: pyproject.toml requirements/runtime.lock | $(BIN)/pip
 	@$(BIN)/pip install --quiet -r requirements/runtime.lock
 	@$(BIN)/pip install --quiet --no-deps --editable .
 	@touch $@
+
+# The tests sign in at a real identity provider. Without npm they are skipped.
+$(VENV)/identity.installed: requirements/identity-provider.txt | $(BIN)/pip
+	-npm install --silent --no-save --prefix $(VENV)/identity $$(cat $<) && touch $@
 
 $(VENV)/dev.installed: $(VENV)/runtime.installed requirements/dev.lock requirements/vocabularies.txt
 	$(BIN)/pip install --quiet -r requirements/dev.lock

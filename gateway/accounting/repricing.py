@@ -102,7 +102,9 @@ async def _histories(database: Database, which: Selection) -> AsyncIterator[list
                 found.mappings(),
                 key=lambda r: (r["corrects"] or r["id"], bool(r["corrects"]), r["recorded_at"]),
             )
-        rows = (msgspec.convert(dict(each), Row) for each in stored)
+        rows = (
+            msgspec.convert({n: each[n] for n in Row.__struct_fields__}, Row) for each in stored
+        )
         yield [list(group) for _, group in groupby(rows, key=lambda row: row.corrects or row.id)]
         later = column.started_at > page[-1]
 

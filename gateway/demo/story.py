@@ -40,7 +40,7 @@ WORKLOADS = [
         2_200,
         0.85,
         9,
-        runs_away=0.012,
+        runs_away=0.025,
     ),
     Workload("engineering", "code-review", SONNET, (8, 14), (45_000, 50_000), 1_200, 0.4),
     Workload(

@@ -21,6 +21,7 @@ import openai
 import yaml
 
 from gateway.access.keys import create_key
+from gateway.access.roles import Role
 from gateway.access.teams import create_team
 from gateway.budgets.budget import Budget, Unit
 from gateway.budgets.definitions import set_budget, set_rate_limit
@@ -251,6 +252,21 @@ class Harness:
 
     async def respond(self, headers=None, **body):
         return await self.post(RESPONSES, {"model": "openai/m", "input": "Hello"} | body, headers)
+
+    async def admin(self, route, key, body=None):
+        """Such as `admin("GET /teams", key)`."""
+        method, path = route.split()
+        return await self.post(f"/admin/v1{path}", body, {"authorization": f"Bearer {key}"}, method)
+
+    async def keys_by_role(self):
+        return {
+            str(role): (
+                await self.change(
+                    create_key, self.team if role.needs_team else None, f"{role}-key", role
+                )
+            )[1]
+            for role in Role
+        }
 
     def openai(self, **options):
         usual = {"api_key": self.key, "http_client": openai.DefaultAsyncHttpxClient(verify=_TLS)}

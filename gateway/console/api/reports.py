@@ -60,7 +60,7 @@ class SpendPage(msgspec.Struct):
     next_cursor: str | None
 
 
-class Comparison(Days, kw_only=True):
+class VarianceQuery(Days, kw_only=True):
     feature: str | None = None
     against_from: date | None = None
     against_to: date | None = None
@@ -131,7 +131,7 @@ async def get_runs(desk: Desk, asked: Slice) -> Over[RunCosts]:
 
 
 @endpoint("GET /variance", READERS)
-async def get_variance(desk: Desk, asked: Comparison) -> Compared[Variance]:
+async def get_variance(desk: Desk, asked: VarianceQuery) -> Compared[Variance]:
     """Why spend differs from another period's: volume, size, model mix, cache hits and price."""
     async with desk.read() as connection:
         span, window, only = await choose(connection, desk, asked)

@@ -136,14 +136,13 @@ async def call(desk: Desk, query: Query) -> Context:
 @page("/why", READERS)
 async def why(desk: Desk, query: Query) -> Context:
     found = await ask(reports.get_variance, desk, query)
-    drivers, first = found.data.drivers, found.period.first
+    drivers = found.data.drivers
     rest = Parts.total(driver.parts for driver in drivers[_SHOWN_DRIVERS:])
     total = _in_cents(found.data.total)
     steps = [(name, brief, getattr(total, field)) for name, brief, field, _ in PARTS]
-    earlier = {f"{m.first_day:%B}": m for m in (Month.of(first).plus(-n) for n in (1, 2, 3))}
     return await _picker(desk, found.period) | {
         "against": found.against,
-        "earlier_months": earlier,
+        "earlier_months": _earlier_months(found.period),
         "variance": found.data,
         "total": total,
         "parts": PARTS,
@@ -151,6 +150,17 @@ async def why(desk: Desk, query: Query) -> Context:
         "rest": _in_cents(rest) if len(drivers) > _SHOWN_DRIVERS else None,
         "chart": bridge_chart(total.before_usd, steps, total.after_usd),
         "main": max(steps, key=lambda step: step[2] * (1 if total.change >= 0 else -1)),
+    }
+
+
+def _earlier_months(period: Span) -> dict[str, tuple[date, date]]:
+    """Part of a month is compared with the same part of each."""
+    this = Month.of(period.first)
+    is_a_part = period.first == this.first_day and period.last < this.last_day
+    length = period.last - period.first if is_a_part else timedelta(31)
+    months = (this.plus(-n) for n in (1, 2, 3))
+    return {
+        f"{m.first_day:%B}": (m.first_day, min(m.last_day, m.first_day + length)) for m in months
     }
 
 

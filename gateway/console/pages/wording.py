@@ -3,7 +3,7 @@
 from datetime import date, datetime, tzinfo
 from decimal import Decimal
 
-from gateway.money import NANOS_PER_CENT, for_people, in_cents, to_nanos
+from gateway.money import NANOS_PER_CENT, NANOS_PER_USD, in_cents, to_nanos
 
 MINUS = "\u2212"
 DASH = "\u2013"
@@ -27,9 +27,12 @@ def dollars(amount: int | str | None, signed: bool = False) -> str:
     return f"{sign}${abs(cents) // 100:,}.{abs(cents) % 100:02}"
 
 
-def fine_dollars(amount: int | str | None) -> str:
+def fine_dollars(amount: int | str | None, places: int = 4) -> str:
     """For one call or run, where cents would hide it."""
-    return "unpriced" if amount is None else for_people(_nanos(amount)).replace("-", MINUS)
+    if amount is None:
+        return "unpriced"
+    exact, least = Decimal(_nanos(amount)) / NANOS_PER_USD, Decimal(10) ** -places
+    return f"<${least}" if 0 < exact < least else f"{MINUS * (exact < 0)}${abs(exact):,.{places}f}"
 
 
 def short(number: float) -> str:

@@ -1,0 +1,132 @@
+"""The console over 500,000 rows and over five million. Run by `make bench-reports`, on Linux."""
+
+import asyncio
+import time
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from statistics import median, quantiles
+
+import sqlalchemy as sa
+
+from gateway.database.tables import ROLLUP_DIMENSIONS, ROLLUP_SUMS, ledger_rows, rollups
+from gateway.ledger.rollups import DAY_S, QUARTER_S
+from gateway.reports.spend import summed_columns
+from tests.support.books import call
+from tests.support.rows import store
+from tests.support.visitor import Visitor
+
+SIZES, DAYS, ROUNDS = (500_000, 5_000_000), 90, 7
+ZONES = ("UTC", "Europe/Berlin", "America/Los_Angeles")
+
+
+async def fill(database, start, done, size):
+    """Copies of one row, spread evenly over the days, 12 teams, 4 features each and 3 models."""
+    n = sa.func.generate_series(done + 1, size).table_valued("n").render_derived().c.n
+
+    def named(prefix, number):
+        return prefix + sa.cast(number, sa.Text)
+
+    seconds = sa.cast(n - done, sa.Float) * (DAYS * DAY_S / (size - done))
+    own = {
+        "id": named("req_", n) + "-1",
+        "request_id": named("req_", n),
+        "started_at": start + sa.func.make_interval(0, 0, 0, 0, 0, 0, seconds),
+        **{name: named(name, n % 12) for name in ("team", "key", "key_id")},
+        "feature": named("feature", n // 12 % 4),
+        "model": named("model", n // 48 % 3),
+        "user": named("user", n % 5_000),
+        "run": named("run", n // 480 * 48 + n % 48),
+    }
+    copies = sa.select(*(own.get(c.name, c) for c in ledger_rows.c)).select_from(
+        ledger_rows.join(n.table, sa.true())
+    )
+    async with database.write() as connection:
+        await connection.execute(
+            ledger_rows.insert().from_select(
+                ledger_rows.c.keys(), copies.where(ledger_rows.c.id == "seed")
+            )
+        )
+        await connection.execute(rollups.delete())
+        dimensions = [ledger_rows.c[name] for name in ROLLUP_DIMENSIONS]
+        for span_s in (QUARTER_S, DAY_S):
+            at_s = sa.cast(
+                sa.func.floor(sa.extract("epoch", ledger_rows.c.started_at)), sa.BigInteger
+            )
+            each = sa.select(
+                (at_s - at_s % span_s).label("start_s"), *dimensions, *summed_columns()
+            ).subquery()
+            key = list(each.c)[: 1 + len(dimensions)]
+            sums = sa.select(
+                sa.literal(span_s),
+                sa.func.md5(sa.func.concat(*key[1:])),
+                *key,
+                *(sa.func.sum(each.c[name]) for name in ROLLUP_SUMS),
+            )
+            names = ["span_s", "series", "start_s", *ROLLUP_DIMENSIONS, *ROLLUP_SUMS]
+            await connection.execute(rollups.insert().from_select(names, sums.group_by(*key)))
+    async with database.session() as connection:
+        await connection.execute(sa.text("VACUUM ANALYZE"))
+
+
+async def seconds(work):
+    began = time.perf_counter()
+    assert (await work).status == 200
+    return time.perf_counter() - began
+
+
+async def export(gateway, key, query):
+    """Its lines, its seconds, and the gateway's most memory meanwhile."""
+    began, lines, peak_kb = time.perf_counter(), 0, 0
+    url, headers = f"{gateway.url}/admin/v1/export?{query}", {"x-api-key": key}
+    async with gateway.http.get(url, headers=headers, timeout=None) as reply:
+        async for chunk in reply.content.iter_any():
+            lines += chunk.count(b"\n")
+            status = Path(f"/proc/{gateway.process.pid}/status").read_text()
+            peak_kb = max(peak_kb, int(status.partition("VmRSS:")[2].split()[0]))
+    return lines, time.perf_counter() - began, peak_kb // 1024
+
+
+async def call_latencies(gateway, during=None):
+    async def busy():
+        while during:
+            await during()
+
+    task, times = asyncio.create_task(busy()), []
+    for _ in range(400):
+        times.append(await seconds(gateway.chat()))
+        await asyncio.sleep(0.01)
+    task.cancel()
+    return f"{median(times) * 1e3:.1f} ms, p95 {quantiles(times, n=20)[-1] * 1e3:.1f} ms"
+
+
+async def test_reports_over_five_million_rows(on_postgres, gateway):
+    await gateway.prepare()
+    key, today = (await gateway.keys_by_role())["finance"], datetime.now(UTC).date()
+    start = datetime.now(UTC) - timedelta(DAYS)
+    await store(gateway.database, [call(start, 9_000, 400, 5_000, id="seed", latency_ms=900)])
+    days, overviews = f"from={today - timedelta(DAYS - 1)}&to={today}", {}
+    for done, size in zip((0, *SIZES), SIZES, strict=False):
+        await fill(gateway.database, start, done, size)
+        print(f"\n{size:,} rows")
+        for zone in reversed(ZONES):
+            await gateway.stop()
+            await gateway.spawn(timezone=zone)
+            await (person := Visitor(gateway.url)).sign_in(key)
+            took = overviews[size, zone] = median(
+                [await seconds(person.visit(f"?{days}")) for _ in range(ROUNDS)]
+            )
+            print(
+                f"  Overview in {zone}: {took:.2f} s, {took / overviews[SIZES[0], zone]:.2f} times"
+            )
+            if zone != ZONES[0]:
+                await person.http.close()
+        for page in ("/why?", "/explore?", "/explore?team=team1&by=run&", "/savings?"):
+            print(f"  {page} {await seconds(person.visit(page + days)):.2f} s")
+        print(f"  A call alone: {await call_latencies(gateway)}")
+        busy = await call_latencies(gateway, lambda person=person: person.visit(f"?{days}"))
+        print(f"  A call while the overview is loaded over and over: {busy}")
+        await person.http.close()
+        for form in ("csv", "focus"):
+            lines, took, peak_mb = await export(gateway, key, f"from={start.date()}&format={form}")
+            assert form != "csv" or lines > size
+            print(f"  {form}: {lines:,} lines in {took:.0f} s, {peak_mb} MB")

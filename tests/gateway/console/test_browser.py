@@ -1,0 +1,96 @@
+"""The demo in a real browser, as someone who never opens a terminal uses it."""
+
+import csv
+import re
+import shutil
+from decimal import Decimal
+from pathlib import Path
+
+import pytest
+from playwright.async_api import async_playwright, expect
+
+from gateway.demo.server import demo
+from gateway.proxy.listener import Listener
+
+PAGES = (
+    "Overview",
+    "Explore",
+    "Why it changed",
+    "Savings",
+    "Statement",
+    "Reconcile",
+    "Budgets",
+    "Teams",
+    "Keys",
+    "Audit log",
+)
+
+
+@pytest.fixture
+async def page():
+    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("Chromium is not installed: `apt-get install chromium`.")
+    async with async_playwright() as playwright:
+        quiet = ["--disable-background-networking", "--disable-component-update"]
+        browser = await playwright.chromium.launch(executable_path=chromium, args=quiet)
+        page, errors = await browser.new_page(), []
+        page.on("console", lambda message: errors.append(message.text))
+        page.on("pageerror", errors.append)
+        expect.set_options(timeout=30_000)
+        yield page
+        await browser.close()
+    assert errors == []
+
+
+async def test_from_sign_in_to_a_closed_month(page, monkeypatch):
+    monkeypatch.setenv("TALLYGATE_DATABASE_URL", "postgresql://127.0.0.1:9/not-for-a-demo")
+    listener, main = Listener("127.0.0.1", 0), page.get_by_role("main")
+
+    def go(name):
+        return page.get_by_role("navigation", name="Pages").get_by_role("link", name=name).click()
+
+    async with demo(listener, days=62) as (_, bill):
+        await page.goto(listener.url)
+        await expect(page.get_by_text("Synthetic data")).to_be_visible()
+        for _ in range(3):  # Past the logo and finance's button, by keyboard.
+            await page.keyboard.press("Tab")
+        await page.keyboard.press("Enter")
+        await page.get_by_role("link", name="30 days").click()
+        await expect(page.locator("svg.wide .rect").first).to_have_css("fill", "rgb(47, 95, 196)")
+
+        await page.get_by_role("link", name="support", exact=True).click()
+        for heading in ("Feature", "Model", "Key", "User", "Run", "Time"):
+            await expect(page.locator("thead th").first).to_have_text(heading)
+            if heading == "Run":
+                await expect(main).to_contain_text("Cost per resolved run")
+                assert "team=support&" in page.url and "feature=ticket-agent" in page.url
+            await page.locator("tbody a").first.click()
+        await expect(main).to_contain_text("Attempt 1: anthropic/claude-sonnet-4-6")
+
+        await go("Budgets")
+        await page.get_by_label("Limit for legal").fill("1,250.50")
+        await page.keyboard.press("Enter")
+        await expect(page.get_by_role("status")).to_have_text("The budget is changed.")
+        await expect(page.get_by_label("Limit for legal")).to_have_value("1250.5")
+
+        await go("Reconcile")
+        await page.get_by_label("Cost export").set_input_files(bill)
+        await page.get_by_role("button", name="Reconcile").click()
+        await expect(page.get_by_role("status")).to_contain_text("unexplained remainder in 2 of")
+
+        await go("Statement")
+        await page.get_by_label("This cannot be undone").check()
+        await page.get_by_role("button", name=re.compile("^Close ")).click()
+        await expect(main).to_contain_text("It will never change.")
+        async with page.expect_download() as download:
+            await page.get_by_role("link", name="Every call (CSV)").click()
+        lines = Path(await (await download.value).path()).read_text("utf-8-sig").splitlines()
+        total = sum(Decimal(row["cost_usd"] or 0) for row in csv.DictReader(lines))
+        await expect(page.locator("tfoot")).to_contain_text(f"${total:,.2f}")
+
+        await page.set_viewport_size({"width": 360, "height": 740})
+        for name in PAGES:
+            await go(name)
+            await expect(page.get_by_role("heading", level=1)).to_contain_text(name)
+            assert await page.evaluate("document.documentElement.scrollWidth") <= 360, name
+    assert not bill.parent.exists()
