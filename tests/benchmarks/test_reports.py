@@ -21,7 +21,12 @@ ZONES = ("UTC", "Europe/Berlin", "America/Los_Angeles")
 
 async def fill(database, start, done, size):
     """Copies of one row, spread evenly over the days, 12 teams, 4 features each and 3 models."""
-    n = sa.func.generate_series(done + 1, size).table_valued("n").render_derived().c.n
+    n = (
+        sa.func.generate_series(done + 1, size)
+        .table_valued(sa.column("n", sa.Integer))
+        .render_derived()
+        .c.n
+    )
 
     def named(prefix, number):
         return prefix + sa.cast(number, sa.Text)
