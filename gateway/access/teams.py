@@ -27,7 +27,7 @@ def checked_name(name: str, what: str) -> str:
 
 async def create_team(connection: AsyncConnection, name: str) -> Team:
     team = Team(checked_name(name, "A team's name"), datetime.now(UTC))
-    if existing := await spelling_of(connection, team.name):
+    if existing := await _spelling(connection, team.name):
         raise OperatorError(f"The team {existing!r} already exists. Choose another name.")
     await connection.execute(teams.insert().values(folded_name=team.name.casefold(), **vars(team)))
     await record(connection, "team.create", team.name)
@@ -41,14 +41,14 @@ async def list_teams(connection: AsyncConnection) -> list[Team]:
 
 async def find_team(connection: AsyncConnection, name: str) -> str:
     """The team's name as it was created."""
-    if spelling := await spelling_of(connection, as_label(name.strip())):
+    if spelling := await _spelling(connection, as_label(name.strip())):
         return spelling
     hint = suggest(name, [team.name for team in await list_teams(connection)])
     fix = hint or " Create it with `tallygate team create`."
     raise OperatorError(f"There is no team {name!r}.{fix}")
 
 
-async def spelling_of(connection: AsyncConnection, name: str) -> str | None:
+async def _spelling(connection: AsyncConnection, name: str) -> str | None:
     query = sa.select(teams.c.name).where(teams.c.folded_name == name.casefold())
     spelling: str | None = await connection.scalar(query)
     return spelling

@@ -47,7 +47,7 @@ def reconcile(
     form: ListFormatOption = ListFormat.TABLE,
     config: ConfigOption = None,
 ) -> None:
-    """Compare OpenAI's or Anthropic's costs with the ledger. Exits 1 if any is unexplained."""
+    """Compare OpenAI's or Anthropic's costs with the ledger. Exits 1 unless they agree."""
     from gateway.config.loader import load_without_keys
     from gateway.reports import invoices, reconciliation
     from gateway.reports.formats import plain

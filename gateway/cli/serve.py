@@ -4,6 +4,7 @@ import logging
 import os
 import shlex
 import signal
+import sys
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated
 
@@ -67,6 +68,9 @@ def serve(
     )
     logging.getLogger("gateway").setLevel(logging.INFO)
     _allow_many_connections()
+    # A call wakes the loop many times, and each time waits this long for a thread that is busy
+    # drawing a chart or reading a bill. Python's own 5 ms would add up.
+    sys.setswitchinterval(0.0002)
     settings = load_settings(config)
     if workers > 1 and not settings.redis_url:
         raise OperatorError(
@@ -116,7 +120,6 @@ async def _welcome(server: "Server", config: "Config", url: str) -> None:
     """Only on the embedded database, since a production gateway's output is a log."""
     import json
     import shutil
-    import sys
 
     from gateway.access.keys import create_key
     from gateway.access.teams import create_team, list_teams

@@ -71,6 +71,14 @@ class ProviderEntry(Section):
     model: str | None = Field(None, min_length=1)
     preload: bool | None = None
 
+    @model_validator(mode="after")
+    def _one_discount_a_day(self) -> Self:
+        if len({each.since for each in self.discount}) < len(self.discount):
+            raise mistake(
+                "Two of these start on the same day. Give each its own `from`.", "discount"
+            )
+        return self
+
 
 class Deployment(Section):
     model: str
@@ -257,7 +265,7 @@ class Oidc(Section):
 
 class ConsoleOptions(Section):
     url: BaseUrl | None = None
-    session: Annotated[PositiveSeconds, Field(le=30 * 86_400)] = 8 * 3_600
+    session: Annotated[Seconds, Field(ge=60, le=30 * 86_400)] = 8 * 3_600
     oidc: Oidc | None = None
 
     @model_validator(mode="after")

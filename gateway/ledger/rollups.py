@@ -22,6 +22,8 @@ DAY_S = 86_400
 MOVED = 1
 """The span of buckets that move late rows: out of their own quarter, and into an open month."""
 
+_UNPRICED = ROLLUP_SUMS.index("unpriced_requests")
+
 Buckets = dict[tuple[int, int, tuple[str, ...]], list[int]]
 """ROLLUP_SUMS by span, start and dimensions."""
 
@@ -35,7 +37,9 @@ def move(
     buckets: Buckets, at_s: int, booked_s: int, dimensions: tuple[str, ...], sums: list[int]
 ) -> None:
     _add(buckets, (MOVED, at_s - at_s % QUARTER_S, dimensions), [-each for each in sums])
-    _add(buckets, (MOVED, booked_s, dimensions), sums)
+    # A price given late makes no call of the open month less unpriced.
+    arrived = [max(0, n) if at == _UNPRICED else n for at, n in enumerate(sums)]
+    _add(buckets, (MOVED, booked_s, dimensions), arrived)
 
 
 def _add(buckets: Buckets, key: tuple[int, int, tuple[str, ...]], sums: list[int]) -> None:

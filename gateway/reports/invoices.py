@@ -57,7 +57,7 @@ def _nanos(dollars: Decimal, where: str) -> int:
 def _from_csv(text: str) -> Invoice:
     table = Table(text, lambda names: any(name in names for name in (*_DAYS, *_DOLLARS)))
     table.rows = [row for row in table.rows if not _is_a_total(row[1])]
-    if (amounts := table.column(*_DOLLARS)) is None:
+    if (amounts := table.column(*_DOLLARS, on_every_line=True)) is None:
         if unsure := table.column("amount", "cost"):
             fix = "If it is in dollars, rename it `cost_usd`."
             raise OperatorError(f"Column `{unsure.name}` may be in dollars or in cents. {fix}")
@@ -70,7 +70,8 @@ def _from_csv(text: str) -> Invoice:
                 )
     columns = list(filter(None, (table.column(*_ITEMS), table.column(*_OTHER_ITEMS))))
     items = [
-        next(filter(None, (c.cells[n][1] for c in columns)), "") for n in range(len(table.rows))
+        next(filter(None, (c.cells[n][1].strip("-") for c in columns)), "")
+        for n in range(len(table.rows))
     ]
     vendor = "openai" if table.column("amount_value") else None
     invoice = Invoice("anthropic" if table.column("usage_date_utc") else vendor)

@@ -56,7 +56,6 @@ class Overview(msgspec.Struct):
     bars: list[Bar]
     teams: list[TeamSpend]
     top_spenders: list[Spender]
-    ledger_starts: date | None
 
 
 async def overview(
@@ -74,8 +73,7 @@ async def overview(
     for (team, _), totals in features:
         teams[team] += totals
     before = await _by_team(connection, previous, only)
-    began = await first_use(connection)
-    spent, forecast = await _this_month(connection, only, zone, now, began or now)
+    spent, forecast = await _this_month(connection, only, zone, now)
 
     def outlook(team: str | None) -> Outlook:
         so_far, by_the_end = (
@@ -95,7 +93,6 @@ async def overview(
             TeamSpend(n, Figures.of(teams[n]), Usd(before[n].cost_nanos), outlook(n)) for n in names
         ],
         top_spenders=[Spender(t, f, Figures.of(sums)) for (t, f), sums in features[:TOP_SPENDERS]],
-        ledger_starts=began.astimezone(zone).date() if began else None,
     )
 
 
@@ -118,7 +115,7 @@ async def _bars(
 
 
 async def _this_month(
-    connection: AsyncConnection, only: Only, zone: tzinfo, now: datetime, began: datetime
+    connection: AsyncConnection, only: Only, zone: tzinfo, now: datetime
 ) -> tuple[Counter[str], Counter[str]]:
     """By team: what is booked so far, and that with the rest at the rate of the last week.
 
@@ -127,6 +124,7 @@ async def _this_month(
     month = window_at(now, Period.MONTH, zone)
     end = datetime.fromtimestamp((now.timestamp() // QUARTER_S + 1) * QUARTER_S, now.tzinfo)
     week = Window(end - RUN_RATE_OVER, end)
+    began = await first_use(connection) or now
     span = min(max(now - began, timedelta(1)), RUN_RATE_OVER)
     spent = Counter({n: t.cost_nanos for n, t in (await _by_team(connection, month, only)).items()})
     forecast, left_s = spent.copy(), int((month.end - now).total_seconds())

@@ -1,5 +1,6 @@
 """A provider's cost export against the ledger, by UTC day and model."""
 
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
@@ -50,7 +51,7 @@ class Reconciliation(msgspec.Struct):
     unexplained_usd: Usd
     """The difference, less the three parts before this that account for some of it."""
     is_reconciled: bool
-    """No line has an unexplained remainder, even one that another line would cancel."""
+    """No line is unpriced, or has a remainder, even one that another line would cancel."""
     warnings: list[str]
     lines: list[Comparison]
 
@@ -89,14 +90,14 @@ async def reconcile(
             f"The file runs from {first} to {last}. Export {MAX_DAYS} days at most."
         )
     is_split = any(line.item for line in invoice.lines) or not invoice.lines
-    billed, slack = Counter[tuple[date, str]](), Counter[tuple[date, str]]()
+    billed, rounded = Counter[tuple[date, str]](), Counter[tuple[date, str]]()
     for line in invoice.lines:
         key = line.day, (model_in(line.item) if line.item or not is_split else "other")
         billed[key] += line.nanos
-        slack[key] += NANOS_PER_CENT // 2 * line.is_rounded
+        rounded[key] += line.is_rounded
     ours, estimated = await _ledger(connection, first, last, providers, is_split)
     lines = [
-        _compare(key, billed.get(key), ours[key], estimated[key], slack[key])
+        _compare(key, billed.get(key), ours[key], estimated[key], _slack(rounded[key]))
         for key in sorted({*billed, *ours})
         if billed[key] or ours[key].known_cost_nanos != 0
     ]
@@ -109,6 +110,15 @@ async def reconcile(
     def explained(*verdicts: Verdict) -> Usd:
         return Usd(total("difference_usd", *verdicts) - total("unexplained_usd", *verdicts))
 
+    doubts = {
+        "The file is not split by model.": not is_split,
+        f"The ledger has no call to {' or '.join(providers)} on these days.": not any(
+            totals.requests for totals in ours.values()
+        ),
+        "Some calls have no price, so their lines cannot be checked. Add one, and reprice.": any(
+            line.verdict == "unpriced" for line in lines
+        ),
+    }
     return Reconciliation(
         providers=sorted(providers),
         first_day=first,
@@ -120,8 +130,8 @@ async def reconcile(
         estimated_usd=explained("estimated", "differs", "not_invoiced"),
         unpriced_usd=explained("unpriced"),
         unexplained_usd=Usd(total("unexplained_usd")),
-        is_reconciled=not any(line.unexplained_usd for line in lines),
-        warnings=invoice.warnings + ["The file is not split by model."] * (not is_split),
+        is_reconciled=all(line.verdict in ("matches", "estimated") for line in lines),
+        warnings=[*invoice.warnings, *(warning for warning, applies in doubts.items() if applies)],
         lines=lines,
     )
 
@@ -147,6 +157,11 @@ async def _ledger(
                 if provider in providers:
                     estimated[day, model_in(model) if is_split else ALL_MODELS] += totals.cost_nanos
     return sums, estimated
+
+
+def _slack(rounded_lines: int) -> int:
+    """Rounding errors mostly cancel. This is over three times their standard deviation."""
+    return min(rounded_lines * NANOS_PER_CENT // 2, math.isqrt(rounded_lines * NANOS_PER_CENT**2))
 
 
 def _compare(

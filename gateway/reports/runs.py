@@ -11,7 +11,7 @@ from gateway.ledger.outcomes import RESOLVED
 from gateway.money import Usd
 from gateway.periods import Window
 from gateway.reports.rows import Only
-from gateway.reports.spend import booked_in
+from gateway.reports.spend import on_time
 
 RUNAWAY_TIMES = 10
 RUNAWAY_STEPS = 20
@@ -51,8 +51,8 @@ def _runs(window: Window, only: Only, *more: str) -> sa.Subquery:
     steps = sa.func.sum(sa.case(((row.kind == "usage") & (row.status != "refused"), 1), else_=0))
     cost = sa.func.coalesce(sa.func.sum(row.cost_nanos), 0)
     query: sa.Select[Any] = sa.select(*names, steps.label("steps"), cost.label("cost"))
-    query = query.where(booked_in(window), row.run != "", *(row[n] == v for n, v in only.items()))
-    return query.group_by(*names).subquery()
+    query = query.where(on_time(window), row.run != "", *(row[n] == v for n, v in only.items()))
+    return query.group_by(*names).having(steps > 0).subquery()
 
 
 async def run_costs(connection: AsyncConnection, window: Window, only: Only) -> RunCosts:

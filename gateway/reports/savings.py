@@ -1,8 +1,9 @@
 """Money that need not have been spent, each sum with its evidence and what would stop it."""
 
 import json
+import re
 import shlex
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from datetime import datetime
 from typing import Literal
@@ -10,7 +11,7 @@ from typing import Literal
 import msgspec
 from sqlalchemy.ext.asyncio import AsyncConnection
 
-from gateway.money import Usd, for_people, in_cents, usd
+from gateway.money import NANOS_PER_CENT, Usd, for_people, in_cents, usd
 from gateway.periods import Window
 from gateway.reports.findings import Cause, ranked_causes
 from gateway.reports.rows import Only
@@ -22,6 +23,7 @@ from policies.lint.fixes import fix_for
 
 SHORT_ANSWER_TOKENS = 100
 REASONING_TIMES = 4
+USUAL_FAILURES_PERCENT = 2
 
 _REPAIRS = {
     "tool-order": "{repair: tool_order}",
@@ -54,17 +56,28 @@ async def savings(
     fields = "team", "feature", "provider", "model", "status"
     groups = await grouped(connection, fields, window, only)
     causes = await ranked_causes(connection, window, now, only.get("team"))
+    spent: Counter[tuple[str, ...]] = Counter()
+    for names, totals in groups:
+        spent[names[:2]] += totals.cost_nanos
+    unanswered = [(names, totals) for names, totals in groups if names[4] in _UNANSWERED]
     found = [
         *(_cache(each) for each in causes if only.get("feature", each.feature) == each.feature),
         *(s for names, t in groups if names[4] == "ok" and (s := _reasoning(names, t, rates_of))),
-        *(_retries(names, totals) for names, totals in groups if names[4] in _UNANSWERED),
+        *(
+            _retries(n, t)
+            for n, t in unanswered
+            if 100 * t.cost_nanos >= USUAL_FAILURES_PERCENT * spent[n[:2]]
+        ),
         *_runaways(await runaways(connection, window, only)),
     ]
-    return sorted((each for each in found if each.usd > 0), key=lambda each: -each.usd)
+    return sorted(
+        (each for each in found if each.usd >= NANOS_PER_CENT), key=lambda each: -each.usd
+    )
 
 
 def _rule(name: str, team: str, feature: str, action: str) -> str:
     """A JSON string is one in CEL and in YAML too, whatever the name holds but a variable."""
+    name = re.sub(r"[^a-z0-9]+", "-", f"{name} {team} {feature}".lower()).strip("-")[:120]
     team, feature = (
         json.dumps(each, ensure_ascii=False).replace("$", "\\x24") for each in (team, feature)
     )

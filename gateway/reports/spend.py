@@ -146,6 +146,12 @@ async def first_use(
     return datetime.fromtimestamp(min(found), UTC) if found else None
 
 
+async def has_late_rows(connection: AsyncConnection, window: Window) -> bool:
+    start_s, end_s = (int(moment.timestamp()) for moment in window)
+    moved = sa.exists().where(rollups.c.span_s == MOVED, rollups.c.start_s.between(start_s, end_s))
+    return bool(await connection.scalar(sa.select(moved)))
+
+
 async def _parts(
     connection: AsyncConnection, time: str | None, window: Window, zone: tzinfo
 ) -> AsyncIterator[tuple[str, Window]]:
@@ -213,7 +219,8 @@ def _from_rows(fields: Sequence[str], window: Window, booked: bool) -> sa.Select
         for name in fields
     ]
     return sa.select(
-        *(group.label(f"group_{index}") for index, group in enumerate(groups)), *summed_columns()
+        *(group.label(f"group_{index}") for index, group in enumerate(groups)),
+        *summed_columns(booked),
     ).where(booked_in(window) if booked else _started_in(window))
 
 
@@ -233,14 +240,15 @@ def booked_in(window: Window) -> sa.ColumnElement[bool]:
     return on_time(window) | booked_late(window)
 
 
-def summed_columns() -> list[sa.ColumnElement[Any]]:
+def summed_columns(booked: bool = False) -> list[sa.ColumnElement[Any]]:
     """What one row adds to each of ROLLUP_SUMS."""
     row = ledger_rows.c
+    prices_one = row.first_price & row.booked_at.is_(None) if booked else row.first_price
     derived = {
         "requests": sa.case((row.kind == "usage", 1), else_=0),
         "cost_nanos": sa.func.coalesce(row.cost_nanos, 0),
         "unpriced_requests": sa.case(
-            (row.first_price, -1), (row.cost_nanos.is_(None) & (row.kind == "usage"), 1), else_=0
+            (prices_one, -1), (row.cost_nanos.is_(None) & (row.kind == "usage"), 1), else_=0
         ),
         "estimated_requests": sa.case((row.estimated, 1), else_=0),
         "cut_short_requests": sa.case((row.cut_short, 1), else_=0),

@@ -24,8 +24,8 @@ _YEAR_FIRST = re.compile(rf"(\d{{4}})[-/.](\d\d?)[-/.](\d\d?){_TIME}\s*(?:Z|UTC|
 _YEAR_LAST = re.compile(rf"(\d\d?)([-/.])(\d\d?)\2(\d{{4}}|\d\d){_TIME}", re.I)
 _WITH_A_NAME = ("%d-%b-%y", "%d-%b-%Y", "%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y")
 _NUMBER = {
-    ".": re.compile(r"(\d+|[1-9]\d{0,2}(,\d{3})+)?(\.\d*)?(e[-+]?\d{1,2})?", re.I | re.A),
-    ",": re.compile(r"(\d+|[1-9]\d{0,2}(\.\d{3})+)?(,\d*)?(e[-+]?\d{1,2})?", re.I | re.A),
+    ".": re.compile(r"(\d+|[1-9]\d{0,2}(,\d{3})+)?(\.\d*)?(e[-+]?\d{1,4})?", re.I | re.A),
+    ",": re.compile(r"(\d+|[1-9]\d{0,2}(\.\d{3})+)?(,\d*)?(e[-+]?\d{1,4})?", re.I | re.A),
 }
 _NOT_OF_A_NUMBER = re.compile(r"US\$|USD|[$\s'\u2019]", re.I)
 
@@ -144,8 +144,8 @@ class Table:
                 raise OperatorError(f"Line {reader.line_num} is not CSV: {error}.") from None
         return records
 
-    def column(self, *names: str) -> Column | None:
-        """The first of these that it has."""
+    def column(self, *names: str, on_every_line: bool = False) -> Column | None:
+        """The first of these that it has. A spreadsheet may leave off a line's empty end."""
         plain = list(map(plain_header, self.names))
         if (name := next((name for name in names if name in plain), None)) is None:
             return None
@@ -153,10 +153,8 @@ class Table:
         if plain.count(name) > 1:
             raise OperatorError(f"There are two columns `{name}`. Remove one.")
         for line, cells in self.rows:
-            if len(cells) <= index and line == self.rows[-1][0]:
-                raise OperatorError(
-                    f"Line {line} ends before column `{name}`. The file is cut short."
-                )
+            if len(cells) <= index and (on_every_line or line == self.rows[-1][0]):
+                raise OperatorError(f"Line {line} ends before column `{name}`. It is cut short.")
         values = [(line, "".join(cells[index : index + 1])) for line, cells in self.rows]
         return Column(self.names[index], values, self._decimal_mark)
 

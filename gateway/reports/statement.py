@@ -68,11 +68,14 @@ async def statement(
     first: date = date.min,
     last: date = date.max,
 ) -> Statement:
-    """A closed month keeps the time zone that it was closed in."""
+    """A closed month keeps the zone that it was closed in, and the next begins at its end."""
     closing = await closing_of(connection, month)
     zone = ZoneInfo(closing.timezone) if closing else zone
     first, last = max(first, month.first_day), min(last, month.last_day)
-    sums, late = await _by_cost_centre(connection, first, last, zone, only)
+    start = days(first, last, zone).start
+    if first == month.first_day and (before := await closing_of(connection, month.plus(-1))):
+        start = month.window(ZoneInfo(before.timezone)).start
+    sums, late = await _by_cost_centre(connection, start, first, last, zone, only)
     total = sum(sums.values(), Totals())
     by_centre = [list(keys) for _, keys in groupby(sorted(sums), key=lambda key: key[0])]
     # The total is rounded first, and shared out downward, so that every level adds up.
@@ -104,7 +107,12 @@ _Key = tuple[str, str, str, str]
 
 
 async def _by_cost_centre(
-    connection: AsyncConnection, first: date, last: date, zone: ZoneInfo, only: Only
+    connection: AsyncConnection,
+    begins: datetime,
+    first: date,
+    last: date,
+    zone: ZoneInfo,
+    only: Only,
 ) -> tuple[dict[_Key, Totals], dict[_Key, int]]:
     """The month is cut wherever some team's cost centre changes."""
     centres = await load_cost_centres(connection)
@@ -113,6 +121,7 @@ async def _by_cost_centre(
     late: defaultdict[_Key, int] = defaultdict(int)
     for start, after in pairwise(cuts):
         part = days(start, after - timedelta(1), zone)
+        part = part._replace(start=begins) if start == first else part
         for (team, provider, model), totals in await grouped(
             connection, _LINE, part, only, booked=True
         ):

@@ -17,7 +17,7 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 from gateway.money import Usd
 from gateway.periods import Window
 from gateway.reports.rows import Only
-from gateway.reports.spend import Totals, grouped
+from gateway.reports.spend import Totals, booked_late, grouped, has_late_rows
 
 Model = tuple[str, str]
 RatesOf = Callable[[str, str], Mapping[str, int]]
@@ -83,29 +83,42 @@ class Variance(msgspec.Struct):
 async def variance(
     connection: AsyncConnection, before: Window, after: Window, only: Only, rates_of: RatesOf
 ) -> Variance:
+    """What was booked late says nothing of a period's usage, so all of it counts as price."""
     usages: defaultdict[tuple[str, str], tuple[_Usage, _Usage]] = defaultdict(lambda: ({}, {}))
+    lates: defaultdict[tuple[str, str], list[int]] = defaultdict(lambda: [0, 0])
     fields, both = ("team", "feature", "provider", "model", "status"), Totals()
     for index, window in enumerate((before, after)):
-        for names, totals in await grouped(connection, fields, window, only, booked=True):
+        late = {}
+        if await has_late_rows(connection, window):
+            late = dict(
+                await grouped(connection, fields, window, only, booked_late(window), booked=True)
+            )
+        for names, booked in await grouped(connection, fields, window, only, booked=True):
+            whose, model, totals = (
+                (names[0], names[1]),
+                (names[2], names[3]),
+                booked - late.get(names, Totals()),
+            )
+            lates[whose][index] += booked.cost_nanos - totals.cost_nanos
+            both += booked
             if totals.input_tokens or totals.output_tokens or totals.cost_nanos:  # No refusals.
-                usage, model = usages[names[0], names[1]][index], (names[2], names[3])
-                usage[model] = usage.get(model, Totals()) + totals
-                both += totals
-    drivers = [Driver(*whose, _parts(*pair, rates_of)) for whose, pair in usages.items()]
+                usages[whose][index][model] = usages[whose][index].get(model, Totals()) + totals
+    each = (Driver(*whose, _parts(*usages[whose], late, rates_of)) for whose, late in lates.items())
+    drivers = [driver for driver in each if driver.parts.before_usd or driver.parts.after_usd]
     drivers.sort(key=lambda driver: (-abs(driver.parts.change), driver.team, driver.feature))
     total = Parts.total(driver.parts for driver in drivers)
     return Variance(total, drivers, both.unpriced_requests, both.estimated_requests)
 
 
-def _parts(before: _Usage, after: _Usage, rates_of: RatesOf) -> Parts:
+def _parts(before: _Usage, after: _Usage, late: list[int], rates_of: RatesOf) -> Parts:
     old, new = (sum(usage.values(), Totals()) for usage in (before, after))
     if old.requests > 0 and new.requests > 0:
         steps = [round(cost) for cost in _steps(before, after, old, new, rates_of)]
     else:  # It began or ended, which is all volume. With only corrections, it is all price.
         steps = [new.cost_nanos if new.requests > 0 else 0 if old.requests else old.cost_nanos] * 4
-    costs = [old.cost_nanos, *steps, new.cost_nanos]
+    costs = [*(cost + late[0] for cost in (old.cost_nanos, *steps)), new.cost_nanos + late[1]]
     changes = (later - earlier for earlier, later in pairwise(costs))
-    return Parts(*map(Usd, (old.cost_nanos, *changes, new.cost_nanos)))
+    return Parts(*map(Usd, (costs[0], *changes, costs[-1])))
 
 
 def _steps(

@@ -1,6 +1,6 @@
 """Runs `tallygate` in a process of its own.
 
-The process is forked from one that has the libraries loaded, since loading them takes most of a
+The process is forked from one that has the code loaded, since loading them takes most of a
 command's time. The README's test and the wheel's start the real executable.
 """
 
@@ -19,6 +19,8 @@ _FORKS.set_forkserver_preload(
         *("__main__", "aiohttp.web", "aiosqlite", "alembic.command", "asyncpg", "filelock"),
         *("genai_prices.data", "pydantic_settings", "redis.asyncio", "rich.table", "typer", "yaml"),
         *("sqlalchemy.dialects.postgresql", "sqlalchemy.dialects.sqlite", "sqlalchemy.ext.asyncio"),
+        *("gateway.cli.app", "gateway.cli.findings", "gateway.database.schema"),
+        *("gateway.accounting.verification", "gateway.rehearsal.replay", "gateway.reports.export"),
     ]
 )
 

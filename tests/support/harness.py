@@ -45,6 +45,7 @@ CHAT, MESSAGES, EMBEDDINGS = "/v1/chat/completions", "/v1/messages", "/v1/embedd
 RESPONSES = "/v1/responses"
 
 _TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # Or each SDK client would load every certificate.
+_EMPTY_DATABASE = bytearray()
 
 
 async def until(condition, within_s=20):
@@ -56,6 +57,17 @@ async def until(condition, within_s=20):
             return value
         assert time.monotonic() < deadline, "The condition never came true."
         await asyncio.sleep(0.02)
+
+
+async def _upgraded(database):
+    """An embedded database starts as a copy of the first, since migrating takes most of a test."""
+    is_new = database.file and not database.file.exists()
+    if is_new and _EMPTY_DATABASE:
+        database.file.write_bytes(_EMPTY_DATABASE)
+    await upgrade(database)
+    if is_new and not _EMPTY_DATABASE:
+        await database.close()  # That moves the write-ahead log into the file.
+        _EMPTY_DATABASE.extend(database.file.read_bytes())
 
 
 def priced(input, output, **more):
@@ -134,7 +146,7 @@ class Harness:
         Path("tallygate.yaml").write_text(yaml.safe_dump(self.config))
         if self.database is None:
             self.database = Database(Settings())
-            await upgrade(self.database)
+            await _upgraded(self.database)
             await self.change(create_team, self.team)
             self.key = await self.new_key(label="app")
 

@@ -4,9 +4,10 @@ import base64
 import inspect
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Generic, TypeVar, get_type_hints
+from typing import Annotated, Any, Generic, TypeVar, cast, get_type_hints
 
 import msgspec
+from msgspec.inspect import EnumType, LiteralType, StructType, UnionType, type_info
 
 from gateway.access.roles import Role
 from gateway.console.desk import Desk
@@ -96,11 +97,19 @@ def read_parameters(kind: type[_P], given: Mapping[str, object], from_text: bool
     try:
         return msgspec.convert(dict(given), kind, strict=not from_text)
     except (msgspec.ValidationError, UnicodeError) as error:
-        known = ", ".join(each.encode_name for each in msgspec.structs.fields(kind)) or "none"
-        problem = as_label(
-            str(error).replace("$.", "").replace("RFC3339 encoded date", "date (YYYY-MM-DD)")
-        )
-        raise invalid_request(f"{problem}. The parameters are: {known}.") from None
+        problem = str(error).replace("$.", "").replace("RFC3339 encoded date", "date (YYYY-MM-DD)")
+        raise invalid_request(f"{as_label(problem)}. {_choices(kind, problem)}") from None
+
+
+def _choices(kind: type[msgspec.Struct], problem: str) -> str:
+    """The values of the parameter that the problem names, if it has a list, or else all names."""
+    fields = cast(StructType, type_info(kind)).fields
+    for field in (each for each in fields if problem.endswith(f"at `{each.encode_name}`")):
+        for each in field.type.types if isinstance(field.type, UnionType) else [field.type]:
+            if isinstance(each, LiteralType | EnumType):
+                values = each.values if isinstance(each, LiteralType) else each.cls
+                return f"Choose from: {', '.join(map(str, values))}."
+    return f"The parameters are: {', '.join(each.encode_name for each in fields) or 'none'}."
 
 
 def write_cursor(place: Sequence[str] | None) -> str | None:

@@ -4,6 +4,7 @@ from datetime import UTC, date, datetime
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
 import msgspec
+from sqlalchemy.ext.asyncio import AsyncConnection
 
 from gateway.budgets.definitions import list_budgets
 from gateway.console.api.endpoints import (
@@ -27,7 +28,7 @@ from gateway.reports.overview import Overview, overview
 from gateway.reports.rows import exported, page_of_rows, rows_of_call
 from gateway.reports.runs import RunCosts, run_costs
 from gateway.reports.savings import Saving, savings
-from gateway.reports.spend import TIMES, Page, page_of_report, parse_groupings
+from gateway.reports.spend import TIMES, Page, first_use, page_of_report, parse_groupings
 from gateway.reports.variance import Variance, variance
 
 _R = TypeVar("_R")
@@ -44,6 +45,7 @@ class Over(msgspec.Struct, Generic[_R]):
 class Compared(msgspec.Struct, Generic[_R]):
     period: Span
     against: Span
+    ledger_starts: date | None
     data: _R
 
 
@@ -88,6 +90,11 @@ class OneCall(Parameters, kw_only=True):
     request_id: str
 
 
+async def _first_day(connection: AsyncConnection, desk: Desk) -> date | None:
+    began = await first_use(connection)
+    return began.astimezone(desk.zone).date() if began else None
+
+
 @endpoint("GET /spend", READERS)
 async def get_spend(desk: Desk, asked: SpendQuery) -> SpendPage:
     """Requests, tokens and dollars by any fields. The total is of all pages."""
@@ -111,7 +118,7 @@ async def get_overview(desk: Desk, asked: Days) -> Compared[Overview]:
         found = await overview(
             connection, window, against.window(desk), only, budgets, desk.zone, desk.now
         )
-    return Compared(span, against, found)
+        return Compared(span, against, await _first_day(connection, desk), found)
 
 
 @endpoint("GET /breakdown", READERS)
@@ -137,7 +144,7 @@ async def get_variance(desk: Desk, asked: VarianceQuery) -> Compared[Variance]:
         span, window, only = await choose(connection, desk, asked)
         against = asked.against(span, desk)
         found = await variance(connection, against.window(desk), window, only, desk.rates_of)
-    return Compared(span, against, found)
+        return Compared(span, against, await _first_day(connection, desk), found)
 
 
 @endpoint("GET /savings", READERS)

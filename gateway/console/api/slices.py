@@ -6,10 +6,11 @@ from typing import Annotated, NamedTuple
 import msgspec
 from sqlalchemy.ext.asyncio import AsyncConnection
 
-from gateway.access.teams import spelling_of
+from gateway.access.teams import find_team
 from gateway.console.api.endpoints import Parameters
 from gateway.console.desk import Desk
 from gateway.errors import invalid_request
+from gateway.ledger.row import Status
 from gateway.periods import FIRST_DAY, Window, days, span, today
 
 LAST_DAY = date(8999, 12, 31)
@@ -34,7 +35,7 @@ class Slice(Days, kw_only=True):
     key_id: str | None = None
     user: str | None = None
     run: str | None = None
-    status: str | None = None
+    status: Status | None = None
 
 
 class Span(msgspec.Struct, frozen=True):
@@ -63,7 +64,7 @@ def checked_span(first: date | None, last: date | None, desk: Desk) -> Span:
 
 async def only_team(connection: AsyncConnection, desk: Desk, asked: str | None) -> dict[str, str]:
     team = desk.principal.team(asked or None)
-    return {} if team is None else {"team": await spelling_of(connection, team) or team}
+    return {} if team is None else {"team": await find_team(connection, team)}
 
 
 async def choose(connection: AsyncConnection, desk: Desk, asked: Days) -> Chosen:

@@ -95,7 +95,13 @@ async def _picker(desk: Desk, period: Span) -> Context:
 async def overview(desk: Desk, query: Query) -> Context:
     found = await ask(reports.get_overview, desk, query)
     chart, legend = spend_chart(found.data, found.period.first, found.period.last)
-    shown = {"overview": found.data, "against": found.against, "chart": chart, "legend": legend}
+    shown = {
+        "overview": found.data,
+        "compared": found,
+        "against": found.against,
+        "chart": chart,
+        "legend": legend,
+    }
     return await _picker(desk, found.period) | shown
 
 
@@ -142,7 +148,9 @@ async def why(desk: Desk, query: Query) -> Context:
     steps = [(name, brief, getattr(total, field)) for name, brief, field, _ in PARTS]
     return await _picker(desk, found.period) | {
         "against": found.against,
-        "earlier_months": _earlier_months(found.period),
+        "compared": found,
+        "earlier_months": _earlier_months(found.period, found.ledger_starts or date.min),
+        "four_weeks": timedelta(27),
         "variance": found.data,
         "total": total,
         "parts": PARTS,
@@ -153,12 +161,12 @@ async def why(desk: Desk, query: Query) -> Context:
     }
 
 
-def _earlier_months(period: Span) -> dict[str, tuple[date, date]]:
+def _earlier_months(period: Span, ledger_starts: date) -> dict[str, tuple[date, date]]:
     """Part of a month is compared with the same part of each."""
     this = Month.of(period.first)
     is_a_part = period.first == this.first_day and period.last < this.last_day
     length = period.last - period.first if is_a_part else timedelta(31)
-    months = (this.plus(-n) for n in (1, 2, 3))
+    months = (this.plus(-n) for n in (1, 2, 3) if this.plus(-n).first_day >= ledger_starts)
     return {
         f"{m.first_day:%B}": (m.first_day, min(m.last_day, m.first_day + length)) for m in months
     }

@@ -5,6 +5,7 @@ import csv
 import io
 from datetime import UTC
 from decimal import Decimal
+from itertools import product
 from pathlib import Path
 from zoneinfo import ZoneInfo
 
@@ -22,6 +23,7 @@ from gateway.ledger.rollups import MOVED
 from gateway.ledger.storage import store_rows
 from gateway.periods import ALL_TIME
 from gateway.reports.spend import report
+from gateway.reports.statement import statement
 from tests.support.books import EARLIER, LATER, at, call, days_of, options_for
 from tests.support.fake_provider import chat_reply, chat_usage, message_reply
 from tests.support.harness import priced, total_cost, until
@@ -170,8 +172,8 @@ async def test_a_closed_month_never_changes(either_database, gateway, tallygate)
     )
     assert [each.content for each in await views(EARLIER)] == closed
 
-    statement, by_day, by_user, calls, *_, focus = await views(LATER)
-    assert (statement.json["charged_usd"], statement.json["late_usd"]) == ("9", "6")
+    charged, by_day, by_user, calls, *_, focus = await views(LATER)
+    assert (charged.json["charged_usd"], charged.json["late_usd"]) == ("9", "6")
     assert (
         total_cost(by_day.json["rows"])
         == total_cost(by_user.json["rows"])
@@ -190,6 +192,43 @@ async def test_a_closed_month_never_changes(either_database, gateway, tallygate)
     )
     assert (await check_rollups(gateway.database, repair=True)).faults == 4
     assert [each.content for each in await views(EARLIER)] == closed
+
+
+async def test_a_late_correction_distorts_nothing_of_the_next_month(either_database, gateway):
+    await gateway.start()
+    key = (await gateway.keys_by_role())["admin"]
+    earlier = call(at(EARLIER, 5), rate=5, run="old"), call(at(EARLIER, 5), rate=None, model="n")
+    later = call(at(LATER, 5), run="new"), call(at(LATER, 5), rate=None, model="o")
+    await store(
+        gateway.database, [*earlier, *later, *(call(at(LATER.plus(1), 5)) for _ in range(9))]
+    )
+    await gateway.admin(f"POST /statements/{EARLIER}/close", key)
+    await gateway.prepare(catalog={"openai/n": priced(2, 1)})
+    await repriced(gateway)
+
+    async def get(path, month=LATER):
+        return (await gateway.admin(f"GET {path}{days_of(month)}", key)).json
+
+    for month, by in product((EARLIER, LATER), ("model", "user")):
+        spend = await get(f"/spend?by={by}&", month)
+        assert sum(abs(row["unpriced_requests"]) for row in spend["rows"]) == 1
+    assert (await get("/runs?"))["data"]["runs"] == 1
+    parts = (await get("/variance?", LATER.plus(1)))["data"]["total"]
+    assert (parts["before_usd"], parts["price_usd"], parts["after_usd"]) == ("-1", "2", "9")
+    assert not (await check_rollups(gateway.database, repair=False)).faults
+
+
+@pytest.mark.parametrize("zone", ["Europe/Berlin", "America/New_York"])
+async def test_another_time_zone_charges_nothing_twice_or_never(database, zone):
+    await store(
+        database, [call(at(EARLIER, EARLIER.last_day.day, 23)), call(at(LATER, 1, 1), rate=10)]
+    )
+    async with database.write() as connection:
+        await close_month(connection, EARLIER, ZoneInfo("UTC"))
+    await store(database, [call(at(EARLIER, 9), rate=100)])
+    async with database.read() as connection:
+        found = [await statement(connection, each, ZoneInfo(zone), {}) for each in (EARLIER, LATER)]
+    assert [each.charged_usd // 10**9 for each in found] == [1, 110]
 
 
 async def test_closing_waits_for_rows_that_are_being_stored(on_postgres, gateway):

@@ -254,6 +254,8 @@ async def test_bad_parameters_are_named(either_database, gateway, keys):
         "GET /spend?by=colour": "colour",
         "GET /spend?cursor=%ff": "cursor",
         "GET /calls?user=%00": "one line",
+        "GET /spend?team=suport": "Did you mean 'support'",
+        "GET /calls?status=fine": "ok, refused",
         "GET /calls?limit=0": "limit",
         "GET /statements/soon": "YYYY-MM",
         "POST /budgets": "period",

@@ -76,7 +76,7 @@ async def test_from_sign_in_to_a_closed_month(page, monkeypatch):
         await go("Reconcile")
         await page.get_by_label("Cost export").set_input_files(bill)
         await page.get_by_role("button", name="Reconcile").click()
-        await expect(page.get_by_role("status")).to_contain_text("unexplained remainder in 2 of")
+        await expect(page.get_by_role("status")).to_contain_text(": 2 of")
 
         await go("Statement")
         await page.get_by_label("This cannot be undone").check()

@@ -36,6 +36,7 @@ def anthropic_bucket(day, cents):
         OPENAI
         + '1772409600,,2026-03-02T00:00:00+00:00,1234.5,usd,"gpt-4o-2024-08-06, input"\n'
         + "1772496000,,2026-03-03T00:00:00+00:00,,,\n"
+        + "1772496000,,2026-03-03T00:00:00+00:00,0E-6176,usd,gpt-4o\n"
         + '1773360000,,2026-03-13T00:00:00+00:00,0.000012,usd,"evals | gpt-4o, output"\n',
         OPENAI
         + "1.77E+09,,3/2/2026 0:00,1234.5,usd,gpt-4o\n1.77E+09,,3/13/2026 0:00,1.20E-05,usd,gpt-4o",
@@ -58,7 +59,7 @@ def anthropic_bucket(day, cents):
 )
 def test_an_export_is_read_as_downloaded_or_as_saved_again(content):
     lines = read_invoice(content if isinstance(content, bytes) else content.encode()).lines
-    assert [(line.day, model_in(line.item), line.nanos) for line in lines] == EXPECTED
+    assert [(line.day, model_in(line.item), line.nanos) for line in lines if line.nanos] == EXPECTED
 
 
 @pytest.mark.parametrize(
@@ -77,6 +78,7 @@ def test_an_export_is_read_as_downloaded_or_as_saved_again(content):
         (ANTHROPIC + "2026-03-02,m,,1,5", "Line 2 has more cells .* `cost_usd`"),
         (ANTHROPIC + "2026-03-02,m,,1\n,,,1", "`usage_date_utc`, line 3: .* If this is a total"),
         (ANTHROPIC + "2026-03-02,m,,1\n2026-03-03,m", "ends before column `cost_usd`"),
+        (ANTHROPIC + "2026-03-02,m\n2026-03-03,m,,1", "Line 2 ends before"),
         (OPENAI + "1772409600,,,1,eur,m", "`amount_currency`, line 2: 'eur'"),
         ("starting_at,amount\n2026-03-02,150", "`amount` may be in dollars or in cents"),
         ("start_time,input_tokens\n1772409600,5", "no column of costs.* input_tokens"),
@@ -151,3 +153,11 @@ async def test_the_remainder_is_what_nothing_explains(either_database, gateway, 
     assert (await gateway.admin("POST /reconcile", finance, bill.encode())).json == found
     Path("bill.csv").write_text(ANTHROPIC + "2026-03-01,Claude Sonnet 4.5,input,1")
     assert "matches" in tallygate("reconcile", "bill.csv", "--provider", "EU").stdout
+
+    zeros = "2026-03-04,Claude Sonnet 4.5,input,0.00\n" * 400
+    for lines in (
+        f"{zeros}2026-03-04,Claude Sonnet 4.5,input,2.90",
+        "2026-03-03,Claude Sonnet 4.5,,50000",
+    ):
+        answer = await gateway.admin("POST /reconcile", finance, (ANTHROPIC + lines).encode())
+        assert not answer.json["is_reconciled"]
