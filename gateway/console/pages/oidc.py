@@ -56,7 +56,10 @@ class IdentityProvider:
                 self._returns_to, code=code, code_verifier=verifier
             )
             issuer = self._oidc.issuer
-            ours: dict[str, Any] = {"iss": {"essential": True, "values": [issuer, f"{issuer}/"]}}
+            ours: dict[str, Any] = {
+                "iss": {"essential": True, "values": [issuer, f"{issuer}/"]},
+                "aud": {"essential": True, "value": self._oidc.client_id},
+            }
             claims = await self._client.parse_id_token(token, flow["nonce"], ours)
             if claims is None:
                 raise ValueError("it gave no ID token")

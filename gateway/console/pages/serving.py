@@ -39,7 +39,7 @@ async def handle(office: Office, http: web.Request) -> web.StreamResponse:
         }
         return await serve(desk, http, query | in_path)
     except Exception as error:
-        context = _frame(desk, http, "", {}) if desk else {}
+        context = _frame(desk, http, path, {}) if desk else {}
         return await render(office, "error", context, as_call_error(error))
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import csv
+import gc
 import io
 import json
 import random
@@ -11,6 +12,7 @@ from pathlib import Path
 from urllib.parse import quote
 from zoneinfo import ZoneInfo
 
+import aiohttp
 import openpyxl
 import pytest
 import sqlalchemy as sa
@@ -22,6 +24,7 @@ from gateway.database.tables import ledger_rows
 from gateway.ledger.rollups import add_to_rollups
 from gateway.ledger.storage import stored_form
 from tests.support.books import EARLIER, LATER, at, call, days_of, options_for
+from tests.support.harness import until
 from tests.support.rows import store
 
 HOSTILE = (
@@ -182,6 +185,33 @@ async def test_the_overview_needs_no_rows_and_a_busy_console_holds_up_no_call(
         assert not (await asyncio.wait([stuck], timeout=0.3))[0]
         assert (await gateway.chat()).status == (await gateway.get("/v1/usage")).status == 200
     assert {answer.status for answer in await stuck} == {200}
+
+
+async def test_an_export_that_is_abandoned_or_fails_lets_go_and_never_looks_whole(
+    either_database, gateway, keys, caplog
+):
+    padding = {"tags": {"padding": "x" * 20_000}}
+    await store(gateway.database, [call(at(LATER, 2), **padding) for _ in range(800)])
+    path, headers = (
+        f"/admin/v1/export?{days_of(LATER)}",
+        {"authorization": f"Bearer {keys['finance']}"},
+    )
+    async with gateway.open(path, None, headers, "GET"), gateway.open(path, None, headers, "GET"):
+        assert (await gateway.get(path, headers)).error == (429, "exports_busy")
+
+    async def is_free():
+        return (await gateway.get(f"{path}&feature=none", headers)).status == 200
+
+    await until(is_free)
+    gc.collect()
+    await asyncio.sleep(0.1)
+    assert not [record for record in caplog.records if record.levelname != "INFO"]
+
+    await store(gateway.database, [call(at(LATER, 3), id="spoilt")])
+    spoilt = ledger_rows.update().filter_by(id="spoilt").values(tags=[1])
+    await gateway.change(lambda connection: connection.execute(spoilt))
+    with pytest.raises(aiohttp.ClientPayloadError):
+        await gateway.get(path, headers)
 
 
 async def test_a_hostile_name_stays_text(gateway, keys, visitor):
