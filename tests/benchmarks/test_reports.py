@@ -131,7 +131,8 @@ async def test_reports_over_five_million_rows(on_postgres, gateway):
         busy = await call_latencies(gateway, lambda person=person: person.visit(f"?{days}"))
         print(f"  A call while the overview is loaded over and over: {busy}")
         await person.http.close()
-        for form in ("csv", "focus"):
-            lines, took, peak_mb = await export(gateway, key, f"from={start.date()}&format={form}")
-            assert form != "csv" or lines > size
-            print(f"  {form}: {lines:,} lines in {took:.0f} s, {peak_mb} MB")
+        exporting = asyncio.create_task(export(gateway, key, f"from={start.date()}"))
+        print(f"  A call during an export: {await call_latencies(gateway)}")
+        lines, took, peak_mb = await exporting
+        assert lines > size
+        print(f"  CSV: {lines:,} lines in {took:.0f} s, {peak_mb} MB")

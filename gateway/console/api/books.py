@@ -28,6 +28,9 @@ from gateway.reports.statement import Statement, statement
 
 STALLED_AFTER_S = 60
 
+_BREATH_S = 0.002
+"""Between an export's batches: about what a call to a model needs of this same process."""
+
 
 class OneMonth(Parameters, kw_only=True):
     month: str
@@ -73,7 +76,7 @@ class Download:
                 async for chunk in export(connection, self.form, window, self.desk.zone, only):
                     await response.prepare(http)
                     await asyncio.wait_for(response.write(chunk), STALLED_AFTER_S)
-                    await asyncio.sleep(0)  # Calls to models share this process.
+                    await asyncio.sleep(_BREATH_S)
         except Exception as error:
             if not response.prepared:
                 raise
