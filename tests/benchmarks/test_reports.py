@@ -8,6 +8,7 @@ from statistics import median, quantiles
 
 import sqlalchemy as sa
 
+from gateway.access.teams import create_team
 from gateway.database.tables import ROLLUP_DIMENSIONS, ROLLUP_SUMS, ledger_rows, rollups
 from gateway.ledger.rollups import DAY_S, QUARTER_S
 from gateway.reports.spend import summed_columns
@@ -106,6 +107,7 @@ async def call_latencies(gateway, during=None):
 
 async def test_reports_over_five_million_rows(on_postgres, gateway):
     await gateway.prepare()
+    await gateway.change(create_team, "team1")
     key, today = (await gateway.keys_by_role())["finance"], datetime.now(UTC).date()
     start = datetime.now(UTC) - timedelta(DAYS)
     await store(gateway.database, [call(start, 9_000, 400, 5_000, id="seed", latency_ms=900)])
