@@ -4,7 +4,7 @@ SUPPORTED := import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 14)
 PYTHON ?= $(shell for p in python3 python3.14 python3.13 python3.12 python3.11; do \
 	$$p -c '$(SUPPORTED)' 2>/dev/null && echo $$p && break; done)
 
-.PHONY: run test lint drill bench bench-policies bench-lint bench-reports check-focus check-decoder check-agents lock
+.PHONY: run test lint drill bench bench-policies bench-lint bench-reports bench-engine check-focus check-decoder check-agents lock
 
 run: $(VENV)/runtime.installed
 	@exec $(BIN)/tallygate serve $(ARGS)
@@ -35,6 +35,12 @@ bench-lint: $(VENV)/dev.installed
 # Fills PostgreSQL with five million rows, which takes about 6 GB.
 bench-reports: $(VENV)/dev.installed
 	$(BIN)/pytest -q -s --no-skips tests/benchmarks/test_reports.py $(ARGS)
+
+# llama.cpp is compiled for this processor, which takes a few minutes.
+bench-engine: $(VENV)/dev.installed
+	$(PYTHON) -m venv .venv-llama
+	.venv-llama/bin/pip install --quiet -r requirements/llama.txt
+	LLAMA_PYTHON=$(CURDIR)/.venv-llama/bin/python $(BIN)/pytest -q -s tests/benchmarks/test_engine.py $(ARGS)
 
 # The FinOps Foundation's validator needs Python 3.12 or later: make check-focus PYTHON=python3.12
 check-focus: $(VENV)/dev.installed

@@ -4,75 +4,77 @@ import os
 import sys
 import threading
 import traceback
+from collections.abc import Iterable
 from queue import SimpleQueue
 
+import msgspec
+
 from local_engine import protocol
-from local_engine.chat import ConversationError
+from local_engine.batcher import Batcher
 from local_engine.checkpoint import CheckpointError
 from local_engine.decoder import Decoder
-from local_engine.protocol import Cancel, Encode, Failed, Generate
-from local_engine.scheduler import Scheduler
+from local_engine.protocol import Cancel, Encode, Failed, Generate, Options, Unservable
 
 
 class Engine:
+    """One thread listens, one turns conversations into prompts, and the main one runs the model."""
+
     def __init__(self) -> None:
         # Reports keep the real pipe. Whatever a library prints goes to standard error.
         self._pipe = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
         self._pipe_lock = threading.Lock()
-        self._commands: SimpleQueue[bytes] = SimpleQueue()
-        self._scheduler = Scheduler()
+        self._to_encode: SimpleQueue[Encode] = SimpleQueue()
+        self._to_run: SimpleQueue[Generate | Cancel] = SimpleQueue()
 
-    def run(self, source: str) -> None:
+    def run(self, source: str, options: Options) -> None:
         threading.Thread(target=self._listen, daemon=True).start()
         try:
-            decoder = Decoder(source)
+            decoder = Decoder(source, options)
         except CheckpointError as error:
-            self._report(protocol.LoadFailed(str(error)))
+            self._report([protocol.LoadFailed(str(error))])
             return
-        threading.Thread(target=self._obey, args=[decoder], daemon=True).start()
-        self._report(protocol.Ready(decoder.context_window))
+        threading.Thread(target=self._encode, args=[decoder], daemon=True).start()
+        batcher = Batcher(decoder)
+        self._report([decoder.ready()])
         while True:
-            for news in self._scheduler.run_round():
-                self._report(news)
+            while batcher.is_idle or not self._to_run.empty():
+                match self._to_run.get():
+                    case Generate() as job:
+                        self._report(batcher.add(job))
+                    case Cancel(id=job_id):
+                        batcher.cancel(job_id)
+            self._report(batcher.step())
 
     def _listen(self) -> None:
         """End with the parent, however it dies and even in the middle of a download."""
-        with open(sys.stdin.fileno(), "rb", closefd=False) as commands:
-            for line in commands:
+        with open(sys.stdin.fileno(), "rb", closefd=False) as lines:
+            for line in lines:
                 if line.endswith(b"\n"):
-                    self._commands.put(line)
+                    command = protocol.decode_command(line)
+                    if isinstance(command, Encode):
+                        self._to_encode.put(command)
+                    else:
+                        self._to_run.put(command)
         os._exit(0)
 
-    def _obey(self, decoder: Decoder) -> None:
-        while True:
-            match protocol.decode_command(self._commands.get()):
-                case Encode() as command:
-                    self._report(_encode(decoder, command))
-                case Generate(id=job_id) if self._scheduler.full:
-                    self._report(Failed(job_id, "busy", "the queue is full"))
-                case Generate() as job:
-                    self._report(protocol.Accepted(job.id))
-                    self._scheduler.add(job.id, decoder.generate(job))
-                case Cancel(id=job_id):
-                    self._scheduler.remove(job_id)
+    def _encode(self, decoder: Decoder) -> None:
+        while command := self._to_encode.get():
+            try:
+                self._report([decoder.encode(command)])
+            except Unservable as error:
+                self._report([Failed(command.id, error.kind, str(error))])
+            except Exception as error:  # One call's fault spares the rest.
+                self._report([Failed(command.id, "fault", type(error).__name__)])
 
-    def _report(self, report: protocol.Report) -> None:
+    def _report(self, reports: Iterable[protocol.Report]) -> None:
+        lines = b"".join(map(protocol.to_line, reports))
         with self._pipe_lock:
             try:
-                self._pipe.write(protocol.to_line(report))
+                self._pipe.write(lines)
                 self._pipe.flush()
             except BrokenPipeError:
                 os._exit(0)
-
-
-def _encode(decoder: Decoder, command: Encode) -> protocol.Progress:
-    try:
-        prompt = decoder.chat.encode(command.turns, command.prefill)
-    except ConversationError as error:
-        return Failed(command.id, "invalid", str(error))
-    fits = len(prompt) <= decoder.context_window
-    return protocol.Encoded(command.id, prompt if fits else [], len(prompt))
 
 
 def _crash(failure: threading.ExceptHookArgs) -> None:
@@ -84,4 +86,4 @@ def _crash(failure: threading.ExceptHookArgs) -> None:
 if __name__ == "__main__":
     os.nice(5)  # When cores are short, the proxy comes first.
     threading.excepthook = _crash
-    Engine().run(sys.argv[1])
+    Engine().run(sys.argv[1], msgspec.json.decode("".join(sys.argv[2:]) or "{}", type=Options))

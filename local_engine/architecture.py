@@ -1,12 +1,13 @@
 """A model's shape, as its config.json gives it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 import msgspec
 import numpy as np
 
 from local_engine.checkpoint import Checkpoint, CheckpointError, Tensor
+from local_engine.tensors import Tensors
 
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 
@@ -38,7 +39,7 @@ class _Config(msgspec.Struct):
     rms_norm_eps: float = 1e-6
     hidden_act: str = "silu"
     tie_word_embeddings: bool = False
-    sliding_window: int | None = None
+    sliding_window: _Size | None = None
     use_sliding_window: bool = False
     quantization_config: Any = None
     rope_theta: float = 10_000.0
@@ -50,6 +51,7 @@ class _Config(msgspec.Struct):
 @dataclass(frozen=True)
 class Architecture:
     layers: int
+    hidden: int
     heads: int
     kv_heads: int
     head_size: int
@@ -58,6 +60,14 @@ class Architecture:
     norm_epsilon: float
     tied_embeddings: bool
     rope_frequencies: Tensor
+    inputs: int = 0
+    """The tokens that it can read. Only the weights tell this for sure, and the next."""
+    outputs: int = 0
+    """The tokens that it can write."""
+
+    def token_bytes(self, bytes_each: int) -> int:
+        """What one token takes in the KV cache."""
+        return 2 * self.layers * self.kv_heads * self.head_size * bytes_each
 
 
 def read_architecture(checkpoint: Checkpoint) -> Architecture:
@@ -72,10 +82,14 @@ def read_architecture(checkpoint: Checkpoint) -> Architecture:
     if config.use_sliding_window:
         raise _unsupported("use_sliding_window", "full attention")
     head_size = config.head_dim or config.hidden_size // config.num_attention_heads
+    kv_heads = config.num_key_value_heads or config.num_attention_heads
+    if head_size % 2 or not head_size or config.num_attention_heads % kv_heads:
+        raise _unsupported("heads of this shape", "an even head size and equal groups of heads")
     return Architecture(
         layers=config.num_hidden_layers,
+        hidden=config.hidden_size,
         heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads or config.num_attention_heads,
+        kv_heads=kv_heads,
         head_size=head_size,
         context_window=config.max_position_embeddings,
         sliding_window=config.sliding_window if kind == "mistral" else None,
@@ -83,6 +97,45 @@ def read_architecture(checkpoint: Checkpoint) -> Architecture:
         tied_embeddings=config.tie_word_embeddings,
         rope_frequencies=_rope_frequencies(config, head_size).astype(np.float32),
     )
+
+
+def with_weights(a: Architecture, tensors: Tensors) -> Architecture:
+    """Kernels check no index, so every tensor must have the shape that config.json promises."""
+    unembedding = "model.embed_tokens" if a.tied_embeddings else "lm_head"
+    inputs, outputs, inner = (
+        next(iter(tensors.shape(f"{name}.weight")), 0)
+        for name in ("model.embed_tokens", unembedding, "model.layers.0.mlp.up_proj")
+    )
+    queries, keys = a.heads * a.head_size, a.kv_heads * a.head_size
+    in_a_layer = {
+        "input_layernorm": (a.hidden,),
+        "post_attention_layernorm": (a.hidden,),
+        "self_attn.q_proj": (queries, a.hidden),
+        "self_attn.k_proj": (keys, a.hidden),
+        "self_attn.v_proj": (keys, a.hidden),
+        "self_attn.o_proj": (a.hidden, queries),
+        "mlp.gate_proj": (inner, a.hidden),
+        "mlp.up_proj": (inner, a.hidden),
+        "mlp.down_proj": (a.hidden, inner),
+    }
+    if "model.layers.0.self_attn.q_norm.weight" in tensors:
+        in_a_layer |= dict.fromkeys(("self_attn.q_norm", "self_attn.k_norm"), (a.head_size,))
+    shapes = {
+        unembedding: (min(outputs, inputs), a.hidden),
+        "model.embed_tokens": (inputs, a.hidden),
+        "model.norm": (a.hidden,),
+        **{
+            f"model.layers.{i}.{name}": s for i in range(a.layers) for name, s in in_a_layer.items()
+        },
+    }
+    for name, shape in shapes.items():
+        bias = tensors.shape(f"{name}.bias") if f"{name}.bias" in tensors else shape[:1]
+        if (found := tensors.shape(f"{name}.weight")) != shape or bias != shape[:1]:
+            raise CheckpointError(
+                f"{name} has the shape {found}, where config.json calls for {shape}. "
+                "Take all of a checkpoint's files from one model."
+            )
+    return replace(a, inputs=inputs, outputs=outputs)
 
 
 def _rope_frequencies(config: _Config, head_size: int) -> np.ndarray:

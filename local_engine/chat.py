@@ -10,12 +10,12 @@ import msgspec
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
+from local_engine import tool_calls
 from local_engine.checkpoint import Checkpoint, CheckpointError
-from local_engine.protocol import Turn
+from local_engine.protocol import Demands, Turn, Unservable
+from local_engine.vocabulary import Vocabulary
 
-
-class ConversationError(Exception):
-    """The model's template does not take this conversation."""
+_NO_DEMANDS = Demands()
 
 
 class _NamedTemplate(msgspec.Struct):
@@ -41,9 +41,12 @@ class ChatFormat:
     def __init__(self, checkpoint: Checkpoint) -> None:
         config = checkpoint.read_json("tokenizer_config.json", _TokenizerConfig)
         self._bos, self._eos = _spelling(config.bos_token), _spelling(config.eos_token)
+        self._tokenizer_source = checkpoint.read_text("tokenizer.json")
+        template = _template_source(checkpoint, config)
+        self._knows_tools = tool_calls.is_native(template)
         try:
-            self.tokenizer = Tokenizer.from_str(checkpoint.read_text("tokenizer.json")).compile()
-            self._template = _sandbox().from_string(_template_source(checkpoint, config))
+            self.tokenizer = Tokenizer.from_str(self._tokenizer_source).compile()
+            self._template = _sandbox().from_string(template)
         except (ValueError, jinja2.TemplateError) as error:
             raise CheckpointError(
                 f"The tokenizer or chat template of {checkpoint.source} is damaged: {error}."
@@ -52,21 +55,60 @@ class ChatFormat:
         if (eos := self.tokenizer.token_to_id(self._eos)) is not None:
             self.end_tokens.add(eos)
 
-    def encode(self, turns: Sequence[Turn], prefill: str = "") -> list[int]:
+    def vocabulary(self, size: int) -> Vocabulary:
+        return Vocabulary(self.tokenizer, self._tokenizer_source, size, self.end_tokens)
+
+    def encode(
+        self, turns: Sequence[Turn], prefill: str = "", demands: Demands = _NO_DEMANDS
+    ) -> list[int]:
+        """Raises Unservable."""
+        notes, settings = [], dict[str, Any]()
+        if not self._knows_tools:
+            turns = list(tool_calls.as_plain_turns(turns))
+            notes += [tool_calls.instructions(demands.tools)] if demands.tools else []
+        elif demands.tools:
+            functions = map(tool_calls.as_function, demands.tools)
+            settings["tools"] = [{"type": "function", "function": each} for each in functions]
+        if demands.schema is not None:
+            notes.append(f"Answer in JSON of this schema: {tool_calls.to_json(demands.schema)}")
+        if demands.is_json or demands.must_call:
+            settings["enable_thinking"] = False  # The grammar leaves Qwen3 no room for it.
         try:
-            text = self._template.render(
-                messages=msgspec.to_builtins(turns),
-                add_generation_prompt=True,
-                bos_token=self._bos,
-                eos_token=self._eos,
-            )
-        except jinja2.TemplateError as error:
-            raise ConversationError(f"The model's chat template refused: {error}") from error
+            text = self._render(_noted(turns, notes, "system"), settings)
+        except Unservable:  # Some templates take no system turn.
+            text = self._render(_noted(turns, notes, "user"), settings)
         # The template writes the special tokens itself.
         encoding = self.tokenizer.encode(
             text + prefill, add_special_tokens=False, padding=None, truncation=None
         )
         return list(encoding.ids)
+
+    def _render(self, turns: Sequence[Turn], settings: dict[str, Any]) -> str:
+        try:
+            return self._template.render(
+                messages=list(map(_message, turns)),
+                add_generation_prompt=True,
+                bos_token=self._bos,
+                eos_token=self._eos,
+                **settings,
+            )
+        except jinja2.TemplateError as error:
+            reason = f"The model's chat template refused: {error}"
+            raise Unservable("conversation", reason) from error
+
+
+def _noted(turns: Sequence[Turn], notes: list[str], role: str) -> Sequence[Turn]:
+    """The notes open the first turn, or are one if that has another role."""
+    if not notes:
+        return turns
+    if turns and turns[0].role == role:
+        notes, turns = [*notes, turns[0].content], turns[1:]
+    return [Turn(role, "\n\n".join(notes)), *turns]
+
+
+def _message(turn: Turn) -> dict[str, Any]:
+    calls = [{"type": "function", "function": msgspec.to_builtins(call)} for call in turn.calls]
+    return {"role": turn.role, "content": turn.content} | ({"tool_calls": calls} if calls else {})
 
 
 def _spelling(token: str | _Token | None) -> str:

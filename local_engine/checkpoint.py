@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
-import safetensors
 from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.utils.tqdm import disable_progress_bars
 from numpy.typing import NDArray
@@ -60,14 +59,12 @@ class Checkpoint:
         except msgspec.DecodeError as error:
             raise CheckpointError(f"{name} of {self.source} is not usable: {error}.") from error
 
-    def read_weights(self) -> dict[str, Tensor]:
-        """Every tensor, as float32."""
+    def weight_files(self) -> list[Path]:
         files = ["model.safetensors"]
         if self.has("model.safetensors.index.json"):
             index = self.read_json("model.safetensors.index.json", _Index)
             files = sorted(set(index.weight_map.values()))
-        paths = [self._fetch_weights(file) for file in files]
-        return {name: tensor for path in paths for name, tensor in _read_tensors(path).items()}
+        return [self._fetch_weights(file).absolute() for file in files]
 
     def _fetch_descriptions(self) -> Path:
         """The hub is not asked when the cache has them."""
@@ -103,30 +100,3 @@ class _Progress(tqdm):  # type: ignore[misc]
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options | ({} if sys.stderr.isatty() else {"mininterval": 5}))
-
-
-def _read_tensors(path: Path) -> dict[str, Tensor]:
-    try:
-        stored = safetensors.deserialize(path.read_bytes())  # type: ignore[no-untyped-call]
-    except (OSError, safetensors.SafetensorError) as error:
-        raise CheckpointError(
-            f"{path} is missing or damaged ({error}). The decoder reads safetensors weights."
-        ) from error
-    tensors = {}
-    while stored:  # Popping frees each stored copy as soon as it is widened.
-        name, info = stored.pop()
-        tensors[name] = _widen(name, info["dtype"], info["data"]).reshape(info["shape"])
-    return tensors
-
-
-def _widen(name: str, dtype: str, data: bytes) -> Tensor:
-    match dtype:
-        case "BF16":  # The upper half of a float32. NumPy has no such type.
-            return (np.frombuffer(data, "<u2").astype(np.uint32) << 16).view(np.float32)
-        case "F16":
-            return np.frombuffer(data, "<f2").astype(np.float32)
-        case "F32":
-            return np.frombuffer(data, "<f4").astype(np.float32)
-    raise CheckpointError(
-        f"Tensor {name} is stored as {dtype}. Use a checkpoint in BF16, F16 or F32."
-    )

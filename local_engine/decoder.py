@@ -1,49 +1,92 @@
-"""A loaded model, and the steps by which it writes one answer."""
+"""A loaded model: its chat format, its weights, and room for its keys and values."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Protocol
 
-from local_engine.architecture import read_architecture
+from local_engine.architecture import Architecture, read_architecture, with_weights
 from local_engine.chat import ChatFormat
-from local_engine.checkpoint import Checkpoint
-from local_engine.kv_cache import KVCache
-from local_engine.model import Model
-from local_engine.protocol import Finished, Generate, Text
-from local_engine.sampling import Sampler
-from local_engine.text_stream import TextStream
+from local_engine.checkpoint import Checkpoint, CheckpointError, Tensor
+from local_engine.float_runner import FloatRunner
+from local_engine.grammar import compile_demands
+from local_engine.pages import PAGE_TOKENS, pages_for
+from local_engine.protocol import Encode, Encoded, Options, Ready, Unservable
+from local_engine.scheduler import Piece
+from local_engine.tensors import Tensors
 
-PREFILL_CHUNK = 256
-"""Prompt tokens read in one step. It bounds both attention's memory and the wait for a cancel."""
+_MB = 2**20
+_USUAL_KV_BYTES = 512 * _MB, 4096 * _MB
+"""Unless it is set, the KV cache holds one whole context window, within these bounds."""
+_MOST_USUAL_THREADS = 8
+
+
+class Runner(Protocol):
+    description: str
+
+    def run(self, pieces: Sequence[Piece]) -> Tensor:
+        """Fill the pieces' pages. Returns a row for each piece that wants logits."""
 
 
 class Decoder:
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, options: Options) -> None:
         checkpoint = Checkpoint(source)
         architecture = read_architecture(checkpoint)
-        self.context_window = architecture.context_window
+        self.options = options
         self.chat = ChatFormat(checkpoint)
-        self.model = Model(architecture, checkpoint.read_weights())
+        self.pages = _count_pages(architecture, options)
+        self.context_window = min(architecture.context_window, self.pages * PAGE_TOKENS)
+        tensors = Tensors(checkpoint.weight_files())
+        self.architecture = with_weights(architecture, tensors)
+        self.vocabulary = self.chat.vocabulary(self.architecture.outputs)
+        self.runner = self._load(tensors)
 
-    def generate(self, job: Generate) -> Iterator[Text | Finished | None]:
-        """Prefill, then decode. A step runs the model at most once; None means no news."""
-        cache = KVCache(self.model.architecture)
-        sampler = Sampler(job.sampling, job.prompt)
-        stream = TextStream(self.chat.tokenizer, job.prompt, job.stop)
-        limit = min(job.max_tokens, self.context_window - len(job.prompt))
+    def ready(self) -> Ready:
+        description = f"{self.runner.description}, {self.pages * PAGE_TOKENS:,} tokens of KV cache"
+        if self.context_window < self.architecture.context_window:
+            description += ", which is less than its context window. Raise `kv_cache` to use it all"
+        return Ready(self.context_window, self.architecture.outputs, description)
 
-        unread, written, ended = job.prompt, 0, False
-        while written < limit and not ended and stream.stopped_by is None:
-            hidden = self.model.forward(unread[:PREFILL_CHUNK], cache)
-            if unread := unread[PREFILL_CHUNK:]:
-                yield None
-                continue
-            token = sampler.pick(self.model.logits(hidden[-1]))
-            unread, written, ended = [token], written + 1, token in self.chat.end_tokens
-            text = "" if ended else stream.push(token)
-            yield Text(job.id, text) if text else None
+    def encode(self, command: Encode) -> Encoded:
+        """Raises Unservable."""
+        prompt = self.chat.encode(command.turns, command.prefill, command.demands)
+        if len(prompt) > self.context_window:
+            return Encoded(command.id, [], len(prompt))
+        if not prompt or max(prompt) >= self.architecture.inputs:
+            raise Unservable("conversation", "The prompt is empty, or has a token the model lacks.")
+        grammar = compile_demands(command.demands, self.vocabulary)
+        return Encoded(command.id, prompt, len(prompt), grammar)
 
-        if text := stream.flush():
-            yield Text(job.id, text)
-        if stream.stopped_by is not None:
-            yield Finished(job.id, "stop_sequence", written, stream.stopped_by)
-        else:
-            yield Finished(job.id, "end" if ended else "length", written)
+    def _load(self, tensors: Tensors) -> Runner:
+        try:
+            if self.options.precision == "float32":
+                return FloatRunner(self.architecture, tensors, self.pages)
+            from local_engine.fast.runner import FastRunner  # Only this one needs Numba.
+
+            threads = self.options.threads or min(_cores(), _MOST_USUAL_THREADS)
+            return FastRunner(self.architecture, tensors, self.pages, threads)
+        except MemoryError as error:
+            raise CheckpointError(
+                "The model does not fit in memory. Lower `kv_cache`, or choose a smaller model."
+            ) from error
+
+
+def _count_pages(architecture: Architecture, options: Options) -> int:
+    page = PAGE_TOKENS * architecture.token_bytes(2 if options.precision == "int8" else 4)
+    least, most = _USUAL_KV_BYTES
+    limit = options.kv_cache or min(max(pages_for(architecture.context_window) * page, least), most)
+    if limit < 2 * page:
+        raise CheckpointError(
+            f"`kv_cache` is too small: {PAGE_TOKENS} tokens of this model take {page:,} bytes."
+        )
+    return limit // page
+
+
+def _cores() -> int:
+    """Those that this process may use. A container's quota is not shown in its affinity."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    with suppress(OSError, ValueError):
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cores = min(cores or 1, quota // period)
+    return cores or 1

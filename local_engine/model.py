@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from local_engine.architecture import Architecture
-from local_engine.checkpoint import CheckpointError, Tensor
+from local_engine.checkpoint import Tensor
 from local_engine.kv_cache import KVCache
+from local_engine.tensors import Tensors
 
 
 @dataclass(frozen=True)
@@ -21,40 +22,36 @@ class _Linear:
 
 
 class _Layer:
-    def __init__(self, weights: dict[str, Tensor], prefix: str) -> None:
-        def linear(name: str) -> _Linear:
-            return _Linear(weights[f"{prefix}.{name}.weight"], weights.get(f"{prefix}.{name}.bias"))
+    def __init__(self, tensors: Tensors, prefix: str) -> None:
+        def optional(name: str) -> Tensor | None:
+            return tensors.read(f"{prefix}.{name}") if f"{prefix}.{name}" in tensors else None
 
-        self.attention_norm = weights[f"{prefix}.input_layernorm.weight"]
+        def linear(name: str) -> _Linear:
+            return _Linear(tensors.read(f"{prefix}.{name}.weight"), optional(f"{name}.bias"))
+
+        self.attention_norm = tensors.read(f"{prefix}.input_layernorm.weight")
         self.query, self.key = linear("self_attn.q_proj"), linear("self_attn.k_proj")
         self.value, self.output = linear("self_attn.v_proj"), linear("self_attn.o_proj")
-        self.query_norm = weights.get(f"{prefix}.self_attn.q_norm.weight")
-        self.key_norm = weights.get(f"{prefix}.self_attn.k_norm.weight")
-        self.mlp_norm = weights[f"{prefix}.post_attention_layernorm.weight"]
+        self.query_norm = optional("self_attn.q_norm.weight")
+        self.key_norm = optional("self_attn.k_norm.weight")
+        self.mlp_norm = tensors.read(f"{prefix}.post_attention_layernorm.weight")
         self.gate, self.up = linear("mlp.gate_proj"), linear("mlp.up_proj")
         self.down = linear("mlp.down_proj")
 
 
 class Model:
-    def __init__(self, architecture: Architecture, weights: dict[str, Tensor]) -> None:
+    def __init__(self, architecture: Architecture, tensors: Tensors) -> None:
         self.architecture = architecture
-        try:
-            self._embedding = weights["model.embed_tokens.weight"]
-            self._layers = [
-                _Layer(weights, f"model.layers.{index}") for index in range(architecture.layers)
-            ]
-            self._final_norm = weights["model.norm.weight"]
-            tied = architecture.tied_embeddings
-            self._unembedding = self._embedding if tied else weights["lm_head.weight"]
-        except KeyError as error:
-            raise CheckpointError(
-                f"The checkpoint lacks the tensor {error}. Use a whole causal language model."
-            ) from error
+        self._embedding = tensors.read("model.embed_tokens.weight")
+        self._layers = [_Layer(tensors, f"model.layers.{i}") for i in range(architecture.layers)]
+        self._final_norm = tensors.read("model.norm.weight")
+        tied = architecture.tied_embeddings
+        self._unembedding = self._embedding if tied else tensors.read("lm_head.weight")
 
     def forward(self, tokens: Sequence[int], cache: KVCache) -> Tensor:
         """Run `tokens` after those in `cache`, and return a hidden state for each."""
         positions = np.arange(cache.length, cache.length + len(tokens))
-        cache.extend(len(tokens))
+        cache.length += len(tokens)
         angles = np.outer(positions.astype(np.float32), self.architecture.rope_frequencies)
         cos, sin = np.cos(angles), np.sin(angles)
         mask = _mask(positions, self.architecture.sliding_window)

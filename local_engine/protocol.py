@@ -3,20 +3,66 @@
 The parent imports this module alone, so it must stay free of NumPy.
 """
 
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
-MAX_ACTIVE = 4
-"""Answers generated at one time. They take turns, a step each."""
+MOST_ACTIVE = 64
 
-MAX_WAITING = 64
-"""Answers that may queue behind the active ones."""
+
+class Options(msgspec.Struct, frozen=True):
+    """How a model is served. None leaves the choice to the engine."""
+
+    precision: Literal["int8", "float32"] = "int8"
+    threads: int | None = None
+    kv_cache: int | None = None
+    """In bytes."""
+    max_active: int = 16
+    """Answers that are generated together."""
+    max_waiting: int = 64
+    """Calls that may queue behind as many calls as that."""
+
+
+class Tool(msgspec.Struct, frozen=True):
+    name: str
+    description: str
+    parameters: dict[str, Any]
+    strict: bool = False
+
+
+class Call(msgspec.Struct, frozen=True):
+    name: str
+    arguments: dict[str, Any]
 
 
 class Turn(msgspec.Struct, frozen=True):
     role: str
+    """`tool` for the result of a call."""
     content: str
+    calls: tuple[Call, ...] = ()
+
+
+class Demands(msgspec.Struct, frozen=True):
+    """What an answer may be. By default, any text."""
+
+    tools: tuple[Tool, ...] = ()
+    """All that the model is told of."""
+    callable: tuple[str, ...] = ()
+    must_call: bool = False
+    one_call: bool = False
+    is_json: bool = False
+    """An answer that is no call must be a JSON object, or follow `schema` if there is one."""
+    schema: dict[str, Any] | None = None
+
+
+class Grammar(msgspec.Struct, frozen=True):
+    """Demands, compiled."""
+
+    lark: str
+    calls: Literal["never", "first", "anywhere"]
+    """Where in an answer the opening of a tool call is one."""
+    is_loose: bool = False
+    """A tool's schema has a keyword that it does not enforce."""
 
 
 class Sampling(msgspec.Struct, frozen=True):
@@ -30,6 +76,7 @@ class Sampling(msgspec.Struct, frozen=True):
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     seed: int | None = None
+    logit_bias: dict[int, float] = {}
 
 
 class Encode(msgspec.Struct, tag=True):
@@ -38,6 +85,7 @@ class Encode(msgspec.Struct, tag=True):
     id: int
     turns: list[Turn]
     prefill: str = ""
+    demands: Demands = Demands()
 
 
 class Generate(msgspec.Struct, tag=True):
@@ -46,6 +94,12 @@ class Generate(msgspec.Struct, tag=True):
     max_tokens: int
     sampling: Sampling = Sampling()
     stop: tuple[str, ...] = ()
+    answers: int = 1
+    logprobs: int | None = None
+    """How many of the likeliest tokens to report beside each one that is picked."""
+    grammar: Grammar | None = None
+    salt: str = ""
+    """Only jobs with the same salt share cached prefixes."""
 
 
 class Cancel(msgspec.Struct, tag=True):
@@ -54,6 +108,8 @@ class Cancel(msgspec.Struct, tag=True):
 
 class Ready(msgspec.Struct, tag=True):
     context_window: int
+    vocabulary: int
+    description: str
 
 
 class LoadFailed(msgspec.Struct, tag=True):
@@ -66,32 +122,72 @@ class Encoded(msgspec.Struct, tag=True):
     id: int
     prompt: list[int]
     length: int
+    grammar: Grammar | None = None
 
 
 class Accepted(msgspec.Struct, tag=True):
     id: int
 
 
+class Prefilled(msgspec.Struct, tag=True):
+    """It comes once, before any answer."""
+
+    id: int
+    cached_tokens: int
+
+
+class Odds(msgspec.Struct, frozen=True, array_like=True):
+    token: bytes
+    logprob: float
+    likeliest: tuple[tuple[bytes, float], ...]
+
+
 class Text(msgspec.Struct, tag=True):
     id: int
+    answer: int
+    text: str
+    odds: tuple[Odds, ...] = ()
+
+
+class Calling(msgspec.Struct, tag=True):
+    id: int
+    answer: int
+    name: str
+
+
+class Arguments(msgspec.Struct, tag=True):
+    id: int
+    answer: int
     text: str
 
 
 class Finished(msgspec.Struct, tag=True):
     id: int
+    answer: int
     reason: Literal["end", "length", "stop_sequence"]
     output_tokens: int
     stop_sequence: str | None = None
 
 
+Failure = Literal["conversation", "format", "tools", "busy", "fault"]
+"""The first three name the part of a request that cannot be served."""
+
+
 class Failed(msgspec.Struct, tag=True):
     id: int
-    kind: Literal["invalid", "busy", "fault"]
+    kind: Failure
     reason: str
 
 
+class Unservable(Exception):
+    def __init__(self, kind: Failure, reason: str) -> None:
+        super().__init__(reason)
+        self.kind = kind
+
+
 Command = Encode | Generate | Cancel
-Progress = Encoded | Accepted | Text | Finished | Failed
+Said = Text | Calling | Arguments | Finished
+Progress = Encoded | Accepted | Prefilled | Said | Failed
 Report = Ready | LoadFailed | Progress
 
 decode_command = msgspec.json.Decoder(Command).decode

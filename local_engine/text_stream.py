@@ -1,36 +1,33 @@
-"""Turns an answer's tokens into text as they come: whole characters, and no stop sequence."""
+"""Finds stop sequences and other marks in text that comes a piece at a time."""
 
 from collections.abc import Sequence
 
-from tokenizers import CompiledTokenizer
+
+def split_at(text: str, marks: Sequence[str]) -> tuple[str, str | None, str]:
+    """What is before the first mark, that mark, and the rest.
+
+    With no mark in the text, the rest is its end as far as that may be the start of one.
+    """
+    if found := [(at, mark) for mark in marks if (at := text.find(mark)) >= 0]:
+        at, mark = min(found)
+        return text[:at], mark, text[at + len(mark) :]
+    begins = (at for at in range(len(text)) if any(mark.startswith(text[at:]) for mark in marks))
+    safe = next(begins, len(text))
+    return text[:safe], None, text[safe:]
 
 
 class TextStream:
-    def __init__(
-        self, tokenizer: CompiledTokenizer, prompt: Sequence[int], stop: Sequence[str]
-    ) -> None:
+    def __init__(self, stop: Sequence[str]) -> None:
         self.stopped_by: str | None = None
-        # The prompt's end decides whether the first word gets a space before it.
-        self._decoder = tokenizer.decode_stream(prompt[-8:], skip_special_tokens=True)
         self._stop = [sequence for sequence in stop if sequence]
         self._held = ""
 
-    def push(self, token: int) -> str:
-        """The text that is now safe to show. What may begin a stop sequence is held back."""
-        text = self._held + (self._decoder.step(token) or "")
-        if found := [(at, stop) for stop in self._stop if (at := text.find(stop)) >= 0]:
-            at, self.stopped_by = min(found)
-            self._held = ""
-            return text[:at]
-        safe = next(
-            at
-            for at in range(len(text) + 1)
-            if at == len(text) or any(stop.startswith(text[at:]) for stop in self._stop)
-        )
-        self._held = text[safe:]
-        return text[:safe]
+    def push(self, text: str) -> str:
+        """The text that is now safe to show."""
+        safe, self.stopped_by, rest = split_at(self._held + text, self._stop)
+        self._held = "" if self.stopped_by else rest
+        return safe
 
     def flush(self) -> str:
-        """What was held back, now that the answer has ended. Half a character is dropped."""
         held, self._held = self._held, ""
         return held

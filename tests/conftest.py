@@ -24,6 +24,7 @@ hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis_settings.load_profile("seeded")
 
 OWN_VARIABLES = ("TALLYGATE_", "OPENAI_", "ANTHROPIC_", "AZURE_", "AWS_", "GOOGLE_", "GCE_")
+CACHE_VARIABLE = "TALLYGATE_CACHE_DIR"
 VOCABULARIES = Path(sys.prefix, "vocabularies/llama_index/core/_static/tiktoken_cache")
 
 
@@ -43,11 +44,16 @@ def pytest_runtest_makereport(item):
     return report
 
 
+def pytest_configure(config):
+    """Compiled kernels are shared by all tests, and kept from one run to the next."""
+    os.environ[CACHE_VARIABLE] = str(config.cache.mkdir("engine"))
+
+
 @pytest.fixture(autouse=True)
 def isolated(monkeypatch, tmp_path):
     """No developer's keys or data, and a dead proxy in the way of any address but loopback."""
     for name in list(os.environ):
-        if name.startswith(OWN_VARIABLES) or "proxy" in name.lower():
+        if (name.startswith(OWN_VARIABLES) and name != CACHE_VARIABLE) or "proxy" in name.lower():
             monkeypatch.delenv(name)
     for vendor in VENDORS.values():
         monkeypatch.delenv(vendor.key_variable or "", raising=False)
@@ -74,7 +80,7 @@ def model_folder():
     """The default local model, downloaded once into Hugging Face's cache."""
     try:
         checkpoint = Checkpoint(DEFAULT_LOCAL_MODEL)
-        checkpoint.read_weights()
+        checkpoint.weight_files()
     except CheckpointError as error:
         pytest.skip(str(error))
     return checkpoint.folder

@@ -14,7 +14,7 @@ from gateway.config.endpoints import HostedEndpoint
 from gateway.config.loader import Config, Target
 from gateway.config.schema import CatalogEntry, Price
 from gateway.text import as_label
-from policies.lint.caches import Cache, cache_of
+from policies.lint.caches import BUILT_IN, Cache, cache_of
 
 _LISTED_WINDOW_SLACK = 1.05  # The list rounds some windows down: 1,047,576 to a million.
 
@@ -49,6 +49,7 @@ class Catalog:
         self._price_list = price_list
         self._entries = {str(target).lower(): entry for target, entry in config.catalog.items()}
         self._hosted = {n: e for n, e in config.providers.items() if isinstance(e, HostedEndpoint)}
+        self._local = config.providers.keys() - self._hosted.keys()
         self._discounts = config.discounts
         self._vendor_ids = {
             name: endpoint.vendor.price_list or price_list.vendor_at(endpoint.base_url)
@@ -143,6 +144,8 @@ class Catalog:
 
     def _cache(self, target: Target, name: str) -> Cache | None:
         cache, endpoint = cache_of(plain_name(name)), self._hosted.get(target.provider)
+        if target.provider in self._local:
+            return BUILT_IN
         is_anthropics = endpoint is not None and endpoint.vendor.kind == "anthropic"
         return cache if is_anthropics or not cache else replace(cache, skips_billing_header=False)
 

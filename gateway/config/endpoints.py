@@ -11,6 +11,7 @@ from gateway.config.document import ConfigMistake
 from gateway.config.schema import ProviderEntry
 from gateway.config.vendors import UNKNOWN_VENDOR, VENDORS, Vendor
 from gateway.text import suggest
+from local_engine.protocol import Options
 
 DEFAULT_LOCAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -27,6 +28,7 @@ _OWN_KEYS = {
     "vertex": {"project", "location", "credentials_file", "betas"},
     "bedrock": {"region", "profile", "betas"},
 }
+_LEAST_KV_BYTES = 2**20
 _SAME = {"region": "location", "location": "region"}
 
 
@@ -49,6 +51,7 @@ class LocalEndpoint:
     """As callers and the ledger name it: the Hugging Face id, or the folder's own name."""
     source: str
     preload: bool | None
+    options: Options
 
 
 Endpoint = HostedEndpoint | LocalEndpoint
@@ -86,7 +89,7 @@ def complete(
 
 
 def _check_keys(name: str, kind: str, entry: ProviderEntry) -> None:
-    takes = {"model", "preload"}
+    takes = {"model", "preload", *Options.__struct_fields__}
     if kind != "local":
         takes = _HOSTED_KEYS | _OWN_KEYS.get(VENDORS.get(kind, UNKNOWN_VENDOR).kind, set())
     for key in sorted(entry.model_fields_set - takes - {"kind"}):
@@ -141,13 +144,16 @@ def _configured(vendor: Vendor, entry: ProviderEntry) -> Vendor:
 
 def _local(name: str, entry: ProviderEntry, folder: Path) -> LocalEndpoint:
     model = entry.model or DEFAULT_LOCAL_MODEL
+    if entry.kv_cache is not None and entry.kv_cache < _LEAST_KV_BYTES:
+        raise _mistake("Give at least 1MB, with its unit: 512MB or 2GB, say.", name, "kv_cache")
+    options = Options(**entry.model_dump(include={*Options.__struct_fields__}, exclude_none=True))
     path = (folder / os.path.expanduser(model)).absolute()
     if (path / "config.json").is_file():
-        return LocalEndpoint(name, path.resolve().name, str(path), entry.preload)
+        return LocalEndpoint(name, path.resolve().name, str(path), entry.preload, options)
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model):
         problem = f"{path} holds no config.json, and {model!r} is no Hugging Face id (owner/name)."
         raise _mistake(problem, name, "model")
-    return LocalEndpoint(name, model, model, entry.preload)
+    return LocalEndpoint(name, model, model, entry.preload, options)
 
 
 def _mistake(message: str, *inside: str) -> ConfigMistake:

@@ -28,6 +28,7 @@ from gateway.config.values import (
     parse_thresholds,
 )
 from gateway.config.vendors import Api, CapField
+from local_engine.protocol import MOST_ACTIVE
 from policies.choice import Strategy
 
 HeaderName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")]
@@ -70,6 +71,11 @@ class ProviderEntry(Section):
 
     model: str | None = Field(None, min_length=1)
     preload: bool | None = None
+    precision: Annotated[Literal["int8", "float32"], AnyCase] | None = None
+    threads: int | None = Field(None, ge=1, le=256)
+    kv_cache: ByteSize | None = None
+    max_active: int | None = Field(None, ge=1, le=MOST_ACTIVE)
+    max_waiting: Annotated[Count, Field(le=10_000)] | None = None
 
     @model_validator(mode="after")
     def _one_discount_a_day(self) -> Self:

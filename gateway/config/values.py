@@ -15,7 +15,11 @@ from gateway.config.document import plain_key
 from gateway.text import suggest
 
 _MILLISECONDS = {"ms": 1, "": 1000, "s": 1000, "m": 60_000, "h": 3_600_000, "d": 86_400_000}
-_BYTES = {"": 1, "b": 1, "kb": 2**10, "kib": 2**10, "mb": 2**20, "mib": 2**20, "gb": 2**30}
+_BYTES = {"": 1, "b": 1} | {
+    letter + ending: 1024**power
+    for power, letter in enumerate("kmg", 1)
+    for ending in ("", "i", "b", "ib")
+}
 
 
 def mistake(message: str, *inside: str | int) -> PydanticCustomError:

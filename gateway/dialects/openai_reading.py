@@ -3,7 +3,9 @@
 import re
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Literal
+from typing import Annotated, Literal
+
+from msgspec import Meta
 
 from gateway.catalog.abilities import Effort
 from gateway.dialects.neutral.conversation import (
@@ -25,6 +27,8 @@ SPELLINGS = {
     "one_call_at_a_time": "parallel_tool_calls",
     "strict": "tools.strict",
 }
+
+TOP_LOGPROBS = Annotated[int, Meta(ge=0, le=20)]
 
 _NO_ARGUMENTS = {"type": "object", "properties": {}}
 _DATA_URL = re.compile(r"data:([\w.+-]+/[\w.+-]+)[^,]{0,200};base64,", re.IGNORECASE)

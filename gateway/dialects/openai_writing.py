@@ -1,6 +1,9 @@
 """What drafts for Chat and for Responses have in common."""
 
+from collections.abc import Iterable
+
 from gateway.dialects.neutral.conversation import Json, Marker, Media, Tool
+from gateway.dialects.neutral.events import Odds
 from gateway.dialects.neutral.schemas import all_required, has_a_map, rewritten
 from gateway.dialects.neutral.toolbox import digest
 from gateway.dialects.wire import Draft, present
@@ -73,3 +76,15 @@ def as_url(media: Media) -> str:
     if media.kind == "audio":
         raise Untranslatable(media.path, "a sound")
     return media.url or f"data:{media.media_type};base64,{media.data}"
+
+
+def write_odds(pieces: Iterable[Iterable[Odds]]) -> list[Json]:
+    def entry(odds: Odds) -> Json:
+        token = odds.token.decode(errors="backslashreplace")
+        return {"token": token, "logprob": odds.logprob, "bytes": list(odds.token)}
+
+    return [
+        entry(odds) | {"top_logprobs": list(map(entry, odds.likeliest))}
+        for piece in pieces
+        for odds in piece
+    ]

@@ -100,8 +100,10 @@ class Draft(ABC):
 
     def _check(self) -> None:
         conversation = self._conversation
-        for name in conversation.safeguards:
+        for name in (*conversation.decoding.essential, *conversation.safeguards):
             raise Untranslatable(name, "this setting")
+        if conversation.decoding.logprobs is not None:
+            self.report("logprobs")
         if conversation.tool_choice.mode == "required" and not conversation.tools:
             raise invalid_request("`tool_choice` needs at least one of `tools`.", "tool_choice")
         if conversation.continues and not self._to.is_claude:

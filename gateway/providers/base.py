@@ -19,6 +19,7 @@ class Envelope:
     request_id: str
     headers: Mapping[str, str]
     query: Mapping[str, str]
+    team: str = ""
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,13 @@ import logging
 import sys
 import time
 from asyncio.subprocess import PIPE, Process
+from collections.abc import Mapping
 from contextlib import suppress
 from itertools import count
 
-from gateway.errors import CallError, ProviderError, invalid_request
+import msgspec
+
+from gateway.errors import CallError, ProviderError, Untranslatable, invalid_request
 from local_engine import protocol
 
 log = logging.getLogger(__name__)
@@ -25,10 +28,11 @@ class Job:
         self._engine = engine
         self.reports: asyncio.Queue[protocol.Progress] = asyncio.Queue()  # Bounded by its cap.
 
-    async def next(self) -> protocol.Progress:
+    async def next(self, spellings: Mapping[str, str] | None = None) -> protocol.Progress:
+        """`spellings` has the client's names for the settings that an error may name."""
         report = await self.reports.get()
         if isinstance(report, protocol.Failed):
-            raise _as_error(report)
+            raise _as_error(report, spellings or {})
         return report
 
     def close(self) -> None:
@@ -36,17 +40,18 @@ class Job:
 
 
 class EngineProcess:
-    """It starts on first use, and again on the first use after a crash."""
+    """It starts on first use, and again at once after a crash. A second crash waits for a call."""
 
-    def __init__(self, source: str, name: str) -> None:
-        self._source = source
+    def __init__(self, source: str, name: str, options: protocol.Options) -> None:
+        self._arguments = source, msgspec.json.encode(options).decode()
         self._name = name
         self._ids = count(1)
         self._jobs: dict[int, Job] = {}
         self._process: Process | None = None
         self._supervisor: asyncio.Task[None] | None = None
         self._decided = asyncio.Event()
-        self._context_window: int | None = None
+        self._ready: protocol.Ready | None = None
+        self._has_served = False
         self._retry_at = 0.0
 
     def start(self) -> None:
@@ -55,14 +60,14 @@ class EngineProcess:
             self._decided.clear()
             self._supervisor = asyncio.create_task(self._supervise())
 
-    async def ready(self) -> int:
-        """Wait for the model to load. Returns its context window."""
+    async def ready(self) -> protocol.Ready:
+        """Wait for the model to load."""
         self.start()
         await self._decided.wait()
-        if self._context_window is None:
+        if self._ready is None:
             message = f"The local model {self._name} could not be loaded. See the gateway's log."
             raise ProviderError(503, "model_unavailable", message)
-        return self._context_window
+        return self._ready
 
     def new_job(self) -> Job:
         job = Job(self, next(self._ids))
@@ -86,12 +91,21 @@ class EngineProcess:
             await asyncio.wait([self._supervisor])
 
     async def _supervise(self) -> None:
+        try:
+            await self._run()
+            while self._has_served:
+                await self._run()
+        finally:
+            self._decided.set()
+
+    async def _run(self) -> None:
+        self._has_served = False
         log.info("Loading the local model %s.", self._name)
         try:
             # -P keeps a folder named like one of our packages, in the working directory, unseen.
             # Its own session keeps Ctrl-C from ending it before the gateway has drained.
             self._process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "local_engine", self._source),
+                *(sys.executable, "-P", "-m", "local_engine", *self._arguments),
                 stdin=PIPE,
                 stdout=PIPE,
                 limit=_MAX_LINE_BYTES,
@@ -108,38 +122,40 @@ class EngineProcess:
         while (line := await process.stdout.readline()).endswith(b"\n"):
             match report := protocol.decode_report(line):
                 case protocol.Ready():
-                    log.info("The local model %s is ready.", self._name)
-                    self._context_window = report.context_window
+                    log.info("The local model %s is ready: %s.", self._name, report.description)
+                    self._ready = report
                     self._decided.set()
                 case protocol.LoadFailed():
                     log.error("Cannot load the local model. %s", report.reason)
                     return
                 case _ if job := self._jobs.get(report.id):
+                    self._has_served = True
                     job.reports.put_nowait(report)
         log.error("The local engine ended with status %d.", await process.wait())
 
     async def _clean_up(self) -> None:
         process, self._process = self._process, None
-        try:
-            if process:
-                with suppress(ProcessLookupError):
-                    process.kill()
-                await process.wait()
-        finally:
-            if self._context_window is None:
-                self._retry_at = time.monotonic() + RETRY_LOAD_AFTER_S
-            self._context_window = None
-            self._decided.set()
-            for job in self._jobs.values():
-                job.reports.put_nowait(protocol.Failed(job.id, "fault", "its process ended"))
+        if self._ready is None:
+            self._retry_at = time.monotonic() + RETRY_LOAD_AFTER_S
+        self._ready = None
+        self._decided.clear()
+        for job in self._jobs.values():
+            job.reports.put_nowait(protocol.Failed(job.id, "fault", "its process ended"))
+        if process:
+            with suppress(ProcessLookupError):
+                process.kill()
+            await process.wait()
 
 
-def _as_error(report: protocol.Failed) -> CallError:
+def _as_error(report: protocol.Failed, spellings: Mapping[str, str]) -> CallError:
     match report.kind:
-        case "invalid":
+        case "conversation":
             return invalid_request(report.reason, "messages")
+        case "format" | "tools":
+            what = f"a schema that it cannot enforce ({report.reason})"
+            return Untranslatable(spellings.get(report.kind, report.kind), what, "Simplify it")
         case "busy":
-            message = f"The local model has {protocol.MAX_WAITING} calls waiting. Try again."
+            message = f"The local model {report.reason}. Try again."
             return ProviderError(429, "model_busy", message, headers={"retry-after": "5"})
         case "fault":
             message = f"The local engine failed: {report.reason}."

@@ -2,25 +2,27 @@
 
 import time
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from itertools import count
 
 from gateway.catalog.models import ModelFacts
 from gateway.catalog.usage import Tokens
 from gateway.config.endpoints import LocalEndpoint
 from gateway.dialects.base import ConversationDialect, Request
-from gateway.dialects.neutral.events import Finished, Started, TextDelta
+from gateway.dialects.neutral import events
+from gateway.dialects.neutral.toolbox import digest
 from gateway.dialects.neutral.writer import Heading, Writer
 from gateway.dialects.passage import Passage, Verbatim
-from gateway.dialects.plain_text import PlainText
 from gateway.providers.base import Envelope, ExactSize, Outbound, Provider, Reply
 from gateway.providers.engine_process import EngineProcess, Job
+from gateway.providers.local_request import LocalRequest
 from local_engine import protocol
 
 
 class LocalProvider(Provider):
     def __init__(self, endpoint: LocalEndpoint, preload: bool) -> None:
         self._model = endpoint.model
-        self._engine = EngineProcess(endpoint.source, endpoint.model)
+        self._engine = EngineProcess(endpoint.source, endpoint.model, endpoint.options)
         if preload:
             self._engine.start()
 
@@ -28,18 +30,19 @@ class LocalProvider(Provider):
         dialect = request.dialect
         assert isinstance(dialect, ConversationDialect)
         conversation = dialect.conversation(request)
-        plain = PlainText(conversation)
-        window = await self._engine.ready()
-        turns = [protocol.Turn(role, text) for role, text in plain.turns]
+        asked = LocalRequest(conversation)
+        ready = await self._engine.ready()
+        asked.check_tokens(ready.vocabulary)
         with closing(self._engine.new_job()) as job:
-            self._engine.tell(protocol.Encode(job.id, turns, plain.prefill))
-            encoded = await job.next()
+            self._engine.tell(asked.encode(job.id))
+            encoded = await job.next(conversation.spellings)
         assert isinstance(encoded, protocol.Encoded)
         heading = Heading(envelope.request_id, self._model, int(time.time()), conversation)
-        # The meter must see the usage. It hides that from a client that did not ask for it.
-        writer = dialect.writer(replace(request, stream_usage=True), heading)
-        size = ExactSize(encoded.length, window)
-        return _LocalOutbound(self._engine, request, plain, encoded.prompt, size, writer)
+        return _LocalOutbound(
+            replace(request, least_cap=0),
+            ExactSize(encoded.length, ready.context_window),
+            *(self._engine, asked, encoded, heading, envelope.team),
+        )
 
     async def list_models(self) -> list[str]:
         return [self._model]
@@ -48,74 +51,87 @@ class LocalProvider(Provider):
         await self._engine.close()
 
 
+@dataclass
 class _LocalOutbound(Outbound):
-    size: ExactSize
-
-    def __init__(
-        self,
-        engine: EngineProcess,
-        request: Request,
-        plain: PlainText,
-        prompt: list[int],
-        size: ExactSize,
-        writer: Writer,
-    ) -> None:
-        self.size = size
-        self._engine = engine
-        self.request = replace(request, least_cap=0)
-        self._plain = plain
-        self._prompt = prompt
-        self._writer = writer
-        self._cap = 0
+    request: Request
+    size: ExactSize | None = field()
+    _engine: EngineProcess
+    _asked: LocalRequest
+    _encoded: protocol.Encoded
+    _heading: Heading
+    _team: str
+    _cap: int = 0
 
     def set_cap(self, cap: int | None) -> list[str]:
-        self._cap = cap or 0
-        return self._plain.changed
+        self._cap, grammar = cap or 0, self._encoded.grammar
+        return self._asked.changed + ["tools"] * bool(grammar and grammar.is_loose)
 
     async def send(self) -> Reply:
-        sampling, stop = protocol.Sampling(**self._plain.sampling), self._plain.stop
         job = self._engine.new_job()
         try:
-            self._engine.tell(protocol.Generate(job.id, self._prompt, self._cap, sampling, stop))
+            self._engine.tell(self._asked.generate(job.id, self._encoded, self._cap, self._team))
             await job.next()
         except BaseException:
             job.close()
             raise
-        return _LocalReply(job, self._writer, self.size.input_tokens, self.request.stream)
+        dialect = self.request.dialect
+        assert isinstance(dialect, ConversationDialect)
+        # The meter must see the usage. It hides that from a client that did not ask for it.
+        first = dialect.writer(replace(self.request, stream_usage=True), self._heading)
+        writers = [first, *(first.another() for _ in range(1, self.request.answers))]
+        return _LocalReply(job, writers, self._heading, self._encoded.length, self.request.stream)
 
     def passage(self, likely_input: int) -> Passage:
         return Verbatim(self.request.dialect.meter(self.request))
 
 
 class _LocalReply(Reply):
-    def __init__(self, job: Job, writer: Writer, input_tokens: int, streamed: bool) -> None:
+    def __init__(
+        self, job: Job, writers: list[Writer], heading: Heading, input_tokens: int, streamed: bool
+    ) -> None:
         self.streamed = streamed
         self._job = job
-        self._writer = writer
-        self._input_tokens = input_tokens
-        self._opening = writer.write(Started(input_tokens))
-        self._finished = False
+        self._writers = writers
+        self._unfinished = len(writers)
+        self._input = Tokens(input=input_tokens)
+        self._call_ids = (f"call_{digest(f'{heading.request_id} {n}', 24)}" for n in count())
 
     async def read(self) -> bytes:
-        if self._finished:
-            return b""
-        if self.streamed:
-            # The opening waits for the first text, so that its time is the time to first token.
-            data = self._opening + self._writer.write(await self._next_event())
-            self._opening = b""
-            return data
-        while not self._finished:
-            self._writer.write(await self._next_event())
-        return self._writer.whole()
+        """A stream opens once the prompt is read, so that its time is the time to first token."""
+        while self._unfinished:
+            written = self._write(await self._job.next())
+            if self.streamed and written:
+                return written
+            if not self.streamed and not self._unfinished:
+                return self._writers[0].whole()
+        return b""
 
     def close(self) -> None:
         self._job.close()
 
-    async def _next_event(self) -> TextDelta | Finished:
-        report = await self._job.next()
-        if isinstance(report, protocol.Text):
-            return TextDelta(report.text)
-        assert isinstance(report, protocol.Finished)
-        self._finished = True
-        tokens = Tokens(input=self._input_tokens, output=report.output_tokens)
-        return Finished(report.reason, tokens, report.stop_sequence)
+    def _write(self, report: protocol.Progress) -> bytes:
+        if isinstance(report, protocol.Prefilled):
+            self._input = Tokens(input=self._input.input, cache_read=report.cached_tokens)
+            return b"".join(writer.write(events.Started(self._input)) for writer in self._writers)
+        assert isinstance(report, protocol.Said)
+        return self._writers[report.answer].write(self._event(report))
+
+    def _event(self, report: protocol.Said) -> events.Event:
+        match report:
+            case protocol.Text():
+                return events.TextDelta(report.text, tuple(map(_odds, report.odds)))
+            case protocol.Calling():
+                return events.CallStart(0, next(self._call_ids), report.name)
+            case protocol.Arguments():
+                return events.ArgumentsDelta(0, report.text)
+            case protocol.Finished():
+                self._unfinished -= 1
+                tokens = Tokens(output=report.output_tokens)
+                # The answers' tokens are added up, and they share one prompt.
+                tokens = tokens if report.answer else tokens + self._input
+                return events.Finished(report.reason, tokens, report.stop_sequence)
+
+
+def _odds(odds: protocol.Odds) -> events.Odds:
+    likeliest = tuple(events.Odds(*each) for each in odds.likeliest)
+    return events.Odds(odds.token, odds.logprob, likeliest)

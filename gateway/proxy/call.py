@@ -131,7 +131,7 @@ async def read_call(
     else:
         request = dialect.read(Body(content), headers)
     return Call(
-        Envelope(request_id, headers, http.query),
+        Envelope(request_id, headers, http.query, key.team or ""),
         key,
         request,
         user=_label(headers, "x-tallygate-user") or as_label(request.user),

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from gateway.catalog.models import ModelFacts
 from gateway.config.endpoints import HostedEndpoint
+from gateway.config.vendors import UNKNOWN_VENDOR
 from gateway.dialects.base import Request
 from gateway.errors import FINAL, CallError
 from gateway.lint.subjects import Subject, is_worth_a_look, lint_model
@@ -35,7 +36,7 @@ def linted(
     # A short first turn gets the same repairs as the long turns that follow it.
     if not repairs and (decision.lint == "off" or not is_worth_a_look(request)):
         return Linted(request, changed)
-    if not isinstance(endpoint, HostedEndpoint) or (cached := lint_model(model)) is None:
+    if (cached := lint_model(model)) is None:
         return Linted(request, changed)
     inspector, now = services.inspector, datetime.now(UTC)
     who, digests = (call.team, call.feature), inspector.digests(call.team)
@@ -43,7 +44,8 @@ def linted(
     if not repairs and decision.lint not in ("warn", "deny"):
         return Linted(request, changed, subject=subject)
 
-    subject, repaired, findings = inspector.foresee(subject, endpoint.vendor, call.envelope.headers)
+    vendor = endpoint.vendor if isinstance(endpoint, HostedEndpoint) else UNKNOWN_VENDOR
+    subject, repaired, findings = inspector.foresee(subject, vendor, call.envelope.headers)
     defect = next((each for each in findings if _is_deniable(each)), None)
     if defect and decision.lint == "deny":
         inspector.denied(subject)

@@ -87,6 +87,8 @@ _RECENT_GPT = replace(
 )
 UNKNOWN = Cache(minimum=1_024)
 """What most servers do: keep any long prefix for a few minutes."""
+BUILT_IN = Cache(minimum=256, step=16, settings=dict.fromkeys(_FORMAT, Section.SYSTEM))
+"""The gateway's own decoder keeps even one page, but so few tokens are not worth a finding."""
 
 _ROWS: dict[str, Cache | None] = {
     r"claude-3(-5|\.5)?-haiku|claude-opus-4[-.]7": replace(CLAUDE, minimum=2_048),

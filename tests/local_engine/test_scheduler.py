@@ -1,31 +1,165 @@
-from local_engine.protocol import MAX_ACTIVE, Failed, Finished, Text
-from local_engine.scheduler import Scheduler
+"""The scheduler and the pages, with a model that only notes what each slot of a page holds."""
+
+import zlib
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from local_engine.pages import PAGE_TOKENS, Pages
+from local_engine.scheduler import (
+    MAX_STEP_TOKENS,
+    PREFILL_ALONE,
+    PREFILL_BESIDE_ANSWERS,
+    Scheduler,
+    Sequence,
+)
 
 
-def steps(job_id, count):
-    yield from [Text(job_id, "x")] * count
-    yield Finished(job_id, "end", count)
+class Rig:
+    def __init__(self, pages=1000, max_active=8):
+        self.pages = Pages(pages)
+        self.scheduler = Scheduler(self.pages, max_active)
+        self.slots = {}
+        self.ends = {}
+
+    def add(self, tokens, answer=1, salt=""):
+        sequence = Sequence(list(tokens), salt)
+        self.ends[sequence] = len(sequence.tokens) + answer
+        self.scheduler.add(sequence)
+        return sequence
+
+    def remove(self, sequence):
+        del self.ends[sequence]
+        self.scheduler.remove(sequence)
+
+    def step(self):
+        """Returns how many tokens each sequence read."""
+        step = self.scheduler.plan()
+        assert 0 < sum(len(piece.tokens) for piece in step.values()) <= MAX_STEP_TOKENS
+        for sequence, piece in step.items():
+            self.slots |= list(self._contents(sequence, piece))[piece.start :]
+        for sequence, piece in step.items():
+            assert all(self.slots[at] == held for at, held in self._contents(sequence, piece))
+        self.scheduler.commit(step)
+        for sequence, piece in step.items():
+            if piece.wants_logits:
+                sequence.tokens.append(7)
+                if len(sequence.tokens) == self.ends[sequence]:
+                    self.remove(sequence)
+        return {sequence: len(piece.tokens) for sequence, piece in step.items()}
+
+    def drain(self):
+        steps = []
+        while self.ends:
+            steps.append(self.step())
+            assert len(steps) < 5_000
+        return steps
+
+    def hit(self, tokens, salt=""):
+        sequence = self.add(tokens, salt=salt)
+        self.drain()
+        return sequence.cached
+
+    def _contents(self, sequence, piece):
+        """Like a real key, what a slot holds depends on every token up to it."""
+        held = zlib.crc32(sequence.salt.encode())
+        for at, token in enumerate(sequence.tokens[: piece.start] + piece.tokens):
+            held = zlib.crc32(str(token).encode(), held)
+            yield (piece.pages[at // PAGE_TOKENS], at % PAGE_TOKENS), held
 
 
-def test_active_jobs_take_turns_and_the_rest_wait_in_order():
-    scheduler = Scheduler()
-    for job_id in range(MAX_ACTIVE + 2):
-        scheduler.add(job_id, steps(job_id, 0 if job_id == 1 else 9))
-    assert [news.id for news in scheduler.run_round()] == [0, 1, 2, 3]
-    scheduler.remove(2)
-    assert [news.id for news in scheduler.run_round()] == [0, 3, 4, 5]
+class AnyOrder(RuleBasedStateMachine):
+    @initialize(pages=st.integers(6, 14), max_active=st.integers(1, 6))
+    def start(self, pages, max_active):
+        self.rig = Rig(pages, max_active)
+
+    @rule(
+        runs=st.lists(st.tuples(st.sampled_from([7, 8]), st.sampled_from([1, 15, 16])), max_size=4),
+        answer=st.sampled_from([1, 3, 17, 31]),
+        salt=st.sampled_from("ab"),
+        copies=st.integers(1, 3),
+    )
+    def arrive(self, runs, answer, salt, copies):
+        for _ in range(copies):
+            self.rig.add([t for token, n in runs for t in [token] * n] or [1], answer, salt)
+
+    @precondition(lambda self: self.rig.ends)
+    @rule(which=st.integers(0, 99))
+    def cancel(self, which):
+        self.rig.remove(list(self.rig.ends)[which % len(self.rig.ends)])
+
+    @rule(count=st.sampled_from([1, 2, 20]))
+    def run(self, count):
+        for _ in range(count):
+            if self.rig.ends:
+                self.rig.step()
+
+    @invariant()
+    def each_page_is_in_use_or_available(self):
+        in_use = {page for sequence in self.rig.ends for page in sequence.pages}
+        assert len(in_use) + self.rig.pages.available == self.rig.pages.count
+
+    def teardown(self):
+        if rig := getattr(self, "rig", None):
+            rig.drain()
+            every = list(range(rig.pages.count))
+            assert sorted(rig.pages.take() for _ in every) == every
 
 
-def test_one_jobs_fault_spares_the_others():
-    def broken():
-        yield None
-        raise MemoryError
+test_no_page_leaks_or_is_misread_in_any_order = AnyOrder.TestCase
+AnyOrder.TestCase.settings = settings(max_examples=60, stateful_step_count=30)
 
-    scheduler = Scheduler()
-    scheduler.add(1, broken())
-    scheduler.add(2, steps(2, 9))
-    assert [list(scheduler.run_round()) for _ in range(3)] == [
-        [Text(2, "x")],
-        [Failed(1, "fault", "MemoryError"), Text(2, "x")],
-        [Text(2, "x")],
-    ]
+
+def test_whole_pages_of_a_prefix_are_found_again_but_not_with_another_salt():
+    rig = Rig()
+    assert [rig.hit(range(70)), rig.hit(range(70)), rig.hit(range(64))] == [0, 64, 48]
+    assert rig.hit([*range(40), 0, *range(41, 70)]) == 32
+    assert rig.hit([9] * 16 + list(range(16, 70))) == 0
+    assert rig.hit(range(70), salt="another team") == 0
+
+
+def test_the_least_recently_used_prefix_goes_first_and_from_its_end():
+    rig, (a, b, c) = Rig(pages=8), ([token] * 49 for token in (1, 2, 3))
+    assert [rig.hit(each) for each in (a, b, a, c)] == [0, 0, 48, 0]
+    assert [rig.hit(a), rig.hit(b)] == [48, 16]
+
+
+def test_a_long_prompt_holds_up_neither_answers_nor_a_short_prompt():
+    rig = Rig()
+    long = rig.add(range(3000))
+    assert rig.step() == {long: PREFILL_ALONE}
+    short = rig.add([5] * 20, answer=30)
+    assert rig.step()[short] == 20
+    assert [rig.step() for _ in range(29)] == [{short: 1, long: PREFILL_BESIDE_ANSWERS}] * 29
+
+
+def test_short_prompts_do_not_starve_a_long_one():
+    rig = Rig()
+    long = rig.add(range(1000))
+    for token in range(10):
+        rig.add([token] * PREFILL_ALONE)
+        assert rig.step()[long] >= PAGE_TOKENS
+
+
+def test_a_prompt_that_arrives_several_times_at_once_is_read_once():
+    rig = Rig()
+    copies = [rig.add(range(500)) for _ in range(4)]
+    assert sum(sum(step.values()) for step in rig.drain()) == 500 + 3 * 4
+    assert [each.cached for each in copies] == [0, 496, 496, 496]
+
+
+def test_when_pages_run_out_the_newest_waits_and_later_goes_on():
+    rig = Rig(pages=6)
+    older, newer = rig.add([1] * 20, answer=70), rig.add([2] * 20, answer=70)
+    turns = [(older in step, newer in step) for step in rig.drain()]
+    assert list(dict.fromkeys(turns)) == [(True, True), (True, False), (False, True)]
+    assert (len(newer.tokens), newer.cached) == (90, 0)
+
+
+def test_a_cancellation_lets_the_next_in_at_once():
+    rig = Rig(pages=6)
+    first, second = rig.add([1] * 70, answer=20), rig.add([2] * 70)
+    assert list(rig.step()) == [first]
+    rig.remove(first)
+    assert rig.step() == {second: 70}

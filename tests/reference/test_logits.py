@@ -8,12 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from local_engine.architecture import read_architecture
 from local_engine.chat import ChatFormat
 from local_engine.checkpoint import Checkpoint
-from local_engine.kv_cache import KVCache
-from local_engine.model import Model
 from local_engine.protocol import Turn
+from tests.support.engine import load, logits_of, surprise
+from tests.support.tiny_model import write_tiny_model
 
 PYTHON = os.path.abspath(os.environ["REFERENCE_PYTHON"])
 SMALL = {
@@ -44,15 +43,21 @@ def compare(kind, folder, given):
         stderr=subprocess.DEVNULL,
     )
     theirs = np.load("theirs.npz")
-    checkpoint, tokens = Checkpoint(str(folder)), theirs["tokens"].tolist()
-    model = Model(read_architecture(checkpoint), checkpoint.read_weights())
-    cache = KVCache(model.architecture)
-    steps = [tokens[:-10], *([token] for token in tokens[-10:])]  # Prefill, then decode.
-    ours = np.concatenate([model.logits(model.forward(step, cache)) for step in steps])
-    worst = np.abs(ours - theirs["logits"]).max()
-    print(f"\n{len(tokens)} positions, logits up to {np.abs(ours).max():.0f}, off by {worst:.1e}")
+    tokens, theirs = theirs["tokens"].tolist(), theirs["logits"]
+    if kind == "random":
+        for file in write_tiny_model(folder.with_name("words")).glob("tokenizer*"):
+            file.rename(folder / file.name)
+    plain, fast = (logits_of(load(folder, precision=each), tokens) for each in ("float32", "int8"))
+    worst, typical = np.abs(plain - theirs).max(), np.sqrt(np.mean((fast - theirs) ** 2))
+    ratio = np.exp(surprise(fast, tokens).mean() - surprise(theirs, tokens).mean())
+    print(
+        f"\n{len(tokens)} positions, logits up to {np.abs(theirs).max():.0f}. float32 is off by "
+        f"{worst:.1e} at most, and int8 by {typical:.3f} (RMS), with {ratio:.4f} of the perplexity."
+    )
     assert worst < 2e-3
-    assert (ours.argmax(-1) == theirs["logits"].argmax(-1)).all()
+    assert (plain.argmax(-1) == theirs.argmax(-1)).all()
+    assert typical < 0.06 * theirs.std()
+    assert ratio == pytest.approx(1, abs=0.01)
     return tokens
 
 

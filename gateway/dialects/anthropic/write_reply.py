@@ -26,8 +26,8 @@ _DELTAS = {
 
 
 class MessagesWriter(Writer):
-    def _start(self, input_tokens: int) -> bytes:
-        return _event("message_start", message=self._message([], None, Tokens(input=input_tokens)))
+    def _start(self, tokens: Tokens) -> bytes:
+        return _event("message_start", message=self._message([], None, tokens))
 
     def _open(self, block: Block) -> bytes:
         empty = _block(block) | ({"signature": ""} if _is_signed(block) else {})

@@ -140,6 +140,18 @@ class Thinking:
     summary: bool | None = None
 
 
+@dataclass(frozen=True)
+class Decoding:
+    """What only the local engine takes in translation."""
+
+    answers: int = 1
+    logprobs: int | None = None
+    """How many of the likeliest tokens to show beside each one."""
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    essential: tuple[str, ...] = ()
+    """The client's fields that ask for it, and cannot be dropped."""
+
+
 @dataclass
 class Conversation:
     messages: list[Message]
@@ -154,6 +166,7 @@ class Conversation:
     shows_reasoning: bool = True
     """False if the client would be surprised by reasoning in the answer."""
     sampling: dict[str, float] = field(default_factory=dict)
+    decoding: Decoding = Decoding()
     stop: tuple[str, ...] = ()
     continues: bool = False
     """The last message is the start of the answer, for the model to go on with."""

@@ -12,12 +12,23 @@ Reason = Literal["end", "length", "window", "stop_sequence", "tool_calls", "refu
 
 @dataclass(frozen=True)
 class Started:
-    input_tokens: int = 0
+    tokens: Tokens = Tokens()  # noqa: RUF009
+    """The input, where it is known this early."""
+
+
+@dataclass(frozen=True)
+class Odds:
+    """A token, and its log-probability."""
+
+    token: bytes
+    logprob: float
+    likeliest: tuple["Odds", ...] = ()
 
 
 @dataclass(frozen=True)
 class TextDelta:
     text: str
+    odds: tuple[Odds, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,10 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from gateway.catalog.usage import Tokens
 from gateway.dialects.neutral import events
 from gateway.dialects.neutral.conversation import Conversation, ToolCall
-from gateway.dialects.neutral.events import Event, Finished
+from gateway.dialects.neutral.events import Event, Finished, Odds
 from gateway.dialects.neutral.seals import Seal
 from gateway.dialects.neutral.toolbox import Declared, digest
 
@@ -29,6 +30,8 @@ class Block:
     kind: Literal["text", "reasoning", "call"]
     index: int
     pieces: list[str] = field(default_factory=list)
+    odds: list[tuple[Odds, ...]] = field(default_factory=list)
+    """For each piece."""
     seal: Seal = field(default_factory=Seal)
     call_id: str = ""
     tool: Declared = Declared("")  # noqa: RUF009
@@ -51,10 +54,10 @@ class Writer(ABC):
 
     def write(self, event: Event) -> bytes:
         match event:
-            case events.Started(input_tokens):
-                return self._start(input_tokens)
-            case events.TextDelta(text):
-                return self._extend("text", text)
+            case events.Started(tokens):
+                return self._start(tokens)
+            case events.TextDelta(text, odds):
+                return self._extend("text", text, odds)
             case events.ReasoningDelta(text):
                 return self._extend("reasoning", text)
             case events.ReasoningEnd(seal):
@@ -73,19 +76,26 @@ class Writer(ABC):
                 self._end = replace(event, reason="tool_calls") if calls else event
                 return self._conclude() + self._finish(self._end)
 
+    def another(self) -> "Writer":
+        """One for the next answer in the same reply. Only a dialect that can ask for it has it."""
+        raise NotImplementedError
+
     def whole(self) -> bytes:
         """The unstreamed reply, once every event is written."""
         assert self._end is not None
         return self._whole(self._end)
 
-    def _extend(self, kind: Literal["text", "reasoning", "call"], text: str) -> bytes:
-        if not text:
+    def _extend(
+        self, kind: Literal["text", "reasoning", "call"], text: str, odds: tuple[Odds, ...] = ()
+    ) -> bytes:
+        if not (text or odds):
             return b""
         opening = b""
         if self._current is None or self._current.kind != kind:
             opening = self._begin(Block(kind, len(self._blocks)))
         block = self._blocks[-1]
         block.pieces.append(text)
+        block.odds.append(odds)
         return opening + self._delta(block, text)
 
     def _sealed(self, seal: Seal) -> bytes:
@@ -115,7 +125,7 @@ class Writer(ABC):
         return given
 
     @abstractmethod
-    def _start(self, input_tokens: int) -> bytes: ...
+    def _start(self, tokens: Tokens) -> bytes: ...
 
     @abstractmethod
     def _open(self, block: Block) -> bytes: ...

@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
 
 from gateway.dialects import openai_reading as shared
 from gateway.dialects.body import Body
 from gateway.dialects.neutral import seals
 from gateway.dialects.neutral.conversation import (
     Conversation,
+    Decoding,
     Media,
     Message,
     Part,
@@ -33,15 +36,14 @@ _SPELLINGS = {
     "tool_history": "messages.tool_calls",
 }
 _IDLE: dict[str, Sequence[object]] = {
-    "n": [1],
     "functions": [[]],
-    "logprobs": [False],
-    "top_logprobs": [0],
-    "logit_bias": [{}],
     "modalities": [["text"]],
     "audio": [],
     "web_search_options": [],
 }
+_BIASES = dict[
+    Annotated[str, Meta(pattern=r"^[0-9]{1,9}$")], Annotated[float, Meta(ge=-100, le=100)]
+]
 _Role = Literal["system", "developer", "user", "assistant", "tool", "function"]
 
 
@@ -49,6 +51,7 @@ def read_conversation(body: Body) -> Conversation:
     root, conversation = Node.of(body), Conversation([], _SPELLINGS)
     root.skip("model", "stream", "stream_options", "max_tokens", "max_completion_tokens")
     root.refuse_unless_idle(_IDLE)
+    conversation.decoding = _decoding(root)
     toolbox = conversation.toolbox
     for tool in root.children("tools"):
         conversation.offer(_tool(tool, toolbox))
@@ -79,6 +82,18 @@ def without_seals(body: Body) -> list[Any] | None:
 
 def _is_sealed(detail: object) -> bool:
     return isinstance(detail, dict) and seals.is_wrapped(detail.get("data"))
+
+
+def _decoding(root: Node) -> Decoding:
+    answers, wanted = root.take("n", int) or 1, root.take("logprobs", bool)
+    top, biases = root.take("top_logprobs", shared.TOP_LOGPROBS), root.take("logit_bias", _BIASES)
+    asked = {"n": answers > 1, "logprobs": wanted, "top_logprobs": top, "logit_bias": biases}
+    return Decoding(
+        answers,
+        top or (0 if wanted else None),
+        {int(token): bias for token, bias in (biases or {}).items()},
+        tuple(name for name, value in asked.items() if value),
+    )
 
 
 def _tool(node: Node, toolbox: Toolbox) -> Tool:

@@ -4,11 +4,13 @@ import msgspec
 
 from gateway.catalog.usage import Tokens
 from gateway.dialects.neutral.conversation import Json
-from gateway.dialects.neutral.events import Finished
+from gateway.dialects.neutral.events import Finished, Odds
 from gateway.dialects.neutral.toolbox import freeform_input
 from gateway.dialects.neutral.writer import Block, Heading, Writer
+from gateway.dialects.openai_writing import write_odds
 from gateway.dialects.sse import write_event
 
+_Odds = list[tuple[Odds, ...]]
 _REASONS = {
     "end": "stop",
     "stop_sequence": "stop",
@@ -26,8 +28,16 @@ class ChatWriter(Writer):
         self._calls: list[Json] = []
         self._details: list[Json] = []
         self._spoke = False
+        self._index = 0
+        self._together = [self]
 
-    def _start(self, input_tokens: int) -> bytes:
+    def another(self) -> "ChatWriter":
+        writer = ChatWriter(self._heading, self._shows_usage)
+        writer._index, writer._together = len(self._together), self._together
+        self._together.append(writer)
+        return writer
+
+    def _start(self, tokens: Tokens) -> bytes:
         return self._chunk({"role": "assistant", "content": ""})
 
     def _open(self, block: Block) -> bytes:
@@ -37,8 +47,10 @@ class ChatWriter(Writer):
         return self._call_chunk(_call(block))
 
     def _delta(self, block: Block, text: str) -> bytes:
-        if block.kind != "call":
-            return self._chunk({"content" if block.kind == "text" else "reasoning_content": text})
+        if block.kind == "text":
+            return self._chunk({"content": text}, odds=block.odds[-1:])
+        if block.kind == "reasoning":
+            return self._chunk({"reasoning_content": text})
         if block.tool.kind == "custom":
             return b""  # Its input is known only once the JSON around it is whole.
         return self._call_chunk({"function": {"arguments": text}})
@@ -56,11 +68,21 @@ class ChatWriter(Writer):
         return self._chunk({"reasoning_details": self._details[-1:]})
 
     def _finish(self, end: Finished) -> bytes:
-        usage = self._object("chat.completion.chunk", choices=[], usage=_usage(end.tokens))
-        shown = write_event(usage) if self._shows_usage else b""
-        return self._chunk({}, _REASONS[end.reason]) + shown + b"data: [DONE]\n\n"
+        last = self._chunk({}, _REASONS[end.reason])
+        if not all(each._end for each in self._together):
+            return last
+        usage = self._object("chat.completion.chunk", choices=[], usage=self._total_usage())
+        return last + (write_event(usage) if self._shows_usage else b"") + b"data: [DONE]\n\n"
 
     def _whole(self, end: Finished) -> bytes:
+        choices = [each._answer(each._end) for each in self._together if each._end]
+        reply = self._object("chat.completion", choices=choices, usage=self._total_usage())
+        return msgspec.json.encode(reply)
+
+    def _total_usage(self) -> Json:
+        return _usage(sum((each._end.tokens for each in self._together if each._end), Tokens()))
+
+    def _answer(self, end: Finished) -> Json:
         text = self._joined("text")
         message = {"role": "assistant", "content": text or (None if self._calls else "")}
         extras = {
@@ -69,10 +91,8 @@ class ChatWriter(Writer):
             "reasoning_details": self._details,
         }
         said = {**message, "refusal": None, **{name: v for name, v in extras.items() if v}}
-        choice = _choice(_REASONS[end.reason], message=said)
-        return msgspec.json.encode(
-            self._object("chat.completion", choices=[choice], usage=_usage(end.tokens))
-        )
+        odds = [piece for block in self._blocks for piece in block.odds]
+        return self._choice(_REASONS[end.reason], odds, message=said)
 
     def _joined(self, kind: str) -> str:
         return "".join(block.text for block in self._blocks if block.kind == kind)
@@ -80,18 +100,20 @@ class ChatWriter(Writer):
     def _call_chunk(self, call: Json) -> bytes:
         return self._chunk({"tool_calls": [{"index": len(self._calls), **call}]})
 
-    def _chunk(self, delta: Json, reason: str | None = None) -> bytes:
-        choice = _choice(reason, delta=delta)
+    def _chunk(self, delta: Json, reason: str | None = None, odds: _Odds | None = None) -> bytes:
+        choice = self._choice(reason, odds, delta=delta)
         return write_event(self._object("chat.completion.chunk", choices=[choice]))
+
+    def _choice(self, reason: str | None, odds: _Odds | None, **said: object) -> Json:
+        logprobs = None
+        if odds is not None and self._heading.conversation.decoding.logprobs is not None:
+            logprobs = {"content": write_odds(odds), "refusal": None}
+        return {"index": self._index, **said, "logprobs": logprobs, "finish_reason": reason}
 
     def _object(self, kind: str, **parts: object) -> Json:
         heading = self._heading
         head = {"id": f"chatcmpl-{heading.request_id}", "object": kind}
         return {**head, "created": heading.created_s, "model": heading.model, **parts}
-
-
-def _choice(reason: str | None, **said: object) -> Json:
-    return {"index": 0, **said, "logprobs": None, "finish_reason": reason}
 
 
 def _call(block: Block) -> Json:

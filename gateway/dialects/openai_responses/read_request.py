@@ -9,6 +9,7 @@ from gateway.dialects.body import Body
 from gateway.dialects.neutral import seals
 from gateway.dialects.neutral.conversation import (
     Conversation,
+    Decoding,
     Media,
     Message,
     Part,
@@ -30,12 +31,14 @@ _SPELLINGS = {
     "reasoning_history": "input.reasoning",
     "late_system": "input.role",
     "messages": "input",
+    "logprobs": "include",
     "detail": "input.content.detail",
     "call_id": "input.call_id",
     "result_media": "input.output",
     "tool_history": "input.function_call",
 }
-_IDLE: dict[str, Sequence[object]] = {"background": [False], "top_logprobs": [0]}
+_IDLE: dict[str, Sequence[object]] = {"background": [False]}
+_LOGPROBS = "message.output_text.logprobs"
 _STORED = ("previous_response_id", "conversation", "prompt")
 _SEND_IT_ALL = "Send the whole history in `input`"
 _TOOL_SEARCH = Declared("tool_search", None, "tool_search")
@@ -53,8 +56,7 @@ def read_conversation(body: Body) -> Conversation:
             raise Untranslatable(name, "state that another vendor stores", _SEND_IT_ALL)
     if root.peek("truncation") == "disabled":
         root.skip("truncation")
-    if root.peek("include") == ["reasoning.encrypted_content"]:
-        root.skip("include")
+    conversation.decoding = _decoding(root)
     _add_tools(root, conversation)
     if instructions := root.take("instructions", str):
         conversation.messages.append(Message("system", [Text(instructions)], "instructions"))
@@ -86,6 +88,15 @@ def _is_sealed(item: object) -> bool:
     if not isinstance(item, dict) or item.get("type") != "reasoning":
         return False
     return seals.is_own_id(item.get("id")) or seals.is_wrapped(item.get("encrypted_content"))
+
+
+def _decoding(root: Node) -> Decoding:
+    top, included = root.take("top_logprobs", shared.TOP_LOGPROBS), root.take("include", list) or []
+    if any(each not in ("reasoning.encrypted_content", _LOGPROBS) for each in included):
+        root.report("include")
+    if top:
+        return Decoding(logprobs=top, essential=("top_logprobs",))
+    return Decoding(logprobs=0 if _LOGPROBS in included else None)
 
 
 def _add_tools(owner: Node, conversation: Conversation, within: str | None = None) -> list[str]:

@@ -11,6 +11,7 @@ from gateway.dialects.neutral.events import Finished
 from gateway.dialects.neutral.seals import own_id
 from gateway.dialects.neutral.toolbox import as_object, freeform_input
 from gateway.dialects.neutral.writer import Block, Heading, Writer
+from gateway.dialects.openai_writing import write_odds
 from gateway.dialects.sse import write_event
 from gateway.dialects.wire import present
 
@@ -43,7 +44,7 @@ class ResponsesWriter(Writer):
         self._numbers = count()
         self._output: list[Json] = []
 
-    def _start(self, input_tokens: int) -> bytes:
+    def _start(self, tokens: Tokens) -> bytes:
         response = self._response(None)
         return self._event("created", response=response) + self._event(
             "in_progress", response=response
@@ -54,13 +55,14 @@ class ResponsesWriter(Writer):
         added = self._event("output_item.added", output_index=block.index, item=item)
         if block.kind != "text":
             return added
-        return added + self._about(block, "content_part.added", content_index=0, part=_text(""))
+        return added + self._about(block, "content_part.added", content_index=0, part=_text(block))
 
     def _delta(self, block: Block, text: str) -> bytes:
         match _kind(block):
             case "text":
+                odds = write_odds(block.odds[-1:])
                 return self._about(
-                    block, "output_text.delta", content_index=0, delta=text, logprobs=[]
+                    block, "output_text.delta", content_index=0, delta=text, logprobs=odds
                 )
             case "reasoning":
                 added = b""
@@ -82,10 +84,14 @@ class ResponsesWriter(Writer):
         match _kind(block):
             case "text":
                 done = self._about(
-                    block, "output_text.done", content_index=0, text=text, logprobs=[]
+                    block,
+                    "output_text.done",
+                    content_index=0,
+                    text=text,
+                    logprobs=write_odds(block.odds),
                 )
                 return done + self._about(
-                    block, "content_part.done", content_index=0, part=_text(text)
+                    block, "content_part.done", content_index=0, part=_text(block)
                 )
             case "reasoning" if text:
                 done = self._summary(block, "text.done", text=text)
@@ -117,7 +123,7 @@ class ResponsesWriter(Writer):
             }
         head["status"] = status
         if block.kind == "text":
-            content = [_text(text)] if begun else []
+            content = [_text(block)] if begun else []
             return {**head, "type": "message", "role": "assistant", "content": content}
         head["call_id"] = block.call_id
         if block.tool.kind == "tool_search":
@@ -162,8 +168,9 @@ def _kind(block: Block) -> str:
     return block.tool.kind if block.kind == "call" else block.kind
 
 
-def _text(text: str) -> Json:
-    return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+def _text(block: Block) -> Json:
+    odds = write_odds(block.odds)
+    return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": odds}
 
 
 def _summary(text: str) -> Json:

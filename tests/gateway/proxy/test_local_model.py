@@ -15,14 +15,7 @@ from tests.support.sdk_clients import TALKS
 from tests.support.tiny_model import write_tiny_model
 
 FRANCE = [{"role": "user", "content": "What is the capital of France?"}]
-
-
-@pytest.fixture
-async def tiny(gateway, tmp_path):
-    """A gateway whose `local` is a small random model that never ends an answer by itself."""
-    write_tiny_model(tmp_path / "tiny", max_position_embeddings=100_000)
-    gateway.config["providers"]["local"] = {"model": "tiny"}
-    return gateway
+BRIEFLY = [{"role": "user", "content": "What is the capital of France? Answer in one word."}]
 
 
 def engine_pid(gateway):
@@ -40,7 +33,7 @@ async def test_both_sdks_get_a_real_answer_and_the_report_has_its_tokens(
 ):
     await gateway.spawn()
     chat, messages = gateway.openai().chat.completions, gateway.anthropic().messages
-    ask = {"model": "local", "messages": FRANCE, "max_tokens": 30}
+    ask = {"model": "local", "messages": BRIEFLY, "max_tokens": 30}
 
     whole = await chat.create(**ask, temperature=0)
     chunks = [each async for each in await chat.create(**ask, temperature=0, stream=True)]
@@ -53,8 +46,9 @@ async def test_both_sdks_get_a_real_answer_and_the_report_has_its_tokens(
     assert "".join(each.choices[0].delta.content or "" for each in chunks) == text
     assert message.content[0].text == streamed.content[0].text == text
     assert (whole.choices[0].finish_reason, streamed.stop_reason) == ("stop", "end_turn")
-    counted = await messages.count_tokens(model="local", messages=FRANCE)
-    assert counted.input_tokens == whole.usage.prompt_tokens == streamed.usage.input_tokens
+    counted = await messages.count_tokens(model="local", messages=BRIEFLY)
+    read = streamed.usage.input_tokens + streamed.usage.cache_read_input_tokens
+    assert counted.input_tokens == whole.usage.prompt_tokens == read
 
     rows = await gateway.rows(4)
     assert {(r["provider"], r["model"], r["estimated"]) for r in rows} == {
@@ -86,13 +80,13 @@ async def test_a_seed_repeats_an_answer(tiny):
 
 
 async def test_hosted_calls_flow_while_the_model_loads_and_a_local_call_waits(tiny):
-    weights = Path("tiny/model.safetensors")
-    content = weights.read_bytes()
+    file = Path("tiny/tokenizer.json")
+    content = file.read_bytes()
     await tiny.start()
-    weights.unlink()
-    os.mkfifo(weights)  # Loading now stalls until the test lets it go on.
+    file.unlink()
+    os.mkfifo(file)  # Loading now stalls until the test lets it go on.
     local = asyncio.create_task(tiny.chat(model="local", max_tokens=3))
-    with await asyncio.to_thread(weights.open, "wb") as pipe:
+    with await asyncio.to_thread(file.open, "wb") as pipe:
         assert (await tiny.chat()).status == 200
         assert not local.done()
         await asyncio.to_thread(pipe.write, content)
@@ -107,6 +101,8 @@ async def test_each_sdk_holds_the_same_two_turns(tiny):
             talk = kind(tiny, "local", extra_body={"temperature": 0})
             talks.append([await talk.ask(words, stream) for words in ("Hello", "Go on")])
     first, second = talks[0]
+    hits = [said.usage.pop("cache_read_tokens") for talk in talks for said in talk]
+    assert hits == [0, 32] + [16, 48] * 5
     assert all(talk == talks[0] for talk in talks)
     assert (second.stop, second.usage["output_tokens"]) == ("length", 16)
     assert second.usage["input_tokens"] > first.usage["input_tokens"]
@@ -126,16 +122,17 @@ async def test_a_hang_up_frees_the_engine_and_is_charged(tiny):
         assert row["cost_usd"] != "0"
 
 
-async def test_a_full_queue_is_a_429(tiny):
+async def test_a_full_queue_is_a_429_and_hosted_calls_flow_meanwhile(tiny):
+    tiny.config["providers"]["local"]["max_waiting"] = 3
     await tiny.start()
-    calls = [asyncio.create_task(tiny.chat(model="local", max_tokens=90_000)) for _ in range(69)]
+    calls = [asyncio.create_task(tiny.chat(model="local", max_tokens=90_000)) for _ in range(6)]
     [done], waiting = await asyncio.wait(calls, return_when=asyncio.FIRST_COMPLETED)
-    for call in waiting:
-        call.cancel()
     assert done.result().error == (429, "model_busy")
+    assert [(await tiny.chat()).status for _ in range(20)] == [200] * 20
+    assert all(call.cancel() for call in waiting)  # None of them had ended.
 
 
-async def test_a_crash_of_the_engine_fails_one_attempt_and_the_next_starts_it_again(tiny):
+async def test_a_crash_of_the_engine_fails_one_attempt_and_it_starts_again_unasked(tiny):
     await tiny.spawn()
     stream = await tiny.openai().chat.completions.create(
         model="local", messages=FRANCE, max_tokens=90_000, stream=True
@@ -144,6 +141,7 @@ async def test_a_crash_of_the_engine_fails_one_attempt_and_the_next_starts_it_ag
     with pytest.raises(openai.APIError, match="The local engine failed"):
         async for _ in stream:
             pass
+    await until(lambda: tiny.log.read_text().count("is ready") == 2)
     assert (await tiny.chat(model="local", max_tokens=3)).status == 200
     assert [row["status"] for row in await tiny.rows(2)] == ["error", "ok"]
 
@@ -171,13 +169,27 @@ async def test_a_prompt_past_the_window_is_refused_and_one_near_it_gets_the_room
     )
 
 
-@pytest.mark.parametrize(
-    ("field", "value", "named"),
-    [
-        ("tools", [{"type": "function", "function": {"name": "f"}}], "tools"),
-        ("response_format", {"type": "json_object"}, "response_format"),
-        ("n", 2, "n"),
-        ("logprobs", True, "logprobs"),
+async def test_what_the_decoder_cannot_do_is_refused_by_name(tiny):
+    await tiny.start()
+    deep = {"type": "object"}
+    for _ in range(70):
+        deep = {"items": deep}
+
+    def form(schema):
+        return {"type": "json_schema", "json_schema": {"schema": schema}}
+
+    for field, value, named in [
+        ("response_format", form({"type": "array", "uniqueItems": True}), "response_format"),
+        ("response_format", form({"$ref": "http://127.0.0.1:9/schema"}), "response_format"),
+        ("response_format", form({"type": "wizard"}), "response_format"),
+        ("response_format", form(deep), "response_format"),
+        ("tools", [{"function": {"name": "f", "parameters": {"properties": 1}}}], "tools"),
+        ("tool_choice", "required", "tool_choice"),
+        ("logit_bias", {"128": 1}, "logit_bias"),
+        ("logit_bias", {"word": 1}, "logit_bias"),
+        ("logit_bias", {"1": 101}, "logit_bias"),
+        ("top_logprobs", 21, "top_logprobs"),
+        ("n", 0, "n"),
         ("temperature", "hot", "temperature"),
         ("top_p", 7, "top_p"),
         ("stop", [1], "stop"),
@@ -185,13 +197,9 @@ async def test_a_prompt_past_the_window_is_refused_and_one_near_it_gets_the_room
         ("messages", [{"role": "user"}], "messages[0]"),
         ("messages", [{"role": "tool", "content": "1"}], "messages[0]"),
         ("messages", [{"role": "user", "content": [{"type": "image_url"}]}], "content[0]"),
-    ],
-)
-async def test_what_the_decoder_cannot_do_is_refused_by_name(tiny, field, value, named):
-    await tiny.start()
-    answer = await tiny.chat(model="local", **{field: value})
-    assert answer.status == 400
-    assert f"{named}`" in answer.message
+    ]:
+        answer = await tiny.chat(model="local", **{field: value})
+        assert (answer.status, f"{named}`" in answer.message) == (400, True), answer.message
 
 
 async def test_harmless_fields_are_dropped_and_named(tiny):
@@ -216,3 +224,14 @@ async def test_a_model_that_cannot_load_is_a_503_with_the_reason_in_the_log(tiny
     assert (await tiny.chat(model="local")).error == (503, "model_unavailable")
     assert "does not run the architecture 'gpt2'" in caplog.text
     assert (await tiny.chat()).status == 200
+
+
+async def test_each_model_loads_on_its_first_use_with_its_own_settings(tiny, tmp_path, caplog):
+    write_tiny_model(tmp_path / "other", model_type="qwen2")
+    other = {"kind": "local", "model": "other", "precision": "Float32", "kv_cache": "1 MiB"}
+    caplog.set_level("INFO")
+    await tiny.start(providers={"plain": other})
+    assert (await tiny.chat(model="plain", max_tokens=2)).json["model"] == "other"
+    assert "other is ready: float32, 4,096 tokens of KV cache" in caplog.text
+    assert "model tiny" not in caplog.text
+    assert (await tiny.chat(model="local", max_tokens=2)).json["model"] == "tiny"

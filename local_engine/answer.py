@@ -1,0 +1,87 @@
+"""One answer being written: logits in, reports out."""
+
+from collections.abc import Iterable, Iterator
+from typing import Literal
+
+from local_engine.checkpoint import Tensor
+from local_engine.decoder import Decoder
+from local_engine.grammar import Constraint
+from local_engine.protocol import Arguments, Calling, Finished, Generate, Odds, Said, Text
+from local_engine.sampling import Sampler, log_odds
+from local_engine.scheduler import Sequence
+from local_engine.text_stream import TextStream
+from local_engine.tool_calls import CallReader, Part
+
+
+class Answer:
+    def __init__(
+        self, job: Generate, index: int, decoder: Decoder, constraint: Constraint | None
+    ) -> None:
+        self.job = job
+        self.sequence = Sequence(job.prompt.copy(), job.salt)
+        self.is_finished = False
+        self._index = index
+        self._decoder = decoder
+        self._constraint = constraint
+        self._sampler = Sampler(job.sampling, job.prompt, index)
+        # The prompt's end decides whether the first word gets a space before it. The only special
+        # tokens that a grammar lets through are those around a call.
+        self._characters = decoder.chat.tokenizer.decode_stream(
+            job.prompt[-8:], skip_special_tokens=constraint is None
+        )
+        self._calls = CallReader(job.grammar.calls if job.grammar else "never")
+        self._text = TextStream(job.stop)
+        self._odds: list[Odds] = []
+
+    def advance(self, logits: Tensor) -> Iterator[Said]:
+        constraint = self._constraint
+        token = self._sampler.pick(logits, constraint.allowed() if constraint else None)
+        self.sequence.tokens.append(token)
+        ended = token in self._decoder.chat.end_tokens
+        if not ended:
+            if constraint:
+                constraint.take(token)
+                ended = constraint.is_complete
+            self._note_odds(logits, token)
+            yield from self._say(self._calls.push(self._characters.step(token) or ""))
+        if ended or self._text.stopped_by or self._written >= self.job.max_tokens:
+            yield from self.finish("end" if ended else "length")
+
+    def finish(self, reason: Literal["end", "length"]) -> Iterator[Said]:
+        """Half a character is dropped."""
+        self.is_finished = True
+        yield from self._say(self._calls.flush())
+        stop = self._text.stopped_by
+        if not stop:
+            yield from self._show(self._text.flush(), always=bool(self._odds))
+        why: Literal["end", "length", "stop_sequence"] = "stop_sequence" if stop else reason
+        yield Finished(self.job.id, self._index, why, self._written, stop)
+
+    @property
+    def _written(self) -> int:
+        return len(self.sequence.tokens) - len(self.job.prompt)
+
+    def _note_odds(self, logits: Tensor, token: int) -> None:
+        """They go out with the next text. A call's tokens have none."""
+        if self.job.logprobs is not None and self._calls.part == "text":
+            spelt = self._decoder.vocabulary.tokens
+            picked, *top = ((spelt[t], p) for t, p in log_odds(logits, token, self.job.logprobs))
+            self._odds.append(Odds(*picked, tuple(top)))
+
+    def _say(self, parts: Iterable[tuple[Part, str]]) -> Iterator[Said]:
+        for part, text in parts:
+            if self._text.stopped_by:
+                return
+            if part == "text":
+                yield from self._show(self._text.push(text))
+            elif part == "name":
+                yield from self._show(self._text.flush())
+                self._odds.clear()
+                yield Calling(self.job.id, self._index, text)
+            else:
+                yield Arguments(self.job.id, self._index, text)
+
+    def _show(self, text: str, always: bool = False) -> Iterator[Text]:
+        if text or always:
+            odds, self._odds = tuple(self._odds), []
+            yield Text(self.job.id, self._index, text, odds)

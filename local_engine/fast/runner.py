@@ -1,0 +1,123 @@
+"""Lays a step out in arrays, and has the crew run it."""
+
+import math
+import mmap
+from collections.abc import Sequence
+from itertools import accumulate, chain
+
+import numpy as np
+from filelock import FileLock
+
+from local_engine.architecture import Architecture
+from local_engine.checkpoint import Tensor
+from local_engine.fast import target
+from local_engine.fast.crew import Crew
+from local_engine.fast.forward import count_stages, forward
+from local_engine.fast.instructions import LANES
+from local_engine.fast.packing import load_weights, padded, unpack_rows
+from local_engine.fast.records import GROUP, Array, Batch, Quantised, Scratch, Shape, Workspace
+from local_engine.fast.target import TALLEST
+from local_engine.pages import PAGE_TOKENS
+from local_engine.scheduler import MAX_STEP_TOKENS, Piece
+from local_engine.tensors import Tensors
+
+assert PAGE_TOKENS == LANES
+
+
+class FastRunner:
+    def __init__(
+        self, architecture: Architecture, tensors: Tensors, pages: int, threads: int
+    ) -> None:
+        self.description = f"int8, {target.NAME} kernels, {threads} thread{'s' * (threads > 1)}"
+        self._architecture = a = architecture
+        self._embedding, self._weights = load_weights(tensors, architecture)
+        window = a.sliding_window or a.context_window
+        self._shape = Shape(a.hidden, a.heads, a.kv_heads, a.head_size, window, a.norm_epsilon)
+        self._kv = _zeros((a.layers, a.kv_heads, 2, pages, PAGE_TOKENS * a.head_size), np.uint16)
+        self._work = self._workspace()
+        self._crew = Crew(threads)
+        self._scratch = [self._own_scratch() for _ in range(threads)]
+        with FileLock(target.CODE_FOLDER.with_suffix(".lock")):  # One process compiles for all.
+            self.run([Piece([0], 0, [0], wants_logits=True)])
+
+    def run(self, pieces: Sequence[Piece]) -> Tensor:
+        """The logits are valid until the next step."""
+        tokens = np.fromiter(chain.from_iterable(piece.tokens for piece in pieces), np.int64)
+        batch, work, scratch = self._batch(pieces), self._work, self._scratch
+        work.stream[: len(tokens)] = unpack_rows(self._embedding, tokens)
+        work.update[: len(tokens)] = 0
+        shared = self._weights, self._shape, self._kv, batch, work
+        self._crew.run(
+            lambda member, board: forward(member, board, *shared, scratch[member]),
+            count_stages(self._architecture.layers),
+        )
+        return work.logits[: len(batch.wanted), : self._architecture.outputs]
+
+    def _batch(self, pieces: Sequence[Piece]) -> Batch:
+        group = self._shape.heads // self._shape.kv_heads
+        positions: list[int] = []
+        tables: list[int] = []
+        query_tiles: list[tuple[int, int]] = []
+        wanted = []
+        starts = accumulate((len(piece.pages) for piece in pieces), initial=0)
+        for piece, table in zip(pieces, starts, strict=False):
+            first = len(positions) * group
+            positions += range(piece.start, piece.start + len(piece.tokens))
+            tables += [table] * len(piece.tokens)
+            end = len(positions) * group
+            query_tiles += [(at, min(TALLEST, end - at)) for at in range(first, end, TALLEST)]
+            if piece.wants_logits:
+                wanted.append(len(positions) - 1)
+        angles = np.outer(np.array(positions, np.float32), self._architecture.rope_frequencies)
+        return Batch(
+            positions=np.array(positions),
+            tables=np.array(tables),
+            pages=np.fromiter(chain.from_iterable(piece.pages for piece in pieces), np.int64),
+            cos=np.cos(angles),
+            sin=np.sin(angles),
+            query_tiles=np.array(query_tiles),
+            wanted=np.array(wanted, np.int64),
+        )
+
+    def _workspace(self) -> Workspace:
+        weights, rows = self._weights, MAX_STEP_TOKENS + TALLEST + 1
+        matrices = weights.query_key_value, weights.output, weights.gate_up, weights.down
+        groups = max(each.values.shape[2] for each in matrices)
+        heads, update, gate_up, logits = (
+            _zeros((rows, each.biases[0].size))
+            for each in (
+                weights.query_key_value,
+                weights.down,
+                weights.gate_up,
+                weights.unembedding,
+            )
+        )
+        return Workspace(
+            stream=_zeros(update.shape),
+            quantised=Quantised(_zeros((groups, rows, GROUP), np.int16), _zeros((rows,))),
+            update=update,
+            heads=heads,
+            attended=_zeros((rows, padded(self._shape.heads * self._shape.head_size))),
+            gate_up=gate_up,
+            logits=logits,
+        )
+
+    def _own_scratch(self) -> Scratch:
+        size, pages = self._shape.head_size, self._kv.shape[3]
+        return Scratch(
+            row=_zeros((len(self._work.quantised.values) * GROUP,)),
+            queries=_zeros((size, TALLEST)),
+            scores=_zeros((pages, TALLEST, LANES)),
+            mixed=_zeros((-(-size // LANES), TALLEST, LANES)),
+            totals=_zeros((TALLEST,)),
+        )
+
+
+def _zeros(shape: tuple[int, ...], kind: type[np.generic] = np.float32) -> Array:
+    """It is aligned, a load may overhang its end, and only the part in use takes memory."""
+    count = math.prod(shape)
+    try:
+        memory = mmap.mmap(-1, count * np.dtype(kind).itemsize + 64, flags=mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError from error
+    return np.frombuffer(memory, kind, count).reshape(shape)

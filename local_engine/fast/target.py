@@ -1,0 +1,47 @@
+"""The processor that the kernels are compiled for, and how they are compiled."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+from numba.core.codegen import get_host_cpu_features
+
+from local_engine.cache_folder import cache_folder
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+_asked = numba.config.CPU_FEATURES
+_FEATURES = set((get_host_cpu_features() if _asked is None else _asked).split(","))
+
+AVX2 = {"+avx2", "+fma", "+f16c"} <= _FEATURES
+AVX512 = AVX2 and {"+avx512f", "+avx512bw"} <= _FEATURES
+NAME = "AVX-512" if AVX512 else "AVX2" if AVX2 else "portable"
+
+HEIGHTS = (1, 4, 8, 12) if AVX512 else (1, 2, 4, 6) if AVX2 else (1, 2, 3, 3)
+"""Rows that a kernel works on at once. The last is as many as the vector registers hold."""
+TALLEST = HEIGHTS[-1]
+
+
+def _version() -> str:
+    """Numba notices a change to a cached function's own file, but not to those that it calls."""
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    return hashlib.sha256(sources + str(sorted(_FEATURES)).encode()).hexdigest()[:16]
+
+
+CODE_FOLDER = cache_folder() / "code" / _version()
+numba.config.CACHE_DIR = str(CODE_FOLDER)
+
+# Kernels allocate nothing. Without `_nrt`, threads would fight over each array's reference count.
+_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+
+
+def kernel(function: _F) -> _F:
+    """For a function that only other kernels call."""
+    return cast(_F, numba.njit(function, forceinline=True, no_cpython_wrapper=True, **_OPTIONS))
+
+
+def entry(function: _F) -> _F:
+    """For one that Python calls. Its machine code is kept on disk."""
+    return cast(_F, numba.njit(function, cache=True, **_OPTIONS))

@@ -1,0 +1,226 @@
+"""What a kernel can do with tiles. All that differs between processors is here.
+
+In arithmetic, a number or a tile of one row stands for a tile that repeats it.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from llvmlite import ir
+from numba.core import types
+from numba.extending import overload
+
+from local_engine.fast.instructions import (
+    F16,
+    F32,
+    I8,
+    I16,
+    I32,
+    I64,
+    LANES,
+    Builder,
+    Instruction,
+    Memory,
+    TileType,
+    Value,
+    call,
+    constant,
+    instruction,
+    shuffle,
+    splat,
+    vector,
+)
+from local_engine.fast.target import AVX2, AVX512, HEIGHTS
+
+Tile = Any
+Rows = list[Value]
+
+_ROW = TileType(1)
+_FLOATS, _INTEGERS = vector(F32), vector(I32)
+
+
+def _like_first(first: TileType, *_: Any) -> TileType:
+    return first
+
+
+def _tallest(*kinds: Any) -> TileType:
+    return TileType(max(getattr(kind, "height", 1) for kind in kinds))
+
+
+def _aligned(b: Builder, *operands: Rows | Value) -> Iterator[tuple[Value, ...]]:
+    tiles = [each if isinstance(each, list) else [splat(b, each)] for each in operands]
+    for index in range(max(map(len, tiles))):
+        yield tuple(tile[index % len(tile)] for tile in tiles)
+
+
+def _places(b: Builder, tile: Rows, at: Value, stride: Value) -> list[Value]:
+    return [b.add(at, b.mul(stride, I64(index))) for index in range(len(tile))]
+
+
+# Making tiles
+
+
+def _zeros(height: int) -> Instruction:
+    return instruction(TileType(height))(lambda b: [constant(F32, 0)] * height)
+
+
+zero_row, low_zeros, middle_zeros, tall_zeros = map(_zeros, HEIGHTS)
+
+
+@instruction(lambda like: TileType(like.height, exact=True))
+def exact_zeros(b: Builder, like: Rows) -> Rows:
+    return [constant(I32, 0)] * len(like)
+
+
+@instruction(_like_first)
+def column(b: Builder, like: Rows, array: Memory, at: Value, stride: Value) -> Rows:
+    """Each row is one number, in all of its lanes."""
+    return [splat(b, array.read(place, F32)) for place in _places(b, like, at, stride)]
+
+
+# Memory
+
+
+@instruction(_ROW)
+def load(b: Builder, array: Memory, at: Value) -> Rows:
+    return [array.read(at, _FLOATS)]
+
+
+@instruction(_like_first)
+def load_rows(b: Builder, like: Rows, array: Memory, at: Value, stride: Value) -> Rows:
+    return [array.read(place, _FLOATS) for place in _places(b, like, at, stride)]
+
+
+@instruction(_ROW)
+def load_bfloat16(b: Builder, array: Memory, at: Value) -> Rows:
+    bits = b.zext(array.read(at, vector(I16)), _INTEGERS)
+    return [b.bitcast(b.shl(bits, constant(I32, 16)), _FLOATS)]
+
+
+@instruction(_ROW)
+def load_float16(b: Builder, array: Memory, at: Value) -> Rows:
+    if AVX2:
+        return [b.fpext(array.read(at, vector(F16)), _FLOATS)]
+    # Move the sign, exponent and fraction to where a float32 has them, and mend the bias.
+    bits = b.shl(b.sext(array.read(at, vector(I16)), _INTEGERS), constant(I32, 13))
+    small = b.bitcast(b.and_(bits, constant(I32, ~0x7000_0000)), _FLOATS)
+    return [b.fmul(small, constant(F32, 2.0**112))]
+
+
+@instruction(types.none)
+def store(b: Builder, array: Memory, at: Value, stride: Value, tile: Rows) -> None:
+    for place, row in zip(_places(b, tile, at, stride), tile, strict=True):
+        array.write(place, row)
+
+
+@instruction(types.none)
+def store_int16(b: Builder, array: Memory, at: Value, row: Rows) -> None:
+    array.write(at, b.trunc(_rounded(b, row[0])[1], vector(I16)))
+
+
+@instruction(types.none)
+def prefetch(b: Builder, array: Memory, at: Value) -> None:
+    """`at` may lie past the array's end."""
+    call(b, "llvm.prefetch.p0", ir.VoidType(), array.pointer(at, I8), I32(0), I32(3), I32(1))
+
+
+# Integer arithmetic
+
+
+@instruction(_like_first)
+def add_pair_products(
+    b: Builder, sums: Rows, x: Memory, at: Value, stride: Value, weights: Memory, first: Value
+) -> Rows:
+    """Each row has one pair of int16, and each lane one pair of int8. Adds their dot product."""
+    wide = b.sext(weights.read(first, vector(I8, 2 * LANES)), vector(I16, 2 * LANES))
+    pairs = [splat(b, x.read(place, I32)) for place in _places(b, sums, at, stride)]
+    return [
+        b.add(row, _pair_products(b, wide, b.bitcast(pair, wide.type)))
+        for row, pair in zip(sums, pairs, strict=True)
+    ]
+
+
+def _pair_products(b: Builder, left: Value, right: Value) -> Value:
+    if AVX512:  # LLVM joins this with the addition after it, where the processor has VNNI.
+        return call(b, "llvm.x86.avx512.pmaddw.d.512", _INTEGERS, left, right)
+    if AVX2:
+        halves = [
+            [shuffle(b, range(start, start + LANES), each) for each in (left, right)]
+            for start in (0, LANES)
+        ]
+        sums = [call(b, "llvm.x86.avx2.pmadd.wd", vector(I32, 8), *half) for half in halves]
+        return shuffle(b, range(LANES), *sums)
+    products = b.mul(*(b.sext(each, vector(I32, 2 * LANES)) for each in (left, right)))
+    return b.add(*(shuffle(b, range(start, 2 * LANES, 2), products) for start in (0, 1)))
+
+
+@instruction(_tallest)
+def to_float(b: Builder, exact: Rows) -> Rows:
+    return [b.sitofp(row, _FLOATS) for row in exact]
+
+
+# Float arithmetic
+
+
+def _lanewise(emit: Callable[..., Value]) -> Instruction:
+    return instruction(_tallest)(lambda b, *given: [emit(b, *row) for row in _aligned(b, *given)])
+
+
+def _multiply_add(b: Builder, x: Value, y: Value, z: Value) -> Value:
+    return call(b, "llvm.fma.v16f32", _FLOATS, x, y, z) if AVX2 else b.fadd(b.fmul(x, y), z)
+
+
+def _maximum(b: Builder, x: Value, y: Value) -> Value:
+    return b.select(b.fcmp_ordered(">", x, y), x, y)
+
+
+def _rounded(b: Builder, x: Value) -> tuple[Value, Value]:
+    """As floats and as integers. Adding 1.5 * 2**23 pushes the fraction out of a float32."""
+    shift = constant(F32, 1.5 * 2**23)
+    shifted = b.fadd(x, shift)
+    return b.fsub(shifted, shift), b.sub(*(b.bitcast(v, _INTEGERS) for v in (shifted, shift)))
+
+
+def _exp2(b: Builder, x: Value) -> Value:
+    """2**x, as 2**whole times a series for the rest. It is exactly 0 below -100, and x < 100."""
+    near, whole = _rounded(b, x)
+    rest, series = b.fsub(x, near), constant(F32, math.log(2) ** 6 / math.factorial(6))
+    for power in reversed(range(6)):
+        term = constant(F32, math.log(2) ** power / math.factorial(power))
+        series = _multiply_add(b, series, rest, term)
+    scaled = b.add(b.bitcast(series, _INTEGERS), b.shl(whole, constant(I32, 23)))
+    is_tiny = b.fcmp_ordered("<", x, constant(F32, -100))
+    return b.select(is_tiny, constant(F32, 0), b.bitcast(scaled, _FLOATS))
+
+
+multiply_add, maximum, exp2 = _lanewise(_multiply_add), _lanewise(_maximum), _lanewise(_exp2)
+
+
+def _across_lanes(join: Callable[..., Value]) -> Instruction:
+    def emit(b: Builder, row: Rows) -> Value:
+        [lanes] = row
+        while half := lanes.type.count // 2:
+            lanes = join(b, *(shuffle(b, range(at, at + half), lanes) for at in (0, half)))
+        return b.extract_element(lanes, I32(0))
+
+    return instruction(types.float32)(emit)
+
+
+total, largest = _across_lanes(ir.IRBuilder.fadd), _across_lanes(_maximum)
+
+
+def _define_operator(symbol: Callable[..., Any], emit: Callable[..., Value]) -> None:
+    apply = _lanewise(emit)
+
+    def on_tiles(left, right):  # type: ignore[no-untyped-def]  # Numba compares the signatures.
+        return (lambda left, right: apply(left, right)) if isinstance(left, TileType) else None
+
+    overload(symbol, jit_options={"forceinline": True})(on_tiles)
+
+
+_define_operator(operator.add, ir.IRBuilder.fadd)
+_define_operator(operator.sub, ir.IRBuilder.fsub)
+_define_operator(operator.mul, ir.IRBuilder.fmul)
+_define_operator(operator.truediv, ir.IRBuilder.fdiv)

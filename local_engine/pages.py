@@ -1,0 +1,69 @@
+"""Lends out the KV cache's pages, and finds those that hold a known prefix. It sees no tensor."""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+from collections.abc import Sequence
+
+PAGE_TOKENS = 16
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
+def first_link(salt: str) -> bytes:
+    """Sequences with different salts share no page, so none can time another's prompts."""
+    return hashlib.sha256(salt.encode()).digest()
+
+
+def next_link(link: bytes, tokens: Sequence[int]) -> bytes:
+    """A full page's name, which stands for its tokens and for all before them."""
+    return hashlib.sha256(link + array("i", tokens).tobytes()).digest()
+
+
+class Pages:
+    """A page is free, in use, or idle: used by nobody, and kept for its name until it is needed."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self._free = list(reversed(range(count)))
+        self._users: dict[int, int] = {}
+        self._idle: OrderedDict[int, None] = OrderedDict()  # The least recently used is first.
+        self._by_name: dict[bytes, int] = {}
+        self._names: dict[int, bytes] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + len(self._idle)
+
+    def take(self) -> int:
+        if self._free:
+            page = self._free.pop()
+        else:
+            page, _ = self._idle.popitem(last=False)
+            del self._by_name[self._names.pop(page)]
+        self._users[page] = 1
+        return page
+
+    def share(self, name: bytes) -> int | None:
+        if (page := self._by_name.get(name)) is not None:
+            self._idle.pop(page, None)
+            self._users[page] = self._users.get(page, 0) + 1
+        return page
+
+    def publish(self, page: int, name: bytes) -> None:
+        """The page is full, and will not be written again."""
+        if self._by_name.setdefault(name, page) == page:
+            self._names[page] = name
+
+    def release(self, pages: Sequence[int]) -> None:
+        """A sequence's end goes out before its start, without which it is of no use."""
+        for page in reversed(pages):
+            self._users[page] -= 1
+            if not self._users[page]:
+                del self._users[page]
+                if page in self._names:
+                    self._idle[page] = None
+                else:
+                    self._free.append(page)

@@ -1,0 +1,60 @@
+"""The local engine, driven in this process."""
+
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+
+from local_engine import protocol
+from local_engine.decoder import Decoder
+from local_engine.kv_cache import KVCache
+from local_engine.model import Model
+from local_engine.pages import pages_for
+from local_engine.scheduler import Piece
+from local_engine.tensors import Tensors
+
+GREEDY = protocol.Sampling(temperature=0)
+PROSE = (Path(__file__).parents[2] / "LICENSE").read_text()
+
+
+def load(folder, **options):
+    return Decoder(str(folder), protocol.Options(**{"threads": 1} | options))
+
+
+def complete(batcher, *jobs):
+    """Each job's reports. A job that is a number waits for so many steps."""
+    reports = []
+    for job in jobs:
+        if isinstance(job, int):
+            reports += [each for _ in range(job) if not batcher.is_idle for each in batcher.step()]
+        else:
+            reports += batcher.add(job)
+    while not batcher.is_idle:
+        reports += batcher.step()
+    by_job = defaultdict(list)
+    for report in reports:
+        by_job[report.id].append(report)
+    return by_job
+
+
+def said(reports, kind=protocol.Text, answer=0):
+    return "".join(r.text for r in reports if isinstance(r, kind) and r.answer == answer)
+
+
+def logits_of(decoder, tokens, chunk=100):
+    """At every position. Each token is a piece of its own, since a piece gives one row."""
+    pages = list(range(pages_for(len(tokens))))
+    pieces = [Piece([token], at, pages, True) for at, token in enumerate(tokens)]
+    steps = (pieces[at : at + chunk] for at in range(0, len(pieces), chunk))
+    return np.concatenate([decoder.runner.run(step).copy() for step in steps])
+
+
+def reference_logits(decoder, folder, tokens):
+    model = Model(decoder.architecture, Tensors(sorted(Path(folder).glob("*.safetensors"))))
+    return model.logits(model.forward(tokens, KVCache.empty(model.architecture, len(tokens))))
+
+
+def surprise(logits, tokens):
+    """Minus the log-probability of each token but the first."""
+    shifted = logits[:-1] - logits[:-1].max(axis=1, keepdims=True)
+    return np.log(np.exp(shifted).sum(axis=1)) - shifted[np.arange(len(shifted)), tokens[1:]]
