@@ -7,7 +7,7 @@ from local_engine.fast.instructions import LANES
 from local_engine.fast.records import GROUP, Array, Matrices, Quantised
 from local_engine.fast.target import HEIGHTS, TALLEST, kernel
 
-_AHEAD = 2048
+_AHEAD = 4096
 """Bytes. One stream of answers is bound by memory, and the processor stops at each page's end."""
 
 

@@ -178,7 +178,7 @@ async def test_through_a_gateway(folder, decoder, gateway, tallygate, monkeypatc
     assert all([each.cancel() for each in crowd])  # noqa: C419
     await gateway.stop()
     found = json.loads(tallygate("lint", "--live", "--format", "json", status=1).stdout)["findings"]
-    assert ("volatile-content", "timestamp") in {(each["rule"], each["kind"]) for each in found}
+    assert ("volatile-content", "time") in {(each["rule"], each["kind"]) for each in found}
 
 
 async def fill_and_weigh(gateway, cache):
