@@ -19,7 +19,7 @@ def cached(reports):
 
 
 @pytest.mark.parametrize("sampling", [GREEDY, Sampling(0.9, top_p=0.95, seed=3)])
-def test_company_the_cache_preemption_and_threads_change_no_bit(real, model_folder, sampling):
+def test_company_the_cache_and_threads_change_no_bit(real, model_folder, sampling):
     def asking(job_id, words, **more):
         prompt = real.chat.encode([Turn("user", words)])
         return Generate(job_id, prompt, 20, replace(sampling, logit_bias={2: -100}), **more)
