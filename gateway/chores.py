@@ -58,7 +58,7 @@ async def running(chores: Sequence[Chore]) -> AsyncIterator[None]:
         yield
     finally:
         stop.set()
-        _, hanging = await asyncio.wait(tasks, timeout=_FINISH_WITHIN_S)
-        for task in hanging:
-            task.cancel()
-        await asyncio.wait(tasks, timeout=_FINISH_WITHIN_S)
+        for _ in range(2):
+            if unfinished := [task for task in tasks if not task.done()]:
+                for task in (await asyncio.wait(unfinished, timeout=_FINISH_WITHIN_S))[1]:
+                    task.cancel()

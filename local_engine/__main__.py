@@ -37,14 +37,17 @@ class Engine:
         threading.Thread(target=self._encode, args=[decoder], daemon=True).start()
         batcher = Batcher(decoder)
         self._report([decoder.ready()])
+        load = None
         while True:
-            while batcher.is_idle or not self._to_run.empty():
-                match self._to_run.get():
-                    case Generate() as job:
-                        self._report(batcher.add(job))
-                    case Cancel(id=job_id):
-                        batcher.cancel(job_id)
-            self._report(batcher.step())
+            if load != (load := batcher.load):
+                self._report([load])
+            match self._to_run.get() if batcher.is_idle or not self._to_run.empty() else None:
+                case Generate() as job:
+                    self._report(batcher.add(job))
+                case Cancel(id=job_id):
+                    batcher.cancel(job_id)
+                case None:
+                    self._report(batcher.step())
 
     def _listen(self) -> None:
         """End with the parent, however it dies and even in the middle of a download."""

@@ -9,7 +9,7 @@ from local_engine.checkpoint import Tensor
 from local_engine.decoder import Decoder
 from local_engine.grammar import Constraint
 from local_engine.pages import Pages
-from local_engine.protocol import Accepted, Failed, Generate, Prefilled, Progress, Unservable
+from local_engine.protocol import Accepted, Failed, Generate, Load, Prefilled, Progress, Unservable
 from local_engine.scheduler import Scheduler, Sequence
 
 
@@ -25,6 +25,10 @@ class Batcher:
     @property
     def is_idle(self) -> bool:
         return not self._jobs
+
+    @property
+    def load(self) -> Load:
+        return Load(self.pages.census, self._scheduler.census)
 
     def add(self, job: Generate) -> Iterator[Progress]:
         decoder, options = self._decoder, self._decoder.options

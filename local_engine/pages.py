@@ -37,6 +37,10 @@ class Pages:
     def available(self) -> int:
         return len(self._free) + len(self._idle)
 
+    @property
+    def census(self) -> dict[str, int]:
+        return {"used": len(self._users), "cached": len(self._idle), "free": len(self._free)}
+
     def take(self) -> int:
         if self._free:
             page = self._free.pop()

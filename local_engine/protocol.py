@@ -116,6 +116,13 @@ class LoadFailed(msgspec.Struct, tag=True):
     reason: str
 
 
+class Load(msgspec.Struct, tag=True):
+    """How many there are in each state. It is sent whenever that changes."""
+
+    pages: dict[str, int]
+    answers: dict[str, int]
+
+
 class Encoded(msgspec.Struct, tag=True):
     """`prompt` is left empty when its `length` is past the context window."""
 
@@ -188,7 +195,7 @@ class Unservable(Exception):
 Command = Encode | Generate | Cancel
 Said = Text | Calling | Arguments | Finished
 Progress = Encoded | Accepted | Prefilled | Said | Failed
-Report = Ready | LoadFailed | Progress
+Report = Ready | LoadFailed | Load | Progress
 
 decode_command = msgspec.json.Decoder(Command).decode
 decode_report = msgspec.json.Decoder(Report).decode

@@ -79,6 +79,10 @@ class Scheduler:
         self._active: list[Sequence] = []
         self._waiting: deque[Sequence] = deque()
 
+    @property
+    def census(self) -> dict[str, int]:
+        return {"active": len(self._active), "waiting": len(self._waiting)}
+
     def add(self, sequence: Sequence) -> None:
         self._waiting.append(sequence)
 

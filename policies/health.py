@@ -23,6 +23,11 @@ class Health:
     _rest_s: float = 0
     _rests_until: float = -math.inf
 
+    @property
+    def is_open(self) -> bool:
+        """From the failure that opens its breaker to its next success."""
+        return bool(self._rest_s)
+
     def admit(self, now: float) -> bool:
         """After a rest one call is let through, and the next rest begins unless that succeeds."""
         if now < self._rests_until:

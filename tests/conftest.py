@@ -23,7 +23,16 @@ from tests.support.strict.vendors import Vendors, providers
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")
 
-OWN_VARIABLES = ("TALLYGATE_", "OPENAI_", "ANTHROPIC_", "AZURE_", "AWS_", "GOOGLE_", "GCE_")
+OWN_VARIABLES = (
+    "TALLYGATE_",
+    "OPENAI_",
+    "ANTHROPIC_",
+    "AZURE_",
+    "AWS_",
+    "GOOGLE_",
+    "GCE_",
+    "OTEL_",
+)
 CACHE_VARIABLE = "TALLYGATE_CACHE_DIR"
 VOCABULARIES = Path(sys.prefix, "vocabularies/llama_index/core/_static/tiktoken_cache")
 

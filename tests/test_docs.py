@@ -10,9 +10,11 @@ import pytest
 
 from gateway.config import policy_schema, schema
 from gateway.config.loader import load_config
+from gateway.config.settings import Settings
 from gateway.config.values import Section
 from gateway.config.vendors import VENDORS
 from gateway.reports.rows import FIELDS
+from gateway.telemetry.conventions import INSTRUMENTS
 from tests.support import command_reference
 
 ROOT = Path(__file__).parents[1]
@@ -54,7 +56,7 @@ def test_the_command_reference_is_current():
     assert PAGES["commands.md"] == command_reference.page()
 
 
-def test_every_setting_vendor_exported_field_and_error_code_is_documented():
+def test_every_setting_metric_vendor_exported_field_and_error_code_is_documented():
     sections = [
         v
         for v in (vars(schema) | vars(policy_schema)).values()
@@ -65,8 +67,10 @@ def test_every_setting_vendor_exported_field_and_error_code_is_documented():
     codes = set(re.findall(r'Error\(\s*\d{3},\s*"(\w+)"', source))
     manual = "".join(PAGES.values())
     assert len(codes) > 20
-    for name in {*settings, *VENDORS, *FIELDS, *codes}:
-        assert re.search(rf"[`.]{name}[`.]|\b{name}:", manual), name
+    variables = {f"TALLYGATE_{name.upper()}" for name in Settings.model_fields}
+    metrics = {each.prometheus_name for each in INSTRUMENTS.values()}
+    for name in {*settings, *VENDORS, *FIELDS, *codes, *variables, *metrics}:
+        assert re.search(rf"[`.]{name}[`.=]|\b{name}:", manual), name
 
 
 def test_links_between_pages_lead_somewhere():

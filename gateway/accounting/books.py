@@ -58,7 +58,7 @@ class Books:
         self._metered: tuple[Sequence[Budget], set[Meter]] = ((), set())
 
         self.journal = Journal(folder)
-        flusher = Flusher(self.journal, database)
+        self.flusher = flusher = Flusher(self.journal, database)
         self._feed = Feed(folder.name, store, database, flusher, self._meters, config.redis.lease)
         self.accountant = Accountant(self.journal, store, self._feed, zone, config.redis)
         self.outbox = outbox = Outbox(database, Destinations(config.alerts))

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
+from gateway.errors import OperatorError
+
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncConnection
 
@@ -22,9 +24,16 @@ ConfigOption = Annotated[
 
 
 def load_settings(config: Path | None = None) -> "Settings":
+    from pydantic import ValidationError
+
     from gateway.config.settings import Settings
 
-    return Settings(config=config) if config else Settings()
+    try:
+        return Settings(config=config) if config else Settings()
+    except ValidationError as error:
+        wrong = error.errors()[0]
+        fix = wrong["msg"].removeprefix("Value error, ").replace("Input should", "It should")
+        raise OperatorError(f"TALLYGATE_{str(wrong['loc'][0]).upper()} is wrong. {fix}.") from None
 
 
 def parsed(parse: Callable[[str], _T], text: str, option: str) -> _T:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from gateway.config.settings import Settings
     from gateway.proxy.listener import Listener
     from gateway.proxy.server import Server
+    from gateway.telemetry.board import Board
 
 log = logging.getLogger(__name__)
 app = typer.Typer()
@@ -61,17 +62,15 @@ def serve(
     from gateway.config.loader import load_config
     from gateway.proxy.listener import Listener
     from gateway.proxy.workers import Workers
+    from gateway.telemetry.board import Board
+    from gateway.telemetry.logs import start_logging
 
-    many = workers > 1 or as_worker
-    logging.basicConfig(
-        format=f"%(asctime)s %(levelname)s {'[%(process)d] ' * bool(many)}%(message)s"
-    )
-    logging.getLogger("gateway").setLevel(logging.INFO)
+    settings = load_settings(config)
+    start_logging(settings.log_format == "json", settings.log_level, workers > 1 or bool(as_worker))
     _allow_many_connections()
     # A call wakes the loop many times, and each time waits this long for a thread that is busy
     # drawing a chart or reading a bill. Python's own 5 ms would add up.
     sys.setswitchinterval(0.0002)
-    settings = load_settings(config)
     if workers > 1 and not settings.redis_url:
         raise OperatorError(
             "Several workers need TALLYGATE_REDIS_URL. Without it, each would allow the whole of "
@@ -79,15 +78,23 @@ def serve(
         )
     if workers > 1:
         arguments = ["--host", host, *(["--config", str(config)] if config else [])]
-        uvloop.run(Workers(Listener(host, port), arguments).run(workers))
+        with Board.files(settings.make_data_dir(), workers) as files:
+            uvloop.run(Workers(Listener(host, port), arguments, files).run())
         return
-    socket_fd, ready_fd = map(int, as_worker.split(",")) if as_worker else (None, None)
+    socket_fd = ready_fd = board = None
+    if as_worker:
+        number, socket_fd, ready_fd, *files = map(int, as_worker.split(","))
+        board = Board(files, number)
     listener = Listener(host, port, socket_fd)
-    uvloop.run(_serve(settings, load_config(settings.config_file), listener, ready_fd))
+    uvloop.run(_serve(settings, load_config(settings.config_file), listener, ready_fd, board))
 
 
 async def _serve(
-    settings: "Settings", config: "Config", listener: "Listener", ready_fd: int | None
+    settings: "Settings",
+    config: "Config",
+    listener: "Listener",
+    ready_fd: int | None,
+    board: "Board | None",
 ) -> None:
     """`ready_fd` is a worker's pipe to its supervisor."""
     import asyncio
@@ -95,7 +102,7 @@ async def _serve(
     from gateway.proxy.server import serving
 
     loop = asyncio.get_running_loop()
-    async with serving(settings, config, listener) as server:
+    async with serving(settings, config, listener, board) as server:
         for number in (signal.SIGINT, signal.SIGTERM):
             # The first signal drains the calls under way, and a second cuts them off.
             loop.add_signal_handler(

@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Literal
 
 import platformdirs
 from pydantic import Field, SecretStr, field_validator
@@ -19,6 +20,22 @@ class Settings(BaseSettings):
     data_dir: Path = Field(default_factory=lambda: platformdirs.user_data_path("tallygate"))
     database_url: SecretStr | None = None
     redis_url: SecretStr | None = None
+    metrics_token: SecretStr | None = None
+    public_metrics: bool = False
+    log_format: Literal["text", "json"] = "text"
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+
+    @field_validator("log_format", "log_level", mode="before")
+    @classmethod
+    def _any_case(cls, word: str) -> str:
+        return {"warn": "warning"}.get(word := word.strip().lower(), word)
+
+    @field_validator("metrics_token")
+    @classmethod
+    def _is_hard_to_guess(cls, token: SecretStr | None) -> SecretStr | None:
+        if token and len(token.get_secret_value().strip()) < 16:
+            raise ValueError("Give it 16 characters or more, as `openssl rand -hex 24` does")
+        return token
 
     @field_validator("config", "data_dir")
     @classmethod

@@ -7,6 +7,7 @@ import time
 from asyncio.subprocess import PIPE, Process
 from collections.abc import Mapping
 from contextlib import suppress
+from contextvars import Context
 from itertools import count
 
 import msgspec
@@ -45,6 +46,7 @@ class EngineProcess:
     def __init__(self, source: str, name: str, options: protocol.Options) -> None:
         self._arguments = source, msgspec.json.encode(options).decode()
         self._name = name
+        self.load: protocol.Load | None = None
         self._ids = count(1)
         self._jobs: dict[int, Job] = {}
         self._process: Process | None = None
@@ -58,7 +60,8 @@ class EngineProcess:
         stopped = self._supervisor is None or self._supervisor.done()
         if stopped and time.monotonic() >= self._retry_at:
             self._decided.clear()
-            self._supervisor = asyncio.create_task(self._supervise())
+            # In a context of its own, or its log would be put down to the call that started it.
+            self._supervisor = asyncio.create_task(self._supervise(), context=Context())
 
     async def ready(self) -> protocol.Ready:
         """Wait for the model to load."""
@@ -125,6 +128,8 @@ class EngineProcess:
                     log.info("The local model %s is ready: %s.", self._name, report.description)
                     self._ready = report
                     self._decided.set()
+                case protocol.Load():
+                    self.load = report
                 case protocol.LoadFailed():
                     log.error("Cannot load the local model. %s", report.reason)
                     return
@@ -137,7 +142,7 @@ class EngineProcess:
         process, self._process = self._process, None
         if self._ready is None:
             self._retry_at = time.monotonic() + RETRY_LOAD_AFTER_S
-        self._ready = None
+        self._ready = self.load = None
         self._decided.clear()
         for job in self._jobs.values():
             job.reports.put_nowait(protocol.Failed(job.id, "fault", "its process ended"))

@@ -26,6 +26,11 @@ class LocalProvider(Provider):
         if preload:
             self._engine.start()
 
+    @property
+    def load(self) -> protocol.Load | None:
+        """None while the model is not loaded."""
+        return self._engine.load
+
     async def prepare(self, request: Request, model: ModelFacts, envelope: Envelope) -> Outbound:
         dialect = request.dialect
         assert isinstance(dialect, ConversationDialect)

@@ -165,7 +165,7 @@ class Attempt:
 
     def _followed(self) -> None:
         if self._meter.pending:  # Its worst case stands until some gateway learns better.
-            self._services.books.accountant.settle(self._in_doubt, self._ticket.hold)
+            self._services.settle(self._in_doubt, self._ticket.hold)
         else:
             self._settle(*self._outcome(abandoned=False))
 
@@ -174,7 +174,8 @@ class Attempt:
         try:
             row = self._final_row(status, error, billed)
         finally:  # Even a fault in pricing must leave a row, and no hold.
-            self._services.books.accountant.settle(row, hold)
+            named = as_label(self._meter.usage.model) if self._meter.usage else ""
+            self._services.settle(row, hold, named, self._meter.reply_id)
         if not self._client.committed:
             self._client.headers |= budget_headers(hold, since=Spend.of(row).amount)
             self._client.headers["x-tallygate-model"] = header_safe(str(self._answered_by))

@@ -42,6 +42,8 @@ class Client:
         """What the reply will say besides its id. They can change until it is committed."""
         self.response: web.StreamResponse | None = None
         self.gone = False
+        self.error = ""
+        """The code of the error that it was sent."""
         self.progress = Progress()
         self.linger_s = 0.0
         """How long the work goes on after a hang-up."""
@@ -97,6 +99,7 @@ class Client:
                 await self.response.write_eof()
 
     async def fail(self, error: CallError) -> None:
+        self.error = error.code
         if self.committed:
             await self.send(self._dialect.error_event(error, self.request_id, self.progress))
             return

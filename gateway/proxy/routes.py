@@ -16,14 +16,17 @@ from gateway.dialects.openai_embeddings import EMBEDDINGS
 from gateway.dialects.openai_responses.dialect import RESPONSES
 from gateway.errors import CallError
 from gateway.proxy.client import Client, new_request_id
+from gateway.proxy.gauges import parts_of
 from gateway.proxy.model_list import list_models, show_model
 from gateway.proxy.outcomes import post_outcome
 from gateway.proxy.pipeline import answer
+from gateway.proxy.publishing import Publisher
 from gateway.proxy.reloading import Reloader
 from gateway.proxy.services import Services
 from gateway.proxy.stored_routes import serve_stored
 from gateway.proxy.token_count import count_tokens
 from gateway.proxy.usage import show_usage
+from gateway.telemetry.sources import Arrival, current_arrival
 from gateway.text import as_label, suggest
 
 log = logging.getLogger(__name__)
@@ -31,37 +34,56 @@ log = logging.getLogger(__name__)
 Route = Callable[[Services, web.Request, Client], Awaitable[None]]
 
 
-def make_app(reloader: Reloader, office: Office) -> web.Application:
+def make_app(reloader: Reloader, office: Office, publisher: Publisher) -> web.Application:
     async def healthz(_: web.Request) -> web.Response:
         return _status({"status": "ok"}, 200)
 
     async def readyz(_: web.Request) -> web.Response:
         return _readiness(reloader)
 
+    def add(method: str, path: str, route: Route, dialect: Dialect | None = None) -> None:
+        name = path.replace(":.+", "") if path.startswith("/v1/") else None
+        app.router.add_route(method, path, _handler(reloader, name, route, dialect))
+
     app = web.Application(client_max_size=reloader.services.config.limits.body)
     app.add_routes([web.get("/healthz", healthz), web.get("/readyz", readyz)])
+    add("GET", "/metrics", publisher.scrape)
     for path, (method, route, dialect) in _ROUTES.items():
-        app.router.add_route(method, path, _handler(reloader, route, dialect))
-    app.router.add_get("/v1/models/{name:.+}", _handler(reloader, show_model, None))
+        add(method, path, route, dialect)
+    for method in ("GET", "HEAD"):
+        add(method, "/v1/models/{name:.+}", show_model)
     for method, action in _ABOUT_A_RESPONSE:
-        handler = _handler(reloader, partial(serve_stored, action), RESPONSES)
-        app.router.add_route(method, f"/v1/responses/{{id}}{action}", handler)
-    app.router.add_post("/v1/runs/{id:.+}/outcome", _handler(reloader, post_outcome, None))
+        add(method, f"/v1/responses/{{id}}{action}", partial(serve_stored, action), RESPONSES)
+    add("POST", "/v1/runs/{id:.+}/outcome", post_outcome)
     office.mount(app)
-    app.router.add_route("*", "/{path:(?s:.*)}", _handler(reloader, _no_route, None))
+    add("*", "/{path:(?s:.*)}", _no_route)
     return app
 
 
-def _handler(reloader: Reloader, route: Route, dialect: Dialect | None) -> Handler:
+def _handler(
+    reloader: Reloader, name: str | None, route: Route, dialect: Dialect | None
+) -> Handler:
+    """A route with no `name` is left out of metrics and traces."""
+
     async def handle(http: web.Request) -> web.StreamResponse:
         client = Client(
             http, dialect or (MESSAGES if "anthropic-version" in http.headers else CHAT)
         )
-        services = reloader.services
-        calls = services.calls
-        if calls.draining or not await calls.run(_guarded(services, route, http, client), client):
-            message = "The gateway is shutting down. Try again."
-            await client.fail(CallError(503, "shutting_down", message, headers=_RETRY_ELSEWHERE))
+        services, calls = reloader.services, reloader.services.calls
+        arrival = Arrival(client.request_id, http.method, name or "", http.headers)
+        current_arrival.set(arrival)
+        try:
+            if calls.draining or not await calls.run(
+                _guarded(services, route, http, client), client
+            ):
+                message = "The gateway is shutting down. Try again."
+                await client.fail(
+                    CallError(503, "shutting_down", message, headers=_RETRY_ELSEWHERE)
+                )
+        finally:
+            if name:
+                status = _HUNG_UP if client.response is None else client.response.status
+                services.recorder.request(arrival, status, client.error)
         return client.response or web.Response()  # No response: the client has gone.
 
     return handle
@@ -100,15 +122,8 @@ def _readiness(reloader: Reloader) -> web.Response:
 
     So it makes a gateway `degraded`, and does not take them all out of service together.
     """
-    services = reloader.services
+    services, parts = reloader.services, parts_of(reloader)
     books = services.books
-    database_failing = books.database_failing or services.directory.chore.failing
-    parts = {
-        "journal": "failing" if books.journal.failing else "ok",
-        "database": "failing" if database_failing else "ok",
-        "counters": books.counters,
-        "config": "stale" if reloader.stale else "ok",
-    }
     status, code = "ready" if set(parts.values()) == {"ok"} else "degraded", 200
     if services.calls.draining or books.journal.failing:
         status, code = "draining" if services.calls.draining else "not ready", 503
@@ -121,6 +136,7 @@ def _status(state: dict[str, str], status: int) -> web.Response:
     return web.json_response(state, status=status, headers=headers)
 
 
+_HUNG_UP = 499
 _ABOUT_A_RESPONSE = [("GET", ""), ("DELETE", ""), ("POST", "/cancel"), ("GET", "/input_items")]
 _RETRY_ELSEWHERE = {"retry-after": "1", "connection": "close"}
 _ROUTES: dict[str, tuple[str, Route, Dialect | None]] = {

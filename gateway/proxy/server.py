@@ -27,11 +27,14 @@ from gateway.proxy.background import Background
 from gateway.proxy.corrections import Corrections
 from gateway.proxy.directory import Directory
 from gateway.proxy.listener import BACKLOG, Listener
+from gateway.proxy.publishing import Publisher
 from gateway.proxy.reloading import Reloader, make_providers
 from gateway.proxy.routes import make_app
 from gateway.proxy.routing import Router
 from gateway.proxy.services import Services
 from gateway.proxy.stored import StoredResponses
+from gateway.telemetry.board import Board
+from gateway.telemetry.recorder import Recorder
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +51,9 @@ class Server:
 
 
 @asynccontextmanager
-async def serving(settings: Settings, config: Config, listener: Listener) -> AsyncIterator[Server]:
+async def serving(
+    settings: Settings, config: Config, listener: Listener, board: Board | None = None
+) -> AsyncIterator[Server]:
     async with AsyncExitStack() as stack:
         database = await stack.enter_async_context(open_database(settings))
         tenancy = Tenancy(database, shared=settings.redis_url is not None)
@@ -62,11 +67,14 @@ async def serving(settings: Settings, config: Config, listener: Listener) -> Asy
         targets = TargetWatch(database, services.books.outbox, lambda: reloader.services.config)
         await stack.enter_async_context(running([*chores, targets.chore]))
 
+        publisher = Publisher(settings, reloader, board)
+        await stack.enter_async_context(publisher.running())
+
         office = await stack.enter_async_context(
             open_office(settings, lambda: (reloader.services.config, reloader.services.catalog))
         )
         runner = web.AppRunner(
-            make_app(reloader, office),
+            make_app(reloader, office, publisher),
             handler_cancellation=True,
             shutdown_timeout=1,
             access_log=None,
@@ -103,7 +111,9 @@ async def _start_services(
     stored, background = StoredResponses(database), Background(database)
     shared = books.recall if settings.redis_url else None
     inspector = await stack.enter_async_context(inspecting(database, config.lint.memory, shared))
-    services = Services(config, database, directory, books, *parts, stored, background, inspector)
+    services = Services(
+        config, database, directory, books, *parts, stored, background, inspector, Recorder()
+    )
     reloader = Reloader(settings, services)
     stack.push_async_callback(reloader.close)
     stack.push_async_callback(background.close)

@@ -6,13 +6,17 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from msgspec.structs import replace
+from yarl import URL
 
 from gateway.accounting.books import Books
+from gateway.accounting.hold import Hold
 from gateway.catalog.counting import TokenCounter
 from gateway.catalog.models import Catalog
+from gateway.config.endpoints import HostedEndpoint
 from gateway.config.loader import Config, Target
 from gateway.database.connection import Database
 from gateway.errors import CallError
+from gateway.ledger.row import Row
 from gateway.lint.inspector import Inspector
 from gateway.providers.base import Provider
 from gateway.proxy.background import Background
@@ -21,6 +25,10 @@ from gateway.proxy.directory import Directory
 from gateway.proxy.in_flight import InFlight
 from gateway.proxy.routing import Router
 from gateway.proxy.stored import StoredResponses
+from gateway.telemetry.conventions import system_of
+from gateway.telemetry.recorder import Recorder
+from gateway.telemetry.sources import Answered
+from gateway.text import as_label
 from policies.health import Health
 
 
@@ -37,6 +45,7 @@ class Services:
     stored: StoredResponses
     background: Background
     inspector: Inspector
+    recorder: Recorder
     health: defaultdict[Target, Health] = field(default_factory=lambda: defaultdict(Health))
     calls: InFlight = field(default_factory=InFlight)
     usage_readers: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(2))
@@ -44,4 +53,25 @@ class Services:
 
     def record_refusal(self, call: Call, target: Target | None, error: CallError) -> None:
         row = call.next_row("refused", target, datetime.now(UTC))
-        self.books.accountant.settle(replace(row, error=error.code))
+        self.settle(replace(row, error=error.code))
+
+    def settle(
+        self, row: Row, hold: Hold | None = None, answered_by: str = "", reply_id: str = ""
+    ) -> None:
+        """Every row of a call goes through here, so telemetry has what the ledger has."""
+
+        def answered() -> Answered:
+            endpoint = self.config.providers.get(row.provider)
+            address = ""
+            if isinstance(endpoint, HostedEndpoint) and row.status != "refused":
+                address = URL(endpoint.base_url).host or ""
+            return Answered(self.system_of(row.provider), address, answered_by, as_label(reply_id))
+
+        self.books.accountant.settle(row, hold)
+        self.recorder.row(row, answered)
+
+    def system_of(self, provider: str) -> str:
+        """OpenTelemetry's name for its vendor."""
+        endpoint = self.config.providers.get(provider)
+        vendor = endpoint.vendor_name if isinstance(endpoint, HostedEndpoint) else None
+        return system_of(vendor or provider or "tallygate")

@@ -20,27 +20,30 @@ MAX_RESTART_DELAY_S = 10
 class Workers:
     """A worker says that it is ready by writing to a pipe, and stops when its input closes."""
 
-    def __init__(self, listener: Listener, arguments: Sequence[str]) -> None:
+    def __init__(self, listener: Listener, arguments: Sequence[str], board: Sequence[int]) -> None:
+        """`board` has an open file for each worker."""
+        self._board = board
         self._listener = listener
         self._socket = listener.open()
         self._arguments = arguments
         self._processes: set[Process] = set()
         self._stop = asyncio.Event()
 
-    async def run(self, count: int) -> None:
+    async def run(self) -> None:
+        count = len(self._board)
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, self._pass_on_stop)
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._pass_on, signal.SIGHUP)
         # The first starts alone, so that a mistake in the settings is reported once.
-        if (first := await self._start()) is None:
+        if (first := await self._start(0)) is None:
             if self._stop.is_set():
                 return
             raise OperatorError("The first worker did not start. Its reason is above.")
-        others = await asyncio.gather(*(self._start() for _ in range(count - 1)))
+        others = await asyncio.gather(*map(self._start, range(1, count)))
         log.info("Listening on %s with %d workers", self._listener.url, count)
-        await asyncio.gather(*map(self._keep_one_running, [first, *others]))
+        await asyncio.gather(*map(self._keep_one_running, range(count), [first, *others]))
 
-    async def _keep_one_running(self, process: Process | None) -> None:
+    async def _keep_one_running(self, number: int, process: Process | None) -> None:
         delay_s = 0.0
         while True:
             if process:
@@ -54,19 +57,19 @@ class Workers:
                     await asyncio.wait_for(self._stop.wait(), delay_s)
             if self._stop.is_set():
                 return
-            process = await self._start()
+            process = await self._start(number)
 
-    async def _start(self) -> Process | None:
+    async def _start(self, number: int) -> Process | None:
         """None if it ended before it was ready."""
         if self._stop.is_set():
             return None
         ready, says_ready = os.pipe()
-        fds = self._socket.fileno(), says_ready
+        fds = self._socket.fileno(), says_ready, *self._board
         try:
             # In a session of its own, Ctrl-C reaches it once, from here.
             process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-m", "gateway", "serve", *self._arguments),
-                *("--as-worker", ",".join(map(str, fds))),
+                *("--as-worker", ",".join(map(str, (number, *fds)))),
                 stdin=PIPE,
                 pass_fds=fds,
                 start_new_session=True,

@@ -180,7 +180,7 @@ class Harness:
 
         def listening():
             assert self.process.returncode is None, self.log.read_text()
-            return re.search(r"Listening on (\S+)", self.log.read_text())
+            return re.search(r'Listening on ([^\s"]+)', self.log.read_text())
 
         self.url = (await until(listening, 60))[1]
 
