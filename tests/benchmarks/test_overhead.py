@@ -1,0 +1,165 @@
+"""What a gateway costs beside a bare relay and LiteLLM. Run by `make bench`, on Linux.
+
+The servers share one core and take turns. The callers, the provider and the stores have another.
+"""
+
+import asyncio
+import os
+import random
+import time
+from collections import defaultdict
+from contextlib import AsyncExitStack
+from statistics import median, quantiles
+
+import pytest
+import sqlalchemy as sa
+
+from gateway.access.keys import create_key
+from gateway.database.directory_changes import changing_directory
+from gateway.database.tables import ledger_rows
+from tests.benchmarks import workloads
+from tests.benchmarks.servers import Server, bare_relay, cpu_s, litellm, pin
+from tests.support.harness import Harness, rule
+from tests.support.memory import resident_mb
+
+ROUNDS = int(os.environ.get("ROUNDS", 7))
+CALLERS, STREAMS, USERS, MANY_KEYS = 16, 64, 1_000, 10_000
+SETTLE_S = 0.4
+"""A turn's CPU time is read this long after it, so that the ledger and the lint are in it."""
+
+WORKLOADS = {
+    "small": lambda: [[workloads.small_call() for _ in range(250)] for _ in range(CALLERS)],
+    "agent": lambda: [list(workloads.chat_agent()) for _ in range(CALLERS)],
+    "claude": lambda: [list(workloads.messages_agent()) for _ in range(CALLERS)],
+    "chunk": lambda: [[workloads.streamed_call()] for _ in range(STREAMS)],
+}
+RULES = [
+    rule("short-answers", 'feature == "faq"', max_tokens={"default": 512, "limit": 2048}),
+    rule("no-untagged", 'team == "payments" && feature == ""', deny="Name a feature."),
+    rule("long-prompts", 'input_tokens > 500000 && model == "smart"', route=workloads.GPT),
+    rule("approved", 'team == "support"', allow={"providers": ["openai", "anthropic"]}),
+]
+
+
+async def governed(stack, provider, name, keys=1):
+    """With a key, a hard budget and a policy. The lint, metrics and the ledger are always on."""
+    gateway = await stack.enter_async_context(Harness(provider))
+    gateway.log = gateway.log.with_stem(name)
+    gateway.rules(*RULES)
+    await gateway.prepare()
+    await gateway.budget(usd="1000000")
+    async with changing_directory(gateway.database) as connection:
+        secrets = [(await create_key(connection, gateway.team))[1] for _ in range(keys)]
+    await gateway.spawn()
+    await gateway.settled()
+    return gateway, Server(name, gateway.process.pid, gateway.url, secrets)
+
+
+@pytest.fixture
+async def servers(gateway, provider, request, monkeypatch, tmp_path):
+    provider.answer, cores = workloads.answer, sorted(os.sched_getaffinity(0))
+    async with AsyncExitStack() as stack:
+        stack.callback(os.sched_setaffinity, 0, cores)
+        os.sched_setaffinity(0, cores[-1:])
+        found, gateways = [await stack.enter_async_context(bare_relay(provider))], []
+        for name, keys in ("Embedded", 1), ("10,000 keys", MANY_KEYS), ("PostgreSQL, Redis", 1):
+            monkeypatch.setenv("TALLYGATE_DATA_DIR", str(tmp_path / name))
+            if "Redis" in name:
+                postgres = request.getfixturevalue("postgres_server")
+                monkeypatch.setenv("TALLYGATE_DATABASE_URL", await postgres.new_database())
+                request.getfixturevalue("on_redis")
+            harness, server = await governed(stack, provider, name, keys)
+            gateways.append(harness)
+            found.append(server)
+        if "LITELLM" in os.environ:
+            found.append(await stack.enter_async_context(litellm(provider, gateway.http)))
+        for server in found:
+            pin(server.pid, cores[0])
+        yield found
+        for each in gateways:
+            async with each.database.read() as connection:
+                query = sa.select(ledger_rows.c.status, ledger_rows.c.estimated).distinct()
+                assert (await connection.execute(query)).all() == [("ok", False)]
+
+
+async def converse(http, server, calls):
+    """The seconds that each call took."""
+    times = []
+    for path, content in calls:
+        headers = {"authorization": f"Bearer {random.choice(server.keys)}"}
+        headers |= {"content-type": "application/json", "x-tallygate-feature": "faq"}
+        headers["x-tallygate-user"] = f"user-{random.randrange(USERS)}"
+        began = time.perf_counter()
+        async with http.post(server.url + path, data=content, headers=headers) as reply:
+            assert (answer := await reply.read()) and reply.status == 200, answer
+        times.append(time.perf_counter() - began)
+    return times
+
+
+def share_of(server, callers):
+    """LiteLLM would take minutes over the whole load."""
+    if server.name != "LiteLLM":
+        return callers
+    return [calls[:40] for calls in callers[: len(callers) // 4]]
+
+
+@pytest.mark.parametrize("workload", WORKLOADS)
+async def test_overhead(workload, servers, gateway, provider):
+    cpu_us, alone = defaultdict(list), defaultdict(list)
+    direct = Server("Direct", 0, provider.url, ["none"])
+    for _ in range(ROUNDS + 1):
+        callers = WORKLOADS[workload]()
+        for server in servers:
+            load, before = share_of(server, callers), cpu_s(server.pid)
+            await asyncio.gather(*(converse(gateway.http, server, calls) for calls in load))
+            await asyncio.sleep(SETTLE_S)
+            units = sum(map(len, load)) * (workloads.CHUNKS if workload == "chunk" else 1)
+            cpu_us[server.name].append((cpu_s(server.pid) - before) / units * 1e6)
+            provider.seen.clear()
+        calls = [call for calls in WORKLOADS[workload]()[:3] for call in calls][:250]
+        for server in (direct, *servers) if workload != "chunk" else ():
+            alone[server.name].append(await converse(gateway.http, server, calls))
+
+    sizes = [len(content) for calls in callers for _, content in calls]
+    print(f"\n\n{workload}: {sum(sizes) // len(sizes):,} bytes a call, median of {ROUNDS} rounds")
+    for server in servers:
+        spent, bare = cpu_us[server.name][1:], cpu_us["Relay"][1:]
+        ratios = [ours / theirs for ours, theirs in zip(spent, bare, strict=True)]
+        line = f"{server.name:18}{median(spent):8,.0f} µs {median(ratios):6.2f} times"
+        line += f" ({min(ratios):.2f} to {max(ratios):.2f}), {resident_mb(server.pid)} MB"
+        if alone:
+            ours, base = (percentiles_ms(alone[each.name][1:]) for each in (server, direct))
+            line += f", adds {ours[49] - base[49]:.2f} ms at p50, {ours[98] - base[98]:.2f} at p99"
+        print(line)
+
+
+def percentiles_ms(rounds):
+    return quantiles([1000 * seconds for times in rounds for seconds in times], n=100)
+
+
+async def test_start(gateway, provider):
+    """From the command to the first answer."""
+    if "LITELLM" not in os.environ:
+        pytest.skip("`make bench` installs LiteLLM.")
+    provider.answer, starts = workloads.answer, defaultdict(list)
+    gateway.rules(*RULES)
+    await gateway.prepare()
+    await gateway.budget(usd="1000000")
+
+    async def note(server, began):
+        await converse(gateway.http, server, [workloads.small_call()])
+        starts[server.name].append((time.perf_counter() - began, resident_mb(server.pid)))
+
+    for _ in range(6):
+        began = time.perf_counter()
+        await gateway.spawn()
+        await note(Server("Tallygate", gateway.process.pid, gateway.url, [gateway.key]), began)
+        await gateway.stop()
+        began = time.perf_counter()
+        async with litellm(provider, gateway.http) as server:
+            await note(server, began)
+    (our_s, our_mb), (their_s, their_mb) = (
+        map(median, zip(*each[1:], strict=True)) for each in starts.values()
+    )
+    print(f"\n\nReady in {our_s:.2f} s against LiteLLM's {their_s:.2f}: {our_s / their_s:.2f}")
+    print(f"Then {our_mb} MB against {their_mb}: {our_mb / their_mb:.2f}")
