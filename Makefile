@@ -4,7 +4,7 @@ SUPPORTED := import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 14)
 PYTHON ?= $(shell for p in python3 python3.14 python3.13 python3.12 python3.11; do \
 	$$p -c '$(SUPPORTED)' 2>/dev/null && echo $$p && break; done)
 
-.PHONY: run test lint drill bench bench-policies bench-lint bench-reports bench-engine check-focus check-decoder check-agents lock
+.PHONY: run test lint drill bench bench-capacity bench-policies bench-lint bench-reports bench-engine bench-estimate check-focus check-decoder check-agents check-deploy lock
 
 run: $(VENV)/runtime.installed
 	@exec $(BIN)/tallygate serve $(ARGS)
@@ -23,7 +23,13 @@ lint: $(VENV)/dev.installed
 drill: $(VENV)/dev.installed
 	$(BIN)/pytest -q -s --no-skips tests/test_drill.py --drill-calls 20000 $(ARGS)
 
+# Beside a bare relay, and beside LiteLLM in an environment of its own.
 bench: $(VENV)/dev.installed
+	$(PYTHON) -m venv .venv-litellm
+	.venv-litellm/bin/pip install --quiet -r requirements/litellm.txt
+	LITELLM=$(CURDIR)/.venv-litellm/bin/litellm $(BIN)/pytest -q -s --no-skips tests/benchmarks/test_overhead.py $(ARGS)
+
+bench-capacity: $(VENV)/dev.installed
 	$(BIN)/pytest -q -s --no-skips tests/benchmarks/test_capacity.py $(ARGS)
 
 bench-policies: $(VENV)/dev.installed
@@ -31,6 +37,9 @@ bench-policies: $(VENV)/dev.installed
 
 bench-lint: $(VENV)/dev.installed
 	$(BIN)/pytest -q -s --no-skips tests/benchmarks/test_lint_cost.py $(ARGS)
+
+bench-estimate: $(VENV)/dev.installed
+	$(BIN)/pytest -q -s --no-skips tests/benchmarks/test_estimate.py $(ARGS)
 
 # Fills PostgreSQL with five million rows, which takes about 6 GB.
 bench-reports: $(VENV)/dev.installed
@@ -58,6 +67,10 @@ check-decoder: $(VENV)/dev.installed
 check-agents: $(VENV)/dev.installed
 	npm install --silent --no-save --prefix $(VENV)/agents $$(cat requirements/agents.txt)
 	$(BIN)/pytest -q tests/agents/test_coding_agents.py $(ARGS)
+
+# Needs helm and docker-compose, and no container engine.
+check-deploy: $(VENV)/dev.installed
+	$(BIN)/pytest -q --no-skips tests/deploy tests/reference/test_deploy.py
 
 # Needs uv.
 COMPILE := uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate

@@ -1,7 +1,7 @@
 """A model's tokenizer and chat template: conversations in, token ids out."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from typing import Any, NoReturn
 
@@ -35,6 +35,10 @@ class _TokenizerConfig(msgspec.Struct):
 
 class _EndTokens(msgspec.Struct):
     eos_token_id: int | list[int] | None = None
+
+
+class _Size(msgspec.Struct):
+    vocab_size: int
 
 
 class ChatFormat:
@@ -77,11 +81,14 @@ class ChatFormat:
             text = self._render(_noted(turns, notes, "system"), settings)
         except Unservable:  # Some templates take no system turn.
             text = self._render(_noted(turns, notes, "user"), settings)
-        # The template writes the special tokens itself.
-        encoding = self.tokenizer.encode(
-            text + prefill, add_special_tokens=False, padding=None, truncation=None
+        return self.tokenize(text + prefill)
+
+    def tokenize(self, text: str) -> list[int]:
+        """With no special token added, since the template writes those itself."""
+        encoded = self.tokenizer.encode(
+            text, add_special_tokens=False, padding=None, truncation=None
         )
-        return list(encoding.ids)
+        return list(encoded.ids)
 
     def _render(self, turns: Sequence[Turn], settings: dict[str, Any]) -> str:
         try:
@@ -95,6 +102,14 @@ class ChatFormat:
         except jinja2.TemplateError as error:
             reason = f"The model's chat template refused: {error}"
             raise Unservable("conversation", reason) from error
+
+
+def spelling_of(source: str) -> Callable[[str], list[bytes]]:
+    """Cuts plain text into a checkpoint's tokens. It fetches no weights."""
+    checkpoint = Checkpoint(source)
+    chat = ChatFormat(checkpoint)
+    spellings = chat.vocabulary(checkpoint.read_json("config.json", _Size).vocab_size).tokens
+    return lambda text: [spellings[token] for token in chat.tokenize(text)]
 
 
 def _noted(turns: Sequence[Turn], notes: list[str], role: str) -> Sequence[Turn]:

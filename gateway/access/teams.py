@@ -11,6 +11,9 @@ from gateway.database.tables import teams
 from gateway.errors import OperatorError
 from gateway.text import MAX_LABEL_CHARS, as_label, is_label, suggest
 
+PROBES_TEAM = "probe"
+"""It pays for `tallygate probe`, which makes it."""
+
 
 @dataclass(frozen=True)
 class Team:

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -36,6 +36,7 @@ _PIECE = re.compile(
     r"|\d{1,3}|[!-/:-@\[-`{-~]{1,2}|\s{2,16}|[\u0400-\u045f]{2}|[^ ]",
     re.ASCII,
 )
+_AFTER_A_WORD = re.compile(r"(?<=[^\W_])[ ,\n\u3002]")
 _NOT_ALPHANUMERIC = bytes(byte for byte in range(256) if not bytes([byte]).isalnum())
 
 
@@ -71,7 +72,7 @@ class _Calibration:
 class TokenCounter:
     def __init__(self, allowances: Allowances) -> None:
         self.allowances = allowances
-        self._vocabularies = Vocabularies()
+        self.vocabularies = Vocabularies()
         self._calibrations: dict[Target, _Calibration] = {}
         self._remembered: dict[tuple[str, int, int], tuple[int, int]] = {}  # By hash, not text.
         self._thread = ThreadPoolExecutor(1, "count")
@@ -88,7 +89,7 @@ class TokenCounter:
         self, read_prompt: Callable[[], Prompt], survey: Survey, model: ModelFacts
     ) -> PromptSize:
         vocabulary = model.family.vocabulary
-        encoding = self._vocabularies.get(vocabulary) if vocabulary else None
+        encoding = self.vocabularies.get(vocabulary) if vocabulary else None
         return await asyncio.get_running_loop().run_in_executor(
             self._thread, lambda: self._count(read_prompt(), survey, model, encoding)
         )
@@ -151,7 +152,7 @@ class TokenCounter:
         if key not in self._remembered:
             if len(self._remembered) >= _MAX_REMEMBERED:
                 self._remembered.clear()
-            slices = [text[at : at + _SLICE_CHARS] for at in range(0, len(text), _SLICE_CHARS)]
+            slices = list(slices_of(text))
             if encoding:
                 least = tokens = sum(len(encoding.encode_ordinary(each)) for each in slices)
             else:
@@ -171,6 +172,21 @@ def guess(prompt: Prompt) -> int:
 def guess_tokens(text: str) -> int:
     """Closer than a count of bytes, and much slower."""
     return len(_PIECE.findall(text))
+
+
+def guess_ends(text: str) -> list[int]:
+    return [piece.end() for piece in _PIECE.finditer(text)]
+
+
+def slices_of(text: str) -> Iterator[str]:
+    """Cut just after a word where there is one, since no token goes on from there."""
+    start = 0
+    while len(text) - start > _SLICE_CHARS:
+        found = _AFTER_A_WORD.search(text, start + _SLICE_CHARS // 2, start + _SLICE_CHARS)
+        end = found.start() if found else start + _SLICE_CHARS
+        yield text[start:end]
+        start = end
+    yield text[start:]
 
 
 def _fewest_tokens(text: str) -> int:

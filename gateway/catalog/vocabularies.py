@@ -9,18 +9,22 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+LOAD_WITHIN_S = 20
+"""How long a command waits for a download."""
+
 
 class Vocabularies:
     def __init__(self) -> None:
         self._encodings: dict[str, Encoding | None] = {}
         self._warned = False
 
-    def get(self, name: str) -> "Encoding | None":
-        """The encoding, once it has loaded. The first request for it starts that."""
+    def get(self, name: str, wait_s: float = 0) -> "Encoding | None":
+        """The encoding, once it has loaded. The first request for it starts that, and may wait."""
         if name not in self._encodings:
             self._encodings[name] = None
             # A daemon, so that a download which hangs cannot hold up a shutdown.
-            threading.Thread(target=self._load, args=[name], daemon=True).start()
+            (loading := threading.Thread(target=self._load, args=[name], daemon=True)).start()
+            loading.join(wait_s)
         return self._encodings[name]
 
     def _load(self, name: str) -> None:

@@ -9,6 +9,7 @@ import typer
 from gateway.cli import (
     budgets,
     demo,
+    estimate,
     explain,
     finance,
     keys,
@@ -16,13 +17,15 @@ from gateway.cli import (
     limits,
     lint,
     policy,
+    probe,
     reports,
     serve,
     setup,
     teams,
+    tokens,
 )
 from gateway.cli.options import ConfigOption
-from gateway.errors import OperatorError
+from gateway.errors import CallError, OperatorError
 
 app = typer.Typer(
     name="tallygate",
@@ -45,6 +48,9 @@ for commands in (
     ledger,
     lint,
     policy,
+    tokens,
+    estimate,
+    probe,
     demo,
 ):
     app.add_typer(commands.app)
@@ -73,7 +79,7 @@ def options(
 def main() -> None:
     try:
         app(prog_name="tallygate")
-    except OperatorError as error:
+    except (OperatorError, CallError) as error:
         typer.echo(f"Error: {error}", err=True)
         sys.exit(1)
     except OSError as error:

@@ -1,24 +1,21 @@
 """`tallygate policy explain`."""
 
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from gateway.cli.options import ConfigOption, parsed, query
+from gateway.cli.options import ApiOption, ConfigOption, parsed, query, read_input
 from gateway.cli.output import ListFormat, ListFormatOption, print_json, print_table
 from gateway.cli.policy import load_stage
 from gateway.errors import CallError, OperatorError
 
 if TYPE_CHECKING:
     from gateway.dialects.base import Request
-    from gateway.dialects.body import Body
     from gateway.proxy.call import Call
     from gateway.rehearsal.stage import Stage
 
 _Name = Annotated[str, typer.Option(metavar="NAME", show_default=False)]
-_APIS = "chat, responses, messages or embeddings"
 
 
 def explain(
@@ -38,9 +35,7 @@ def explain(
     max_tokens: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="In place of the body's.")
     ] = None,
-    api: Annotated[
-        str | None, typer.Option(metavar="NAME", help=f"{_APIS}. Default: by the body's shape.")
-    ] = None,
+    api: ApiOption = None,
     steps: Annotated[
         int, typer.Option(metavar="N", min=0, max=10**9, help="Of the run, so far.")
     ] = 0,
@@ -71,8 +66,9 @@ def explain(
     stage = load_stage(config, files)
     moment = parsed(datetime.fromisoformat, at, "--at") if at else datetime.now(UTC)
     moment = moment if moment.tzinfo else moment.replace(tzinfo=stage.config.timezone)
+    content = read_input(request, stage.config.limits.body)[1].encode() if request else None
     try:
-        read, tags = _read(request, api, model, max_tokens), read_tags(",".join(tag or []))
+        read, tags = _read(content, api, model, max_tokens), read_tags(",".join(tag or []))
     except CallError as error:
         raise OperatorError(f"The gateway would refuse this request. {error.message}") from None
     holder = Key("", "", key, team, Role.MEMBER, moment)
@@ -85,40 +81,21 @@ def explain(
     (print_json if form is ListFormat.JSON else _print)(result)
 
 
-def _read(file: Path | None, api: str | None, model: str | None, cap: int | None) -> "Request":
+def _read(content: bytes | None, api: str | None, model: str | None, cap: int | None) -> "Request":
     from gateway.dialects.body import Body
-    from gateway.rehearsal.stage import DIALECTS
+    from gateway.dialects.known import dialect_named, least_prompt, likely_dialect, takes_input
 
-    content = (
-        b"{}"
-        if file is None
-        else sys.stdin.buffer.read()
-        if str(file) == "-"
-        else file.read_bytes()
-    )
-    body = Body(content)
-    api = (api or _likely_api(body, model)).lower()
-    dialect = next((d for name, d in DIALECTS.items() if api in (name, name.split("-")[1])), None)
-    if dialect is None:
-        raise typer.BadParameter(f"Use {_APIS}.", param_hint="--api")
-    takes_input = dialect.api in ("openai-responses", "openai-embeddings")
+    body = Body(b"{}" if content is None else content)
+    try:
+        dialect = dialect_named(api) if api else likely_dialect(body, model)
+    except CallError as error:
+        raise typer.BadParameter(error.message, param_hint="--api") from None
     changes: dict[str, object] = {"model": model} if model else {}
-    if file is None:
-        hello = [{"role": "user", "content": "Hello"}]
-        changes |= {"input": "Hello"} if takes_input else {"messages": hello}
+    changes |= least_prompt(dialect) if content is None else {}
     if cap:
-        changes |= {
-            "max_completion_tokens": None,
-            "max_output_tokens" if takes_input else "max_tokens": cap,
-        }
+        cap_field = "max_output_tokens" if takes_input(dialect) else "max_tokens"
+        changes |= {"max_completion_tokens": None, cap_field: cap}
     return dialect.read(Body(body.rewrite(changes)) if changes else body, {})
-
-
-def _likely_api(body: "Body", model: str | None) -> str:
-    if "embed" in (model or (body.text("model") if "model" in body else "")).lower():
-        return "embeddings"
-    anthropics = "system" in body or "thinking" in body or body.marks[b"tool_use"]
-    return "responses" if "input" in body else "messages" if anthropics else "chat"
 
 
 def _from_the_ledger(stage: "Stage", call: "Call") -> float:

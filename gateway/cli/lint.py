@@ -1,6 +1,5 @@
 """`tallygate lint`."""
 
-import sys
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from enum import StrEnum
@@ -9,10 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gateway.cli.options import ConfigOption, load_settings, query
+from gateway.cli.options import ConfigOption, load_settings, query, read_input
 from gateway.cli.output import note, print_json
 from gateway.cli.reports import FromOption, ToOption, period
-from gateway.errors import OperatorError
 
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncConnection
@@ -95,13 +93,7 @@ def _lint_files(
 def _entries(path: Path) -> "Iterator[Entry]":
     from gateway.rehearsal.lint_files import MAX_FILE_BYTES, read_entries
 
-    if path.is_dir():
-        raise OperatorError(f"{path} is a folder. Name the files in it, as in {path}/*.")
-    with sys.stdin.buffer if str(path) == "-" else path.open("rb") as file:
-        content = file.read(MAX_FILE_BYTES + 1)
-    if len(content) > MAX_FILE_BYTES:
-        raise OperatorError(f"{path} is larger than {MAX_FILE_BYTES // 2**20} MB. Split it.")
-    return read_entries("stdin" if str(path) == "-" else str(path), content)
+    return read_entries(*read_input(path, MAX_FILE_BYTES))
 
 
 def _rank_live(

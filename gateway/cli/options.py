@@ -1,6 +1,9 @@
 """What several commands take, and how they get at the settings and the database."""
 
+import codecs
+import sys
 from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
@@ -21,6 +24,38 @@ ConfigOption = Annotated[
     Path | None,
     typer.Option("--config", metavar="FILE", help="The config file, in place of ./tallygate.yaml."),
 ]
+ModelsOption = Annotated[
+    list[str] | None,
+    typer.Option("--model", "-m", metavar="NAME", help="Repeat it, or part names with commas."),
+]
+ApiOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME",
+        help="chat, responses, messages or embeddings. Default: by the body's shape.",
+    ),
+]
+
+
+def listed(values: list[str] | None) -> list[str]:
+    return [name for value in values or [] for part in value.split(",") if (name := part.strip())]
+
+
+def read_input(path: Path, max_bytes: int) -> tuple[str, str]:
+    """A name to show, and the text. - is standard input."""
+    name = "stdin" if str(path) == "-" else str(path)
+    if path.is_dir():
+        raise OperatorError(f"{path} is a folder. Name the files in it, as in {path}/*.")
+    with nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb") as file:
+        content = file.read(max_bytes + 1)
+    if len(content) > max_bytes:
+        raise OperatorError(f"{name} is larger than {max_bytes:,} bytes. Split it.")
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return name, content.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise OperatorError(f"{name}:{line}: This is not UTF-8. Save it as UTF-8.") from None
 
 
 def load_settings(config: Path | None = None) -> "Settings":

@@ -31,6 +31,10 @@ def timestamp(moment: datetime | None) -> str | None:
     return f"{moment:%Y-%m-%dT%H:%M:%SZ}" if moment else None
 
 
+def duration(ms: int) -> str:
+    return f"{ms} ms" if ms < 1000 else f"{ms / 1000:,.2f} s"
+
+
 def print_list(records: Sequence[Mapping[str, object]], form: ListFormat, if_empty: str) -> None:
     if form is ListFormat.JSON:
         print_json(records)

@@ -24,14 +24,18 @@ policy = typer.Typer(no_args_is_help=True)
 app.add_typer(policy, name="policy", help="Try a policy out, with no call made.")
 
 
-def load_stage(config: Path | None, files: Sequence[Path] | None) -> "Stage":
+def load_stage(
+    config: Path | None, files: Sequence[Path] | None, every_vendor: bool = False
+) -> "Stage":
     from gateway.catalog.price_list import PriceList
-    from gateway.config.loader import load_without_keys
+    from gateway.config.loader import load_without_keys, with_every_vendor
     from gateway.rehearsal.stage import Stage
 
     settings = load_settings(config)
     loaded = load_without_keys(settings.config_file, files or ())
-    return Stage(loaded, PriceList(settings.prices_file))
+    return Stage(
+        with_every_vendor(loaded) if every_vendor else loaded, PriceList(settings.prices_file)
+    )
 
 
 @policy.command()

@@ -129,13 +129,13 @@ async def _welcome(server: "Server", config: "Config", url: str) -> None:
     import shutil
 
     from gateway.access.keys import create_key
-    from gateway.access.teams import create_team, list_teams
+    from gateway.access.teams import PROBES_TEAM, create_team, list_teams
     from gateway.database.directory_changes import changing_directory
 
     if server.database.file is None:
         return
     async with changing_directory(server.database) as connection:
-        if await list_teams(connection):
+        if any(team.name != PROBES_TEAM for team in await list_teams(connection)):
             return
         team = await create_team(connection, "default")
         _, key = await create_key(connection, team.name, "first-key")

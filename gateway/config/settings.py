@@ -54,6 +54,11 @@ class Settings(BaseSettings):
     def prices_file(self) -> Path:
         return self.data_dir / "prices.json"
 
+    @property
+    def url_file(self) -> Path:
+        """Where the last gateway to start on this folder listens."""
+        return self.data_dir / "url"
+
     def make_data_dir(self) -> Path:
         try:
             self.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)

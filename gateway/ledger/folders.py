@@ -58,8 +58,13 @@ def journal_folders(place: Path) -> list[Path]:
 
 
 def any_abandoned(place: Path) -> bool:
-    for folder in journal_folders(place):
-        with if_abandoned(folder) as abandoned:
-            if abandoned:
-                return True
-    return False
+    return any(map(_is_abandoned, journal_folders(place)))
+
+
+def any_running(place: Path) -> bool:
+    return not all(map(_is_abandoned, journal_folders(place)))
+
+
+def _is_abandoned(folder: Path) -> bool:
+    with if_abandoned(folder) as abandoned:
+        return abandoned

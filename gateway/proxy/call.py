@@ -130,6 +130,11 @@ async def read_call(
         request = await asyncio.to_thread(lambda: dialect.read(Body(content), headers))
     else:
         request = dialect.read(Body(content), headers)
+    return call_of(http, request_id, key, request)
+
+
+def call_of(http: web.Request, request_id: str, key: Key, request: Request) -> Call:
+    headers = http.headers
     return Call(
         Envelope(request_id, headers, http.query, key.team or ""),
         key,

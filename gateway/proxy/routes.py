@@ -16,6 +16,7 @@ from gateway.dialects.openai_embeddings import EMBEDDINGS
 from gateway.dialects.openai_responses.dialect import RESPONSES
 from gateway.errors import CallError
 from gateway.proxy.client import Client, new_request_id
+from gateway.proxy.estimate import estimate
 from gateway.proxy.gauges import parts_of
 from gateway.proxy.model_list import list_models, show_model
 from gateway.proxy.outcomes import post_outcome
@@ -146,6 +147,7 @@ _ROUTES: dict[str, tuple[str, Route, Dialect | None]] = {
     "/v1/messages/count_tokens": ("POST", partial(count_tokens, MESSAGES), MESSAGES),
     "/v1/responses": _model_call(RESPONSES),
     "/v1/responses/input_tokens": ("POST", partial(count_tokens, RESPONSES), RESPONSES),
+    "/v1/estimate": ("POST", estimate, None),
     "/v1/models": ("GET", list_models, None),
     "/v1/usage": ("GET", show_usage, None),
 }

@@ -121,7 +121,8 @@ class Router:
         if vendor and vendor not in self._hosted:
             hint = f" This gateway has no {vendor} provider."
         else:
-            hint = suggest(name, known, most=3)
+            bare = (model for models in self._listed.values() for model in models)
+            hint = suggest(name, known, most=3) or suggest(name, bare)
         message = f"There is no model {name!r}.{hint} GET /v1/models lists the models."
         return CallError(404, "model_not_found", message, param="model")
 

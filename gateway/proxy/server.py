@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 
 from aiohttp import web
@@ -84,6 +84,8 @@ async def serving(
         stack.push_async_callback(runner.cleanup)
         site = web.SockSite(runner, listener.open(), backlog=BACKLOG)
         await site.start()
+        with suppress(OSError):
+            settings.url_file.write_text(listener.url)
         try:
             yield server
         finally:

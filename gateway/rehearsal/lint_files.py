@@ -1,6 +1,5 @@
 """Reads the files that the lint is given: request bodies, or a prompt as plain text."""
 
-import codecs
 import json
 import re
 from collections.abc import Iterator
@@ -32,8 +31,9 @@ class Entry(NamedTuple):
     is_plain: bool = False
 
 
-def read_entries(name: str, content: bytes) -> Iterator[Entry]:
-    content = _as_utf8(name, content)
+def read_entries(name: str, text: str) -> Iterator[Entry]:
+    # With plain line ends, which git may have changed in a prompt file.
+    content = text.replace("\r\n", "\n").replace("\r", "\n").encode()
     if not content.strip():
         raise OperatorError(f"{name} is empty. Give the lint request bodies or a prompt.")
     fenced = _FENCE.match(content)
@@ -49,17 +49,6 @@ def read_entries(name: str, content: bytes) -> Iterator[Entry]:
             yield _entry(source, Body(document))
         except CallError as error:
             raise OperatorError(f"{source}: {error.message}") from None
-
-
-def _as_utf8(name: str, content: bytes) -> bytes:
-    """With plain line ends, which git may have changed in a prompt file."""
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = content.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise OperatorError(f"{name}:{line}: This is not UTF-8. Save it as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n").encode()
 
 
 def _documents(name: str, content: bytes) -> Iterator[tuple[str, bytes]]:

@@ -6,10 +6,7 @@ from typing import NamedTuple
 from gateway.catalog.models import Catalog
 from gateway.catalog.price_list import PriceList
 from gateway.config.loader import Config, Target
-from gateway.dialects.anthropic.dialect import MESSAGES
-from gateway.dialects.openai_chat.dialect import CHAT
-from gateway.dialects.openai_embeddings import EMBEDDINGS
-from gateway.dialects.openai_responses.dialect import RESPONSES
+from gateway.dialects.known import DIALECTS
 from gateway.errors import CallError
 from gateway.proxy.deciding import denial
 from gateway.proxy.routing import Router, Targets
@@ -17,7 +14,6 @@ from policies.caps import CapAsk, choose_cap
 from policies.facts import Facts, Traits
 from policies.rules import Decision
 
-DIALECTS = {dialect.api: dialect for dialect in (CHAT, RESPONSES, MESSAGES, EMBEDDINGS)}
 DENIALS = ("policy_denied", "model_not_allowed")
 
 

@@ -77,7 +77,8 @@ def test_an_answer_follows_its_schema(noise):
 
 
 def test_required_calls_follow_their_tools_schemas(noise):
-    given = list(answers(noise, Demands(TOOLS, NAMES, must_call=True), logit_bias={3: 1}))
+    demands = Demands(TOOLS, NAMES, must_call=True)
+    given = list(answers(noise, demands, 24, temperature=50, logit_bias={3: 50}))
     assert all(calls and not text for text, calls in given)
     assert {name for _, calls in given for name in calls} == set(NAMES)
     assert any(len(calls) > 1 for _, calls in given)

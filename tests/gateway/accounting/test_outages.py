@@ -8,7 +8,7 @@ from decimal import Decimal
 import pytest
 
 from gateway.access.teams import create_team
-from gateway.accounting.feed import MAX_PENDING
+from gateway.accounting import feed
 from tests.support.fake_provider import FOREVER, chunk
 from tests.support.harness import CHAT, HELLO, until
 from tests.support.memory import resident_mb
@@ -122,15 +122,15 @@ async def test_with_redis_down_only_calls_under_a_hard_budget_are_refused(
     assert await many(gateway, 20) == {200, 402} and len(provider.seen) == 14  # No hold leaked.
 
 
-async def test_failing_open_serves_on_and_counts_it_all_afterwards(on_redis, gateway):
+async def test_failing_open_serves_on_and_counts_it_all_afterwards(on_redis, gateway, monkeypatch):
+    monkeypatch.setattr(feed, "MAX_PENDING", 500)
     await gateway.start(redis={"fail_open": True, "timeout": "200ms"})
     await gateway.budget(steps=10_000)
     on_redis.freeze()
-    assert await many(gateway, MAX_PENDING + 200) == {200}  # More than are kept in memory.
+    assert await many(gateway, 700) == {200}  # More than are kept in memory.
     on_redis.thaw()
     await gateway.until_ready("counters", "ok")
-
-    await until_left(gateway, 10_000 - MAX_PENDING - 200)
+    await until_left(gateway, 10_000 - 700)
 
 
 async def test_a_gateway_starts_while_redis_is_down(on_redis, gateway):

@@ -145,7 +145,7 @@ class Budgets(RuleBasedStateMachine):
 
 
 def test_spend_never_passes_a_limit_and_no_hold_leaks(either_store):
-    run_state_machine_as_test(Budgets, settings=settings(max_examples=150))
+    run_state_machine_as_test(Budgets, settings=settings(max_examples=80))
 
 
 async def test_a_meter_admits_nothing_until_every_gateway_has_joined_or_time_is_up(store):

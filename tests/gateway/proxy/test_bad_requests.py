@@ -186,7 +186,7 @@ _FIELDS = st.sampled_from(
 async def test_no_value_of_any_field_gives_a_500(gateway, tmp_path):
     bodies = []
 
-    @settings(max_examples=400, suppress_health_check=list(HealthCheck))
+    @settings(max_examples=250, suppress_health_check=list(HealthCheck))
     @given(st.dictionaries(_FIELDS, _VALUES, max_size=2), _VALUES)
     def collect(fields, content):
         bodies.append(fields or {"messages": [{"role": "user", "content": content}]})

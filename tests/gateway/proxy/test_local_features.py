@@ -78,7 +78,7 @@ async def test_a_timestamp_in_front_loses_the_cache_and_the_lint_says_so(tiny, t
 async def test_several_answers_with_their_log_probabilities(tiny, streamed):
     await tiny.start()
     chat = tiny.openai().chat.completions
-    ask = {"model": "local", "messages": HELLO, "max_tokens": 6, "n": 3, "seed": 1}
+    ask = {"model": "local", "messages": HELLO, "max_tokens": 30, "n": 3, "seed": 1}
     ask |= {"logprobs": True, "top_logprobs": 2, "logit_bias": {"97": 100, "98": 100, "99": 100}}
     if streamed:
         chunks = [c async for c in await chat.create(**ask, stream=True)]
@@ -97,7 +97,7 @@ async def test_several_answers_with_their_log_probabilities(tiny, streamed):
         assert -math.inf < each.logprob <= best.logprob < 0
         assert (second.logprob <= best.logprob, bytes(each.bytes)) == (True, each.token.encode())
     row = await tiny.row()
-    assert (row["input_tokens"], row["output_tokens"], row["estimated"]) == (23, 18, False)
+    assert (row["input_tokens"], row["output_tokens"], row["estimated"]) == (23, 90, False)
 
 
 async def test_responses_has_log_probabilities_too(tiny):

@@ -120,7 +120,7 @@ async def test_neither_a_callers_mistake_nor_a_committed_stream_falls_back(gatew
 
 
 async def test_a_fallback_that_cannot_take_the_call_does_not_hide_the_failure(gateway, provider):
-    await gateway.start(models={"smart": {"deployments": "openai/m", "fallback": "local"}})
+    await gateway.start(models={"smart": {"deployments": "openai/m", "fallback": "anthropic/m"}})
     provider.replies({"error": {"message": "Down"}}, 503)
     answer = await gateway.chat(model="smart", n=2)
     assert (answer.status, answer.message) == (503, "Down")

@@ -1,0 +1,3 @@
+apiVersion: 1
+providers:
+  - {name: Tallygate, type: file, options: {path: /etc/dashboards}}

@@ -1,0 +1,42 @@
+"""The dialects that clients speak, and which of them a body is in when no route says."""
+
+from gateway.dialects.anthropic.dialect import MESSAGES
+from gateway.dialects.base import Dialect
+from gateway.dialects.body import Body
+from gateway.dialects.openai_chat.dialect import CHAT
+from gateway.dialects.openai_embeddings import EMBEDDINGS
+from gateway.dialects.openai_responses.dialect import RESPONSES
+from gateway.errors import invalid_request
+
+DIALECTS = {dialect.api: dialect for dialect in (CHAT, RESPONSES, MESSAGES, EMBEDDINGS)}
+
+_HELLO = [{"role": "user", "content": "Hello"}]
+_ANTHROPICS = (b"tool_use", b"ephemeral", b"image", b"document")
+
+
+def dialect_named(api: str) -> Dialect:
+    """`chat`, or `openai-chat` as the ledger has it."""
+    for name, dialect in DIALECTS.items():
+        if api.lower() in (name, name.split("-")[1]):
+            return dialect
+    raise invalid_request("The API must be chat, responses, messages or embeddings.", "api")
+
+
+def likely_dialect(body: Body, model: str | None = None) -> Dialect:
+    if "embed" in (model or (body.text("model") if "model" in body else "")).lower():
+        return EMBEDDINGS
+    if "input" in body:
+        return RESPONSES
+    # Some of Chat's servers take Anthropic's cache markers too.
+    is_chat = body.marks[b"function"] or body.mentions(b'"system"') != ("system" in body)
+    marked = any(body.marks[mark] for mark in _ANTHROPICS) or body.mentions(b'"input_schema"')
+    return MESSAGES if "system" in body or "thinking" in body or (marked and not is_chat) else CHAT
+
+
+def takes_input(dialect: Dialect) -> bool:
+    return dialect in (RESPONSES, EMBEDDINGS)
+
+
+def least_prompt(dialect: Dialect) -> dict[str, object]:
+    """For when only the rest of a request matters."""
+    return {"input": "Hello"} if takes_input(dialect) else {"messages": _HELLO}

@@ -1,0 +1,203 @@
+"""Answers a question for each deployment, with the counter and the prices that serve calls."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Generic, NamedTuple, TypeVar
+
+import msgspec
+
+from gateway.catalog.counting import TokenCounter
+from gateway.catalog.models import Catalog, ModelFacts
+from gateway.catalog.usage import Tokens, Usage
+from gateway.config.loader import Target
+from gateway.dialects.base import Request
+from gateway.errors import CallError
+from gateway.estimates.history import History
+from gateway.estimates.latency import Curve, Size
+from gateway.estimates.question import Question
+from gateway.money import Usd
+from gateway.providers.base import Envelope, Outbound, Provider
+
+ASSUMED_OUTPUT_TOKENS = 500
+
+_T = TypeVar("_T")
+
+
+class ByCache(msgspec.Struct, Generic[_T]):
+    cold: _T
+    warm: _T
+
+
+class Latency(msgspec.Struct):
+    total_ms: ByCache[int]
+    p90_ms: ByCache[int]
+    first_token_ms: ByCache[int] | None
+    calls: int
+    extrapolated: bool
+
+
+class Estimate(msgspec.Struct, kw_only=True):
+    requested_model: str
+    model: str
+    input_tokens: int
+    input_estimated: bool
+    cached_tokens: int
+    output_tokens: int
+    context_window: int | None
+    max_output_tokens: int | None
+    fits: bool | None
+    needs_cache_marker: bool
+    cost_usd: ByCache[Usd] | None
+    monthly_usd: ByCache[Usd] | None
+    latency: Latency | None
+    notes: list[str]
+
+
+class Refusal(msgspec.Struct):
+    requested_model: str
+    model: str | None
+    code: str
+    refused: str
+
+
+class _Input(NamedTuple):
+    tokens: int
+    estimated: bool = False
+
+
+@dataclass(frozen=True)
+class Estimator:
+    catalog: Catalog
+    providers: Mapping[str, Provider]
+    counter: TokenCounter
+    history: Callable[[Target], Awaitable[History]]
+
+    async def estimate(
+        self, question: Question, request: Request, target: Target, envelope: Envelope
+    ) -> Estimate | Refusal:
+        """No hosted provider is called. A local model is loaded, for its count and its window."""
+        model = self.catalog.facts(target)
+        try:
+            outbound = await self.providers[target.provider].prepare(request, model, envelope)
+        except CallError as error:
+            return Refusal(request.model, str(target), error.code, error.message)
+        request, notes = outbound.request, list[str]()
+        tokens, estimated = await self._input(question, outbound, model)
+        size = Size(
+            tokens,
+            _cached(question, request, model, tokens, notes),
+            _output(question, request, notes),
+        )
+        windows = model.context_window, outbound.size.context_window if outbound.size else None
+        window = min(filter(None, windows), default=None)
+        cost, calls = self._cost(request, model, size, notes), question.calls_per_month
+        monthly = None
+        if cost and calls is not None:
+            monthly = ByCache(Usd(cost.cold * calls), Usd(cost.warm * calls))
+        return Estimate(
+            requested_model=request.model,
+            model=str(target),
+            input_tokens=size.input,
+            input_estimated=estimated,
+            cached_tokens=size.cached,
+            output_tokens=size.output,
+            context_window=window,
+            max_output_tokens=model.max_output_tokens,
+            fits=_fits(request, size, window, model.max_output_tokens),
+            needs_cache_marker=_needs_marker(model),
+            cost_usd=cost,
+            monthly_usd=monthly,
+            latency=_latency(await self.history(target), size),
+            notes=notes,
+        )
+
+    async def _input(self, question: Question, outbound: Outbound, model: ModelFacts) -> _Input:
+        if question.input_tokens is not None:
+            return _Input(question.input_tokens)
+        if outbound.size:
+            return _Input(outbound.size.input_tokens)
+        request = outbound.request
+        size = await self.counter.count(
+            lambda: request.dialect.prompt(request.body), request.survey, model
+        )
+        return _Input(size.likely, estimated=True)
+
+    def _cost(
+        self, request: Request, model: ModelFacts, size: Size, notes: list[str]
+    ) -> ByCache[Usd] | None:
+        survey, now = request.survey, datetime.now(UTC)
+
+        def cost(**cached: int) -> int | None:
+            tokens = Tokens(input=size.input, output=size.output * request.answers, **cached)
+            return self.catalog.price(model, Usage(tokens, terms=survey.terms), now).bill.cost_nanos
+
+        cold = cost(
+            cache_write=size.cached,
+            cache_write_1h=size.cached * survey.writes_cache_1h,
+            cache_write_12h=size.cached * (survey.writes_cache_12h and not survey.writes_cache_1h),
+        )
+        if survey.media or survey.provider_tools or survey.stored_context:
+            notes.append("Media, a provider's own tools and stored history can cost much more.")
+        if cold is None or (warm := cost(cache_read=size.cached)) is None:
+            notes.append("It has no price. Add one under `catalog` in the config.")
+            return None
+        return ByCache(Usd(cold), Usd(warm))
+
+
+def _output(question: Question, request: Request, notes: list[str]) -> int:
+    """Of each answer."""
+    if not request.answers:
+        return 0
+    if question.output_tokens is not None:
+        return question.output_tokens
+    taken = "to fill the request's cap" if request.cap else f"to be {ASSUMED_OUTPUT_TOKENS} tokens"
+    notes.append(f"The output is taken {taken}, with any reasoning.")
+    return request.cap or ASSUMED_OUTPUT_TOKENS
+
+
+def _needs_marker(model: ModelFacts) -> bool:
+    return bool(model.cache and model.cache.marker and not model.cache.marks_the_end)
+
+
+def _cached(
+    question: Question, request: Request, model: ModelFacts, tokens: int, notes: list[str]
+) -> int:
+    """The part that a cold call writes and a warm one reads. By default, all that can be."""
+    cache, given = model.cache, question.cached_tokens
+    repeated = tokens if given is None else min(given, tokens)
+    if cache is None or not repeated or not request.answers:
+        return 0
+    if repeated < cache.minimum:
+        notes.append(f"A prefix of under {cache.minimum:,} tokens is taken as not cached.")
+        return 0
+    unmarked = question.has_prompt and _needs_marker(model) and not request.survey.writes_cache
+    if unmarked and given is None:
+        notes.append("The request has no cache marker, so nothing is cached.")
+        return 0
+    return repeated - repeated % cache.step
+
+
+def _fits(request: Request, size: Size, window: int | None, most_output: int | None) -> bool | None:
+    """None if the window is not known, or is for each input of a batch."""
+    if most_output and size.output > most_output:
+        return False
+    if window is None or (size.input > window and not request.answers):
+        return None
+    return size.input + size.output <= window
+
+
+def _latency(history: History, size: Size) -> Latency | None:
+    def predicted(curve: Curve, size: Size, factor: float = 1) -> ByCache[int]:
+        return ByCache(*(round(curve.ms(s) * factor) for s in (size._replace(cached=0), size)))
+
+    whole, first = history
+    if whole is None:
+        return None
+    return Latency(
+        total_ms=predicted(whole, size),
+        p90_ms=predicted(whole, size, whole.slow),
+        first_token_ms=predicted(first, size._replace(output=0)) if first else None,
+        calls=whole.calls,
+        extrapolated=not whole.covers(size),
+    )

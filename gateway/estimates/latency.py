@@ -1,0 +1,104 @@
+"""Predicts a call's time from earlier calls of other sizes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from operator import mul
+from typing import NamedTuple, Self
+
+LEAST_CALLS = 5
+
+_REWEIGHINGS = 6
+_NOISE = 0.03
+"""A call that is off by less than this share is no nearer the truth than another."""
+_PRICE_OF_A_TERM = 1.05
+
+_Vector = Sequence[float]
+
+
+class Size(NamedTuple):
+    input: int
+    cached: int
+    output: int
+
+    @property
+    def fresh(self) -> int:
+        return max(0, self.input - self.cached)
+
+    @property
+    def terms(self) -> tuple[float, ...]:
+        """A fixed wait. Then each token, read or written, and its attention to those before it."""
+        reading = self.fresh * (self.cached + self.fresh / 2)
+        return 1, self.fresh, self.output, reading, self.output * (self.input + self.output / 2)
+
+
+@dataclass(frozen=True)
+class Curve:
+    rates: _Vector
+    slow: float
+    """Nine calls in ten took no more than this many times their prediction."""
+    calls: int
+    least: Size
+    most: Size
+
+    @classmethod
+    def fit(cls, seen: Sequence[tuple[Size, int]]) -> Self | None:
+        """To sizes and their milliseconds. Like a median, it is not moved by a few that hung."""
+        if len(seen) < LEAST_CALLS:
+            return None
+        # Divided by its time, each call should come to 1, so errors are relative.
+        rows = [[term / max(ms, 1) for term in size.terms] for size, ms in seen]
+        weights = [1.0] * len(rows)
+        for _ in range(_REWEIGHINGS):
+            rates = _best_rates(rows, weights)
+            shares = [_dot(rates, row) for row in rows]
+            weights = [1 / max(abs(share - 1), _NOISE) for share in shares]
+        slow = 1 / max(sorted(shares)[len(shares) // 10], _NOISE)
+        columns = list(zip(*(size for size, _ in seen), strict=True))
+        return cls(
+            rates, max(slow, 1), len(seen), Size(*map(min, columns)), Size(*map(max, columns))
+        )
+
+    def ms(self, size: Size) -> int:
+        return round(_dot(self.rates, size.terms))
+
+    def covers(self, size: Size) -> bool:
+        """Whether calls of about this size were seen, or larger and smaller ones."""
+        least, most = self.least, self.most
+        inputs = least.input / 2 <= size.input <= most.input * 1.25
+        return inputs and least.output / 2 <= size.output <= most.output * 1.25
+
+
+def _dot(left: _Vector, right: _Vector) -> float:
+    total: float = sum(map(mul, left, right))
+    return total
+
+
+def _best_rates(rows: Sequence[_Vector], weights: _Vector) -> list[float]:
+    """Least squares with no negative rate. There are so few terms that every choice is tried."""
+    columns = list(zip(*rows, strict=True))
+    weighted = [list(map(mul, column, weights)) for column in columns]
+    products = [[_dot(left, right) for right in columns] for left in weighted]
+    sums, total, terms = list(map(sum, weighted)), sum(weights), range(len(columns))
+    best, least_error = [0.0] * len(columns), float("inf")
+    for chosen in (each for count in terms for each in combinations(terms, count + 1)):
+        solved = _solve([[*(products[i][j] for j in chosen), sums[i]] for i in chosen])
+        if solved and min(solved) >= 0:
+            rates = [solved[chosen.index(i)] if i in chosen else 0.0 for i in terms]
+            error = max(total - _dot(rates, sums), total * 1e-6) * _PRICE_OF_A_TERM ** len(chosen)
+            if error < least_error:
+                best, least_error = rates, error
+    return best
+
+
+def _solve(equations: list[list[float]]) -> list[float] | None:
+    """By elimination. None if one term follows from the others."""
+    scales = [equation[at] for at, equation in enumerate(equations)]
+    for at, pivot in enumerate(equations):
+        if pivot[at] <= scales[at] * 1e-9:
+            return None
+        pivot[:] = [value / pivot[at] for value in pivot]
+        for other in equations:
+            if other is not pivot:
+                other[:] = [a - other[at] * b for a, b in zip(other, pivot, strict=True)]
+    return [equation[-1] for equation in equations]

@@ -1,0 +1,1 @@
+"""Measures a model with real calls, made through a gateway."""

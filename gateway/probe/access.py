@@ -1,0 +1,60 @@
+"""Gets a probe a gateway and a key, where it has the config and the database."""
+
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from datetime import UTC, datetime, timedelta
+
+from gateway.access.keys import create_key, revoke_key
+from gateway.access.teams import PROBES_TEAM, create_team, list_teams
+from gateway.config.loader import load_config
+from gateway.config.settings import Settings
+from gateway.database.audit_log import Actor
+from gateway.database.directory_changes import changing_directory
+from gateway.database.schema import open_database
+from gateway.database.tenancy import Occupied
+from gateway.errors import OperatorError
+from gateway.ledger.folders import any_running
+from gateway.proxy.listener import Listener
+from gateway.proxy.server import serving
+
+_KEY_LASTS = timedelta(hours=6)
+
+
+@asynccontextmanager
+async def own_access(
+    settings: Settings, team: str | None, actor: Actor
+) -> AsyncIterator[tuple[str, str]]:
+    """A gateway's URL, and a key that is revoked afterwards."""
+    async with AsyncExitStack() as stack:
+        database = await stack.enter_async_context(open_database(settings))
+        url = await _gateway(stack, settings)
+        async with changing_directory(database, actor) as connection:
+            if not team and all(
+                each.name.casefold() != PROBES_TEAM for each in await list_teams(connection)
+            ):
+                await create_team(connection, PROBES_TEAM)
+            expires_at = datetime.now(UTC) + _KEY_LASTS
+            key, secret = await create_key(
+                connection, team or PROBES_TEAM, "probe", expires_at=expires_at
+            )
+        try:
+            yield url, secret
+        finally:
+            async with changing_directory(database, actor) as connection:
+                await revoke_key(connection, key.id)
+
+
+async def _gateway(stack: AsyncExitStack, settings: Settings) -> str:
+    """The one that runs on this data folder, or else one for the probe alone."""
+    if any_running(settings.data_dir) and settings.url_file.exists():
+        return settings.url_file.read_text()
+    listener, config = Listener("127.0.0.1", 0), load_config(settings.config_file)
+    try:
+        server = await stack.enter_async_context(serving(settings, config, listener))
+    except Occupied:
+        raise OperatorError(
+            "A gateway with another data folder is using this database. "
+            "Give its --url, and one of its keys as TALLYGATE_KEY."
+        ) from None
+    server.hurry.set()
+    return listener.url

@@ -1,0 +1,63 @@
+"""POST /v1/estimate: what a team's call would cost. It takes no hold and leaves no row."""
+
+import asyncio
+
+import msgspec
+from aiohttp import web
+from msgspec.structs import replace
+
+from gateway.access.roles import Role
+from gateway.config.loader import Target
+from gateway.database.connection import DatabaseUnavailable
+from gateway.dialects.body import Body
+from gateway.errors import CallError
+from gateway.estimates.estimator import Estimate, Estimator, Refusal
+from gateway.estimates.history import History, history_of
+from gateway.estimates.question import Question, read_question
+from gateway.proxy.call import Call, call_of, read_content
+from gateway.proxy.client import Client
+from gateway.proxy.deciding import decide
+from gateway.proxy.services import Services
+from gateway.reports.formats import plain
+
+HISTORY_WITHIN_S = 3
+
+
+async def estimate(services: Services, http: web.Request, client: Client) -> None:
+    config = services.config
+    key = await services.directory.authenticate(http.headers, (Role.MEMBER, Role.VIEWER))
+    content = await read_content(http, config.limits.body, config.timeouts.idle)
+    question = await asyncio.to_thread(lambda: read_question(Body(content)))
+    answers: list[Estimate | Refusal] = []
+    for name in question.models:
+        request = await asyncio.to_thread(question.request, name, http.headers)
+        answers += await _answers(
+            services, question, call_of(http, client.request_id, key, request)
+        )
+    client.reply(msgspec.json.encode({"estimates": plain(answers)}))
+
+
+async def _answers(services: Services, question: Question, call: Call) -> list[Estimate | Refusal]:
+    """One for each deployment that the rules would let it go to."""
+
+    async def history(target: Target) -> History:
+        try:
+            async with asyncio.timeout(HISTORY_WITHIN_S), services.usage_readers:
+                return await history_of(services.database, target)
+        except (DatabaseUnavailable, TimeoutError):
+            return History()
+
+    if question.input_tokens is not None:
+        call.traits = replace(call.traits, input_tokens=question.input_tokens)
+    try:
+        await decide(services, call, is_a_step=False)
+        targets = services.router.targets(call.route, call.request.dialect, call.decision)
+    except CallError as error:
+        if error.status == 404:
+            raise
+        return [Refusal(call.request.model, None, error.code, error.message)]
+    estimator = Estimator(services.catalog, services.providers, services.counter, history)
+    return [
+        await estimator.estimate(question, call.request, target, call.envelope)
+        for target in targets.deployments
+    ]
