@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from gateway.cli.options import read_input
 from gateway.errors import OperatorError
 from gateway.rehearsal.lint_files import read_entries
 from tests.lint_corpus.client import Client
@@ -14,6 +15,11 @@ from tests.lint_corpus.prose import SUPPORT
 APP = Client("messages", "claude-sonnet-4-5", 1)
 PROMPT = APP.prompt(SUPPORT)
 CALLS = [APP.ask(f"客服 Time: 10:00:0{n}\n{PROMPT}", SUPPORT) for n in range(3)]
+
+
+def entries_of(name, content):
+    Path(name).write_bytes(content)
+    return list(read_entries(*read_input(Path(name), 2**20)))
 
 
 def write(name, lines):
@@ -76,7 +82,7 @@ BODY = '{"model": "m", "messages": []}'
     ],
 )
 def test_ordinary_files_are_read(content):
-    assert [bytes(e.fields["model"]) for e in read_entries("calls.log", content)] == [b'"m"'] * 2
+    assert [bytes(e.fields["model"]) for e in entries_of("calls.log", content)] == [b'"m"'] * 2
 
 
 @pytest.mark.parametrize(
@@ -95,7 +101,7 @@ def test_ordinary_files_are_read(content):
 )
 def test_a_file_that_cannot_be_read_says_where_and_why(content, complaint):
     with pytest.raises(OperatorError, match=complaint):
-        list(read_entries("calls.json", content.encode("latin-1")))
+        entries_of("calls.json", content.encode("latin-1"))
 
 
 def test_wrong_usage(tallygate):
