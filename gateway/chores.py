@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from gateway.errors import OperatorError
@@ -39,25 +39,24 @@ class Chore:
                 log.info("%s works again.", self.doing)
             self.failing = False
 
-    async def repeat(self, stop: asyncio.Event) -> None:
+    async def repeat(self, stop: asyncio.Future[None]) -> None:
         last = False
         while not last:
             if pause_s := max(self.every_s, _RETRY_AFTER_S * self.failing):
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(stop.wait(), pause_s)
-            last = stop.is_set()
+                await asyncio.wait([stop], timeout=pause_s)
+            last = stop.done()
             await self.once()
 
 
 @asynccontextmanager
 async def running(chores: Sequence[Chore]) -> AsyncIterator[None]:
     """When the block ends each gets one more turn, which is cancelled only if it hangs."""
-    stop = asyncio.Event()
+    stop = asyncio.get_running_loop().create_future()
     tasks = [asyncio.create_task(chore.repeat(stop)) for chore in chores]
     try:
         yield
     finally:
-        stop.set()
+        stop.set_result(None)
         for _ in range(2):
             if unfinished := [task for task in tasks if not task.done()]:
                 for task in (await asyncio.wait(unfinished, timeout=_FINISH_WITHIN_S))[1]:

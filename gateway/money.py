@@ -13,8 +13,10 @@ class Usd(int):
 
 def usd(nanos: int) -> str:
     """The exact amount, with no exponent and no trailing zero: `0.01675`."""
-    whole, fraction = divmod(abs(nanos), NANOS_PER_USD)
-    return f"{'-' if nanos < 0 else ''}{whole}.{fraction:09d}".rstrip("0").rstrip(".")
+    if nanos < 0:
+        return f"-{usd(-nanos)}"
+    digits = str(nanos).zfill(10)
+    return f"{digits[:-9]}.{digits[-9:]}".rstrip("0").rstrip(".")
 
 
 def to_nanos(dollars: Decimal) -> int:

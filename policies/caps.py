@@ -2,7 +2,8 @@
 
 from bisect import bisect_right
 from collections.abc import Callable
-from dataclasses import dataclass
+
+import msgspec
 
 DEFAULT_CAP = 4_096
 DEFAULT_REASONING_CAP = 32_768
@@ -20,8 +21,7 @@ class CapTooLow(Exception):
     """The limit leaves no room for an answer after the thinking budget."""
 
 
-@dataclass(frozen=True)
-class CapRule:
+class CapRule(msgspec.Struct, frozen=True):
     """What the operator set."""
 
     default: int | None = None
@@ -29,8 +29,7 @@ class CapRule:
     floor: int | None = None
 
 
-@dataclass(frozen=True)
-class CapAsk:
+class CapAsk(msgspec.Struct, frozen=True):
     """What the request and its model bring."""
 
     asked: int | None = None
@@ -44,8 +43,7 @@ class CapAsk:
     """The provider refuses any cap below this."""
 
 
-@dataclass(frozen=True)
-class Cap:
+class Cap(msgspec.Struct, frozen=True):
     tokens: int
     floor: int
     """Fitting to a budget stops here, since less would be no use or no valid request."""

@@ -32,6 +32,8 @@ _UNKNOWN = re.compile(r"undeclared reference to '(\w+)'.*")
 _MISMATCH = re.compile(r"found no matching overload for '[_@]?(.+?)_?' applied to '(.*)'")
 _STRING_OR_NAME = re.compile(r""""(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|//.*|(\w+)""")
 _VOLATILE = {"input_tokens", "steps", "budget_used", "now", "run"}
+_MANY = {*_VOLATILE, "user", "key", "tags", "max_tokens"}
+"""Variables with too many values for a result to be worth keeping."""
 _MAX_REMEMBERED = 10_000
 _AT_ONCE = 25  # So many of the longest fit in one expression.
 
@@ -92,6 +94,8 @@ class Conditions:
         }
         self._key = [hashable.get(name, read) for name, read in self._steady.readers.items()]
         self._remembered: dict[tuple[object, ...], dict[int, bool]] = {}
+        self._few = {n: read for n, read in self._volatile.readers.items() if n not in _MANY}
+        self._may_match = lru_cache(maxsize=_MAX_REMEMBERED)(self._try_with_few)
 
     def evaluate(self, facts: Facts) -> dict[int, bool]:
         """By index, those that are not false: True, or False for one that fails."""
@@ -99,12 +103,18 @@ class Conditions:
         if (steady := self._remembered.get(key)) is None:
             if len(self._remembered) >= _MAX_REMEMBERED:
                 self._remembered.clear()
-            steady = self._remembered[key] = self._steady.evaluate(facts)
-        return steady | self._volatile.evaluate(facts)
+            steady = self._remembered[key] = self._steady.evaluate(self._steady.values(facts))
+        if not self._may_match(*[read(facts) for read in self._few.values()]):
+            return steady
+        return steady | self._volatile.evaluate(self._volatile.values(facts))
 
     def values(self, facts: Facts) -> dict[str, Any]:
         """Of the variables that are used."""
         return self._steady.values(facts) | self._volatile.values(facts)
+
+    def _try_with_few(self, *values: object) -> bool:
+        """A condition that is false with its other variables unknown is false with any."""
+        return bool(self._volatile.evaluate(dict(zip(self._few, values, strict=True))))
 
 
 def _reader(name: str, zone: tzinfo) -> Callable[[Facts], Any]:
@@ -132,10 +142,10 @@ class _Batch:
         """One that is not known is left out, and so fails."""
         return {n: value for n, read in self.readers.items() if (value := read(facts)) is not None}
 
-    def evaluate(self, facts: Facts) -> dict[int, bool]:
+    def evaluate(self, values: dict[str, Any]) -> dict[int, bool]:
         """The library does not raise for a failure, but returns a value that is true."""
         outcomes: dict[int, bool] = {}
-        given = _environment().Activation(self.values(facts)) if self._groups else None
+        given = _environment().Activation(values) if self._groups else None
         for together, indexes in self._groups:
             if type(bits := together.eval(given).value()) is int:
                 while bits:

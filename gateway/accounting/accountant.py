@@ -80,10 +80,14 @@ class Accountant:
             hold.released.set()
 
     async def released(self, hold: Hold) -> None:
-        """Wait for the store to know, so that the client's next call does not meet this hold."""
-        if (hold.counters or hold.wanted) and not self._feed.store_down:
+        """Wait for the store to know, so that the client's next call does not meet this hold.
+
+        A store in this process knows before another call can be read.
+        """
+        if self._store.is_remote and (hold.counters or hold.wanted) and not self._feed.store_down:
             with suppress(TimeoutError):
-                await asyncio.wait_for(hold.released.wait(), self._options.timeout)
+                async with asyncio.timeout(self._options.timeout):
+                    await hold.released.wait()
 
     async def pause(self, waited_s: float) -> bool:
         """Wait before asking again, longer as time goes on. False if too many calls are waiting.
@@ -110,9 +114,9 @@ class Accountant:
         feed, joined = self._feed, self._feed.joined
         if feed.store_down:
             return Answer.STORE_DOWN
-        if any(counter.meter not in joined for counter in hold.amounts):
+        generations = {counter.meter: joined.get(counter.meter, "") for counter in hold.amounts}
+        if not all(generations.values()):
             return Answer.NOT_READY
-        generations = {counter.meter: joined[counter.meter] for counter in hold.amounts}
         claims = _claims(hold, joined, ask.spare)
         feed.reserving.add(hold.id)
         try:
@@ -130,10 +134,10 @@ class Accountant:
         finally:
             feed.reserving.discard(hold.id)
         # If a meter was rebuilt meanwhile, this gateway has joined it without this hold.
-        rebuilt = any(feed.joined.get(meter) != then for meter, then in generations.items())
+        rebuilt = not generations.items() <= feed.joined.items()
         if rebuilt or verdict.outcome is Outcome.NOT_READY:
             return Answer.NOT_READY
-        _note_standings(hold, ask.facts, list(claims), verdict)
+        _note_standings(hold, list(claims), verdict)
         return Answer.GRANTED if verdict.outcome is Outcome.GRANTED else Answer.REFUSED
 
 
@@ -149,14 +153,16 @@ def _claims(hold: Hold, joined: Mapping[Meter, str], spare: int) -> dict[Counter
     return claims
 
 
-def _note_standings(hold: Hold, facts: Facts, counters: list[Counter], verdict: Verdict) -> None:
+def _note_standings(hold: Hold, counters: list[Counter], verdict: Verdict) -> None:
     levels = dict(zip(counters, verdict.levels, strict=False))
     for budget, counter in hold.counters.items():
         if (level := levels.get(counter)) is not None:
-            subject, spent = budget.scope.subject(facts), level.spent + level.doubt
+            subject, spent = counter.subject, level.spent + level.doubt
             hold.standings.append(
                 Standing(budget, subject, counter.window, spent, level.held, level.doubt)
             )
+    if not hold.wanted:
+        return
     places, buckets = iter(verdict.levels[len(counters) :]), iter(verdict.used)
     for limit, wanted in hold.wanted.items():
         used = next(places).held if limit.rate is Rate.IN_FLIGHT else next(buckets)

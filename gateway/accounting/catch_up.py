@@ -1,5 +1,6 @@
 """Brings a gateway's position on its meters forward, from the rows in the database."""
 
+import time
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 
@@ -16,7 +17,7 @@ class Outdated(Exception):
 
 
 def now_ms() -> int:
-    return int(datetime.now(UTC).timestamp() * 1000)
+    return time.time_ns() // 1_000_000
 
 
 def advances(
@@ -36,7 +37,7 @@ async def apply(store: Store, gateway_id: str, states: States, settlement: Settl
     if not await store.settle(gateway_id, settlement, now_ms()):
         raise Outdated
     for meter, advance in zip(list(states), settlement.advances, strict=True):
-        states[meter] = states[meter]._replace(position=advance.end)
+        states[meter] = MeterState(advance.generation, advance.end, states[meter].ready)
 
 
 async def catch_up(

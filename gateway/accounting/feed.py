@@ -7,7 +7,6 @@ where the store stands and goes on from there, which is why no row is counted tw
 import asyncio
 from collections import deque
 from collections.abc import Callable, Collection
-from contextlib import suppress
 
 from gateway.accounting.catch_up import Outdated, States, advances, apply, catch_up, now_ms
 from gateway.accounting.hold import Hold
@@ -69,25 +68,31 @@ class Feed:
         self.look_soon()
 
     async def turn(self) -> None:
-        """Wait until there is something to do, and do it. The caller repeats this."""
+        """Send spend as it comes, and then look at the store. The caller repeats this."""
         loop = asyncio.get_running_loop()
-        with suppress(TimeoutError):
-            async with asyncio.timeout_at(self._look_at):
-                await self._work.wait()
-        self._work.clear()
-        look_at, self._look_at = self._look_at, 0.0  # Unless all goes well, look again.
+        timer = loop.call_at(self._look_at, self.look_soon)
         try:
-            if loop.time() >= look_at:
-                look_at = loop.time() + self._look_every_s
-                await self._send(await self._look())
-            elif self._pending:
-                await self._send(None)
+            await self._send_as_it_comes()
+            look_at = loop.time() + self._look_every_s
+            await self._send(await self._look())
             self._look_at, self.store_down = look_at, False
         except Outdated:
             await asyncio.sleep(0)
         except StoreUnavailable:
             self.store_down = True
             raise
+        finally:
+            timer.cancel()
+
+    async def _send_as_it_comes(self) -> None:
+        try:
+            while self._look_at:
+                self._work.clear()
+                if self._pending:
+                    await self._send(None)
+                await self._work.wait()
+        finally:
+            self._look_at = 0.0  # Unless all goes well, look again.
 
     async def _look(self) -> Collection[Entry]:
         meters, now = {meter.name: meter for meter in self._meters()}, now_ms()

@@ -35,8 +35,11 @@ class Hold:
         return held + self.places()
 
     def places(self) -> list[Claim]:
-        limits = (limit for limit in self.wanted if limit.rate is Rate.IN_FLIGHT)
-        return [Claim(limit.key, 1, 1, limit.amount, forfeits=False) for limit in limits]
+        return [
+            Claim(limit.key, 1, 1, limit.amount, forfeits=False)
+            for limit in self.wanted
+            if limit.rate is Rate.IN_FLIGHT
+        ]
 
     def takes(self) -> list[Take]:
         return [
@@ -47,7 +50,7 @@ class Hold:
 
     def releases(self, states: Mapping[Meter, MeterState], tokens: int) -> list[tuple[Entry, int]]:
         """A token bucket is put right, now that the real count is known."""
-        extras = {claim.key: 0 for claim in self.claims(states)}
+        extras = {c.key(states[c.meter].generation): 0 for c in self.amounts if c.meter in states}
         for limit, taken in self.wanted.items():
             extras[limit.key] = tokens - taken if limit.rate is Rate.TOKENS else 0
         return [(Entry(self.id, key), extra) for key, extra in extras.items()]

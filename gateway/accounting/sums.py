@@ -3,6 +3,7 @@
 from collections import Counter as Tally
 from collections.abc import Iterable, Mapping
 from datetime import datetime
+from operator import attrgetter
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -10,13 +11,15 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 
 from gateway.budgets.budget import Amount
 from gateway.budgets.meter import RUN_IDLE, Counter, Meter
-from gateway.budgets.scope import COLUMNS, Facts, facts_of
+from gateway.budgets.scope import COLUMNS, Facts, facts_in, facts_of
 from gateway.budgets.store import Increment
 from gateway.database.tables import ledger_rows
 from gateway.ledger.row import Row
 from gateway.reports.spend import grouped
 
 PAGE_ROWS = 2_000
+
+_dimensions = attrgetter(*COLUMNS.values())
 
 
 class Spend(NamedTuple):
@@ -29,10 +32,12 @@ class Spend(NamedTuple):
 
     @classmethod
     def of(cls, row: "Row | sa.Row[*tuple[object, ...]]") -> "Spend":
-        facts = facts_of({column: getattr(row, column) for column in COLUMNS.values()})
-        tokens = row.input_tokens + row.output_tokens
-        amount = Amount.spent(row.status, row.kind == "usage", row.cost_nanos, tokens)
-        return cls(row.sequence, row.started_at, facts, amount)
+        return cls(row.sequence, row.started_at, facts_in(*_dimensions(row)), amount_of(row))
+
+
+def amount_of(row: "Row | sa.Row[*tuple[object, ...]]") -> Amount:
+    tokens = row.input_tokens + row.output_tokens
+    return Amount.spent(row.status, row.kind == "usage", row.cost_nanos, tokens)
 
 
 def tally(meter: Meter, spends: Iterable[Spend]) -> Tally[Counter]:

@@ -13,7 +13,7 @@ from gateway.accounting.hold import Hold
 from gateway.accounting.sums import Spend
 from gateway.budgets.budget import Budget, Standing, in_force
 from gateway.budgets.meter import Counter, Meter
-from gateway.budgets.scope import Scope, ScopeIndex
+from gateway.budgets.scope import ScopeIndex
 from gateway.telemetry.alerts import Alert, Outbox
 
 SWEEP_EVERY_S = 60
@@ -93,7 +93,7 @@ class Watch:
                     del self._touched[pair]
 
     def _due(self, budget: Budget, counter: Counter, spent: int, refusing: bool) -> list[Alert]:
-        standing = Standing(budget, Scope(**counter.facts), counter.window, spent)
+        standing = Standing(budget, counter.subject, counter.window, spent)
         alerts = [
             Alert(standing, percent)
             for percent in (self._thresholds if budget.thresholds is None else budget.thresholds)

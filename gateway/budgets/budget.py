@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from decimal import Decimal
 from enum import StrEnum
+from functools import cached_property
 from typing import NamedTuple
 
 from gateway.budgets.scope import Scope
@@ -69,7 +70,14 @@ class Budget:
     """Since when budgets of its shape have been set without a break. A meter that fell out of use
     has missed rows, so after a break there is a new one."""
 
-    @property
+    def __hash__(self) -> int:
+        return self.amount ^ self._scope_hash
+
+    @cached_property
+    def _scope_hash(self) -> int:
+        return hash(self.scope)
+
+    @cached_property
     def shape(self) -> tuple[tuple[str, ...], Period, Unit]:
         return self.scope.dimensions, self.period, self.unit
 
@@ -84,6 +92,8 @@ class Budget:
 
 def in_force(matching: Sequence[Budget]) -> list[Budget]:
     """A budget for one user or run replaces the default for each that is otherwise the same."""
+    if len(matching) < 2:
+        return list(matching)
 
     def terms(budget: Budget, name: str) -> tuple[object, ...]:
         narrowed = [pair for pair in budget.scope.fixed.items() if pair[0] not in ("team", name)]

@@ -68,24 +68,24 @@ class MemoryStore(Store):
         takes: Sequence[Take],
         now_ms: int,
     ) -> Verdict:
-        entries = self._entries[owner]
-        levels = await self.read([claim.key for claim in claims])
-        used = [self._used(take.key, take.limit, now_ms) for take in takes]
-        verdict = Verdict(Outcome.GRANTED, levels, [each / MINUTE_MS for each in used])
-        keys = [claim.key for claim in claims] + [take.key for take in takes]
-        if any(Entry(hold_id, key) in entries for key in keys):
+        entries, levels, used = self._entries[owner], [], []
+        repeated, fits = False, True
+        for claim in claims:
+            levels.append(level := self._level(claim.key))
+            repeated |= (hold_id, claim.key) in entries
+            fits &= not claim.amount or sum(level) + claim.need <= claim.limit
+        for key, amount, limit in takes:
+            used.append((so_far := self._used(key, limit, now_ms)) / MINUTE_MS)
+            repeated |= (hold_id, key) in entries
+            fits &= so_far + min(amount, limit) * MINUTE_MS <= limit * MINUTE_MS
+        verdict = Verdict(Outcome.GRANTED, levels, used)
+        if repeated:
             return verdict
         for name, generation in generations.items():
             meter = self._meters.get(name)
             if not meter or meter.generation != generation or not meter.ready(now_ms):
                 return Verdict(Outcome.NOT_READY)
-        if any(
-            claim.amount and sum(level) + claim.need > claim.limit
-            for claim, level in zip(claims, levels, strict=True)
-        ) or any(
-            so_far + min(take.amount, take.limit) * MINUTE_MS > take.limit * MINUTE_MS
-            for take, so_far in zip(takes, used, strict=True)
-        ):
+        if not fits:
             return verdict._replace(outcome=Outcome.REFUSED)
         for claim in claims:
             self._hold(owner, hold_id, claim)
@@ -148,14 +148,17 @@ class MemoryStore(Store):
         return True
 
     async def read(self, keys: Sequence[str]) -> list[Level]:
-        counters = map(self._counters.get, keys)
-        return [Level(c.spent, c.held, c.doubt) if c else Level() for c in counters]
+        return list(map(self._level, keys))
 
     async def snapshot(self, meter: str, prefix: str, keys: Collection[str]) -> Snapshot | None:
         if (state := self._meters.get(meter)) is None:
             return None
         spent = {key: c.spent for key, c in self._counters.items() if key.startswith(prefix)}
         return Snapshot(state.generation, dict(state.positions), dict.fromkeys(keys, 0) | spent)
+
+    def _level(self, key: str) -> Level:
+        counter = self._counters.get(key)
+        return Level(counter.spent, counter.held, counter.doubt) if counter else Level()
 
     def _spend(self, increment: Increment) -> None:
         counter = self._counters[increment.key]

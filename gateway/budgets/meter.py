@@ -6,22 +6,24 @@ meters however many budgets there are, and a new budget mostly finds its counter
 
 from dataclasses import dataclass
 from datetime import datetime, timedelta, tzinfo
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import NamedTuple
 
 from gateway.budgets.budget import Budget, Unit
-from gateway.budgets.scope import Facts
+from gateway.budgets.scope import Facts, Scope
 from gateway.periods import Period, Window, window_at
 
 RUN_IDLE = timedelta(days=7)
 """A run that has been idle this long is forgotten, since runs never stop coming."""
 
-_KEPT_AFTER_WINDOW = timedelta(days=1)
+_KEPT_AFTER_WINDOW_S = 86_400
 _QUARTER_HOUR_S = 900
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Meter:
+    """There is one of each, which `of` gives."""
+
     dimensions: tuple[str, ...]
     period: Period
     unit: Unit
@@ -46,7 +48,7 @@ class Meter:
 
     def counter(self, facts: Facts, at: datetime) -> "Counter | None":
         """None for a call that lacks one of the dimensions, such as a user."""
-        values = tuple(facts[name] for name in self.dimensions)
+        values = tuple(map(facts.__getitem__, self.dimensions))
         return Counter(self, self.window(at), values) if all(values) else None
 
     def prefix(self, generation: str) -> str:
@@ -62,19 +64,34 @@ class Counter(NamedTuple):
     def facts(self) -> dict[str, str]:
         return dict(zip(self.meter.dimensions, self.values, strict=True))
 
+    @property
+    def subject(self) -> Scope:
+        """Whose it is."""
+        return _scope(self)
+
     def key(self, generation: str) -> str:
         """No value can hold a tab, so two counters never share a key."""
-        start = int(self.window.start.timestamp())
-        return "\t".join([f"{self.meter.prefix(generation)}{start}", *self.values])
+        return _key(self, generation)
 
     def expires_s(self, now: datetime) -> int:
         """When a store may drop it, or 0 for never."""
         if self.meter.period is not Period.TOTAL:
-            return int((self.window.end + _KEPT_AFTER_WINDOW).timestamp())
+            return int(self.window.end.timestamp()) + _KEPT_AFTER_WINDOW_S
         return int((now + RUN_IDLE).timestamp()) if self.meter.forgets else 0
 
 
-_meter = lru_cache(maxsize=1024)(Meter)
+_meter = cache(Meter)
+
+
+@lru_cache(maxsize=4096)
+def _key(counter: Counter, generation: str) -> str:
+    start = int(counter.window.start.timestamp())
+    return "\t".join([f"{counter.meter.prefix(generation)}{start}", *counter.values])
+
+
+@lru_cache(maxsize=4096)
+def _scope(counter: Counter) -> Scope:
+    return Scope(**counter.facts)
 
 
 @lru_cache(maxsize=64)

@@ -28,6 +28,8 @@ _RESERVATIONS_AT_ONCE = 200
 
 
 class RedisStore(Store):
+    is_remote = True
+
     def __init__(self, script: Script) -> None:
         self._run = script.run
         self._keys = script.keys

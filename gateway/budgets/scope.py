@@ -25,8 +25,12 @@ COLUMNS = {
 
 
 def facts_of(columns: Mapping[str, str]) -> Facts:
-    """Another letter case, or a dated name, is no way round a model's budget."""
-    facts = {name: columns.get(column, "") for name, column in COLUMNS.items()}
+    return facts_in(*(columns.get(column, "") for column in COLUMNS.values()))
+
+
+def facts_in(*values: str) -> Facts:
+    """In the order of COLUMNS. Another letter case, or a dated name, is no way round a budget."""
+    facts = dict(zip(COLUMNS, values, strict=True))
     facts["model"] = undated(facts["model"])
     facts["alias"] = facts["alias"].lower()
     return facts
@@ -56,10 +60,6 @@ class Scope:
         """What tells one of its counters from another. Two teams' users are never the same."""
         named = {*self.fixed, *([self.each, "team"] if self.each else [])}
         return tuple(name for name in COLUMNS if name in named)
-
-    def subject(self, facts: Facts) -> "Scope":
-        """Whose counter a call draws on."""
-        return Scope(**{name: facts[name] for name in self.dimensions})
 
     def __str__(self) -> str:
         parts = [f"{name.removesuffix('_id')} {value!r}" for name, value in self.fixed.items()]
@@ -92,6 +92,6 @@ class ScopeIndex(Generic[_T]):
         return [
             item
             for names, table in self._tables.items()
-            for item in table.get(tuple(facts[name] for name in names), ())
+            for item in table.get(tuple(map(facts.__getitem__, names)), ())
             if not item.scope.each or facts[item.scope.each]
         ]

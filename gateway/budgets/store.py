@@ -132,6 +132,8 @@ class Snapshot(NamedTuple):
 
 
 class Store(ABC):
+    is_remote = False
+
     @abstractmethod
     async def reserve(
         self,

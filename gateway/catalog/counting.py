@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import msgspec
+
 from gateway.catalog.models import ModelFacts
 from gateway.catalog.prompt import Prompt, Survey
 from gateway.catalog.vocabularies import Vocabularies
@@ -40,8 +42,7 @@ _AFTER_A_WORD = re.compile(r"(?<=[^\W_])[ ,\n\u3002]")
 _NOT_ALPHANUMERIC = bytes(byte for byte in range(256) if not bytes([byte]).isalnum())
 
 
-@dataclass(frozen=True)
-class PromptSize:
+class PromptSize(msgspec.Struct, frozen=True):
     most: int
     """The input tokens to hold for."""
     likely: int

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import lru_cache
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,7 @@ def is_bedrock_id(model: str) -> bool:
     return bool(_ON_BEDROCK.match(model.lower()))
 
 
+@lru_cache(maxsize=4096)
 def undated(model: str) -> str:
     """`gpt-4o` for `GPT-4o-2024-08-06`."""
     return _DATED.sub("", model.lower())

@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import lru_cache
 
+import msgspec
+
 from gateway.catalog.abilities import USUAL_EFFORTS, Abilities, abilities_of
 from gateway.catalog.families import Family, family_of, plain_name, undated
 from gateway.catalog.price_list import Listing, PriceList
@@ -35,8 +37,7 @@ class ModelFacts:
     cache: Cache | None
 
 
-@dataclass(frozen=True)
-class Priced:
+class Priced(msgspec.Struct, frozen=True):
     model: str
     """The model that answered."""
     bill: Bill

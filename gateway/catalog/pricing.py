@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 import msgspec
@@ -48,20 +49,19 @@ class Bill(NamedTuple):
 
 def price(items: Iterable[Item]) -> Bill:
     """Round once, on the sum. Each line gets its share of that, so the lines add up exactly."""
-    charges, exact, total = [], 0, 0
+    charges, exact, total, priced = [], 0, 0, False
     for model, tokens, rates in items:
         for name, quantity in _classes(tokens, rates):
             per = 1000 if name in FEES else MILLION
             if (rate := rates.get(name)) is None:
                 charges.append(Charge(model, name, quantity, None, per, None))
                 continue
-            exact += quantity * rate
+            exact, priced = exact + quantity * rate, True
             before, total = total, (exact + MILLION // 2) // MILLION
-            quoted, cost = usd(rate * per // MILLION), usd(total - before)
-            listed = usd(full * per // MILLION) if (full := rates.get(LISTED + name)) else None
+            quoted, cost = _quoted(rate, per), usd(total - before)
+            listed = _quoted(full, per) if (full := rates.get(LISTED + name)) else None
             charges.append(Charge(model, name, quantity, quoted, per, cost, listed))
-    unpriced = charges and all(charge.rate is None for charge in charges)
-    return Bill(None if unpriced else total, charges)
+    return Bill(total if priced or not charges else None, charges)
 
 
 def restate(bill: Bill, model: str, stated_nanos: int) -> Bill:
@@ -92,33 +92,38 @@ def tokens_in(lines: Iterable[Charge], reasoning: int = 0) -> Tokens:
 
 
 def _classes(tokens: Tokens, rates: Rates) -> list[tuple[str, int]]:
-    """Split the counts into classes that do not overlap.
+    """Split the counts into classes that do not overlap. Those with none are left out.
 
     Reasoning and audio are classes of their own only where they have a rate of their own.
     """
-    reading = _split(
-        "input",
-        tokens.input,
-        cache_read=tokens.cache_read,
-        cache_write_1h=tokens.cache_write_1h,
-        cache_write_12h=tokens.cache_write_12h,
-        cache_write=max(0, tokens.cache_write - tokens.cache_write_1h - tokens.cache_write_12h),
-        input_audio=tokens.input_audio if "input_audio" in rates else 0,
+    for_long = tokens.cache_write_1h + tokens.cache_write_12h
+    lines = _split(
+        ("input", tokens.input),
+        ("cache_read", tokens.cache_read),
+        ("cache_write_1h", tokens.cache_write_1h),
+        ("cache_write_12h", tokens.cache_write_12h),
+        ("cache_write", max(0, tokens.cache_write - for_long)),
+        ("input_audio", tokens.input_audio if "input_audio" in rates else 0),
     )
-    writing = _split(
-        "output",
-        tokens.output,
-        output_audio=tokens.output_audio if "output_audio" in rates else 0,
-        reasoning=tokens.reasoning if "reasoning" in rates else 0,
+    lines += _split(
+        ("output", tokens.output),
+        ("output_audio", tokens.output_audio if "output_audio" in rates else 0),
+        ("reasoning", tokens.reasoning if "reasoning" in rates else 0),
     )
-    fees = ("web_search", tokens.web_searches), ("file_search", tokens.file_searches)
-    return [line for line in (*reading, *writing, *fees) if line[1]]
+    lines += ("web_search", tokens.web_searches), ("file_search", tokens.file_searches)
+    return [line for line in lines if line[1]]
 
 
-def _split(rest_name: str, whole: int, **parts: int) -> list[tuple[str, int]]:
+def _split(whole: tuple[str, int], *parts: tuple[str, int]) -> list[tuple[str, int]]:
     """Some providers report parts that add up to more than their whole. The whole wins."""
-    lines = []
-    for name, count in parts.items():
-        lines.append((name, taken := min(count, whole)))
-        whole -= taken
-    return [(rest_name, whole), *lines]
+    lines, (rest_name, rest) = [], whole
+    for name, count in parts:
+        if count:
+            lines.append((name, taken := min(count, rest)))
+            rest -= taken
+    return [(rest_name, rest), *lines]
+
+
+@lru_cache(maxsize=4096)
+def _quoted(rate: int, per: int) -> str:
+    return usd(rate * per // MILLION)

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass, field
 
+import msgspec
+
 from gateway.catalog.usage import Terms
 
 
-@dataclass(frozen=True)
-class Survey:
+class Survey(msgspec.Struct, frozen=True):
     """What a glance at the body shows. It is taken for every call, so it decodes no text."""
 
     body_bytes: int
@@ -27,7 +28,7 @@ class Survey:
     writes_cache_12h: bool = False
     audio_in: bool = False
     audio_out: bool = False
-    terms: Terms = field(default_factory=Terms)
+    terms: Terms = Terms()
 
     @property
     def hides_input(self) -> bool:

@@ -13,6 +13,7 @@ from gateway.config.schema import Discount, Price, RateCard
 from gateway.money import to_nanos
 
 _REGION_FACTORS = {"us": Decimal("1.1")}  # Anthropic's `inference_geo`.
+_STANDARD = Terms()
 _WRITTEN = ("output", "reasoning", "output_audio")
 
 
@@ -35,6 +36,16 @@ class Tariff:
         """Empty if the model has no price. A prompt exactly at a threshold is not past it."""
         thresholds, rates = self._bands(int(at.timestamp()) // 60, terms)
         return rates[bisect_left(thresholds, input_tokens)]
+
+    def highest(self, at: datetime, terms: Terms, most_tokens: int) -> Rates:
+        """A call may be served at the standard tier whatever it asks, and be shorter than held."""
+        minute, choices = int(at.timestamp()) // 60, list[Rates]()
+        for each in {_STANDARD, terms}:
+            thresholds, rates = self._bands(minute, each)
+            choices += rates[: bisect_left(thresholds, most_tokens) + 1]
+        if len(choices) == 1:
+            return choices[0]
+        return {name: max(c.get(name, 0) for c in choices) for name in choices[0]}
 
     def is_configured(self, at: datetime) -> bool:
         return self._configured(at) is not None

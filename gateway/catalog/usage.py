@@ -57,4 +57,4 @@ class Usage(msgspec.Struct, frozen=True):
 
     @property
     def total(self) -> Tokens:
-        return sum((call.tokens for call in self.sub_calls), self.tokens)
+        return sum([call.tokens for call in self.sub_calls], self.tokens)

@@ -1,5 +1,6 @@
 """`tallygate serve`."""
 
+import gc
 import logging
 import os
 import shlex
@@ -56,6 +57,8 @@ def serve(
 ) -> None:
     """Run the gateway."""
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Until there is something to reload.
+    gc.disable()  # Until it is ready.
+    gc.set_threshold(20_000)
 
     import uvloop
 
@@ -77,6 +80,7 @@ def serve(
             "every budget."
         )
     if workers > 1:
+        gc.enable()
         arguments = ["--host", host, *(["--config", str(config)] if config else [])]
         with Board.files(settings.make_data_dir(), workers) as files:
             uvloop.run(Workers(Listener(host, port), arguments, files).run())
@@ -110,6 +114,8 @@ async def _serve(
             )
         loop.add_signal_handler(signal.SIGHUP, server.reload)
         await _welcome(server, config, listener.url)
+        gc.freeze()  # What is loaded by now stays, so no collection need look at it again.
+        gc.enable()
         providers = ", ".join(config.providers) or "none"
         log.info("Providers: %s. Ledger: %s", providers, server.database.name)
         if ready_fd is None:

@@ -20,12 +20,12 @@ from gateway.config.loader import Target
 from gateway.database.audit_log import Actor
 from gateway.database.connection import Database
 from gateway.database.directory_changes import changing_directory
-from gateway.database.tables import ledger_rows, run_outcomes
+from gateway.database.tables import run_outcomes
 from gateway.demo.story import COST_CENTRES, MONTHLY_BUDGETS_USD, WORKLOADS
 from gateway.demo.traffic import Traffic
+from gateway.ledger.insertion import insert_rows
 from gateway.ledger.rollups import add_to_rollups
 from gateway.ledger.row import Row
-from gateway.ledger.storage import stored_form
 from gateway.lint.tally import Tally
 from gateway.money import NANOS_PER_USD, usd
 from gateway.periods import Month, Period
@@ -58,7 +58,7 @@ async def fill(
             for work in WORKLOADS
             for row in traffic.day(first + timedelta(n), work)
         ]
-        await connection.execute(ledger_rows.insert(), [stored_form(r, r.started_at) for r in rows])
+        await insert_rows(connection, rows, recorded=None)
         await add_to_rollups(connection, rows)
         said = [
             dict(zip(("team", "run", "outcome"), each, strict=True)) for each in traffic.outcomes

@@ -2,11 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from datetime import datetime
 from typing import TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from gateway.catalog.prompt import Prompt, Survey
 from gateway.catalog.usage import Usage
@@ -33,8 +34,7 @@ class Previous:
     """An id that no team made through the gateway is left to the provider."""
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(msgspec.Struct, frozen=True):
     """The parts of a request that the gateway decides on. `body` still has all of it."""
 
     dialect: "Dialect"
@@ -72,13 +72,12 @@ class Request:
         return replace(self, survey=replace(self.survey, stored_tokens=tokens))
 
 
-@dataclass(frozen=True)
-class Outgoing:
+class Outgoing(msgspec.Struct, frozen=True):
     """A request as it goes to a provider of the same dialect."""
 
     fields: dict[str, object]
     """Those to set, or to remove where the value is None."""
-    changed: list[str] = field(default_factory=list)
+    changed: list[str] = []
 
 
 @dataclass

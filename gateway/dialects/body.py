@@ -24,6 +24,7 @@ _STAMP = STAMP.encode()
 _NULL = msgspec.Raw(b"null")
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'"[]{}')
+_SPLIT_UP_TO_BYTES = 2**21
 _ESCAPED_LETTER = re.compile(rb"\\u00(3[0-9]|5[fF]|6[1-9a-fA-F]|7[0-9aA])")
 _HALF_A_PAIR = re.compile(rb"\\ud[89ab][0-9a-f]{2}(?!\\ud[c-f])", re.IGNORECASE)
 _EMPTY_LIST = re.compile(rb"\[\s*\]")
@@ -35,18 +36,23 @@ class Body:
 
     def __init__(self, content: bytes) -> None:
         self._content = content = content.removeprefix(b"\xef\xbb\xbf")
-        if _too_deep(content):
-            raise invalid_request(f"The body is nested deeper than {MAX_DEPTH} levels. Flatten it.")
         try:
             if not content.isascii():
                 content.decode()
             self._fields = _decode_fields(content)
+            too_deep = any(map(_too_deep, self._fields.values()))
+        except RecursionError:
+            too_deep = True
         except UnicodeDecodeError as error:
             raise invalid_request(f"The body is not UTF-8 (byte {error.start}).") from None
         except msgspec.DecodeError as error:
-            raise invalid_request(
-                f"The body must be one JSON object. {_cause(error, content)}"
-            ) from None
+            if not (too_deep := _depth(content) > MAX_DEPTH):
+                raise invalid_request(
+                    f"The body must be one JSON object. {_cause(error, content)}"
+                ) from None
+        if too_deep:
+            raise invalid_request(f"The body is nested deeper than {MAX_DEPTH} levels. Flatten it.")
+        self._present = {name for name, raw in self._fields.items() if raw != _NULL}
         if len(self._fields) > MAX_FIELDS:
             raise invalid_request(f"The body has more than {MAX_FIELDS} top-level fields.")
 
@@ -55,7 +61,7 @@ class Body:
 
     def __contains__(self, name: str) -> bool:
         """A field that is null counts as absent."""
-        return name in self._fields and self._fields[name] != _NULL
+        return name in self._present
 
     @property
     def fields(self) -> Mapping[str, msgspec.Raw]:
@@ -72,21 +78,21 @@ class Body:
         return [_decoded(item) if _STAMP in bytes(item) else item for item in items]
 
     def has_items(self, name: str) -> bool:
-        return name in self and not _EMPTY_LIST.match(self._fields[name])
+        return name in self._present and not _EMPTY_LIST.match(self._fields[name])
 
     def names(self) -> list[str]:
         return [name for name in self._fields if name in self]
 
     def raw(self, name: str, otherwise: object = None) -> object:
         """A field as it was sent, to be encoded inside another document."""
-        return self._fields[name] if name in self else otherwise
+        return self._fields[name] if name in self._present else otherwise
 
     def text(self, name: str) -> str:
         """A field as the JSON that was sent."""
         return bytes(self._fields[name]).decode()
 
     def get(self, name: str, decoder: "msgspec.json.Decoder[_T]") -> _T | None:
-        if name not in self:
+        if name not in self._present:
             return None
         try:
             return decoder.decode(self._fields[name])
@@ -100,18 +106,22 @@ class Body:
         return value
 
     @cached_property
-    def marks(self) -> Counter[bytes]:
+    def marks(self) -> Mapping[bytes, int]:
         """How often each value of a `type` or `ttl` key occurs, at any depth.
 
         A quote inside a string is escaped, so text cannot pass for one of these.
         """
-        plain = _ESCAPED_LETTER.sub(lambda code: bytes([int(code[1], 16)]), self._content)
-        return Counter(_MARK.findall(plain))
+        found = _MARK.findall(_ESCAPED_LETTER.sub(_unescaped, self._content))
+        return Counter(found) if found else {}
 
     def rewrite(self, changes: Mapping[str, Any]) -> bytes:
         """The body with these fields set, or removed where the value is None."""
         fields = {**self._fields, **changes}
         return msgspec.json.encode({k: v for k, v in fields.items() if v is not None})
+
+
+def _unescaped(code: re.Match[bytes]) -> bytes:
+    return bytes([int(code[1], 16)])
 
 
 def _cause(error: msgspec.DecodeError, content: bytes) -> str:
@@ -127,10 +137,18 @@ def _decoded(item: msgspec.Raw) -> Any:
         return item
 
 
-def _too_deep(content: bytes) -> bool:
-    if content.count(b"[") + content.count(b"{") <= MAX_DEPTH:
+def _too_deep(field: msgspec.Raw) -> bool:
+    """Measuring is slow. A long field is mostly a list, whose items have too few brackets."""
+    if len(field) < 2 * MAX_DEPTH:
         return False
+    is_list = len(field) <= _SPLIT_UP_TO_BYTES and memoryview(field)[0] == ord("[")
+    parts, room = (_ITEMS.decode(field), MAX_DEPTH - 2) if is_list else ([field], MAX_DEPTH - 1)
+    long = [bytes(part) for part in parts if len(part) > 2 * room]
+    return any(_depth(part) > room for part in long if part.count(b"{") + part.count(b"[") > room)
+
+
+def _depth(content: bytes) -> int:
     unescaped = content.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = unescaped.translate(_STEPS, _NOT_STRUCTURE).replace(b'""', b"")
     outside_strings = b"".join(marks.split(b'"')[::2])
-    return max(accumulate(array("b", outside_strings)), default=0) > MAX_DEPTH
+    return max(accumulate(array("b", outside_strings)), default=0)

@@ -28,8 +28,8 @@ def likely_dialect(body: Body, model: str | None = None) -> Dialect:
     if "input" in body:
         return RESPONSES
     # Some of Chat's servers take Anthropic's cache markers too.
-    is_chat = body.marks[b"function"] or body.mentions(b'"system"') != ("system" in body)
-    marked = any(body.marks[mark] for mark in _ANTHROPICS) or body.mentions(b'"input_schema"')
+    is_chat = b"function" in body.marks or body.mentions(b'"system"') != ("system" in body)
+    marked = any(mark in body.marks for mark in _ANTHROPICS) or body.mentions(b'"input_schema"')
     return MESSAGES if "system" in body or "thinking" in body or (marked and not is_chat) else CHAT
 
 

@@ -43,10 +43,11 @@ class Passage(ABC):
 
     def feed(self, data: bytes) -> bytes:
         """What the client gets for these bytes of a stream: whole events, or nothing."""
-        shown = b"".join(map(self._frame, self._splitter.feed(data)))
+        if frames := self._splitter.feed(data):
+            return b"".join(map(self._frame, frames))
         if self._splitter.pending_bytes > MAX_EVENT_BYTES:
             raise bad_reply(f"an event of more than {MAX_EVENT_BYTES // 2**20} MB")
-        return shown
+        return b""
 
     def close(self) -> bytes:
         """The body has ended. A closing event may lack its blank line; half of another is lost."""
@@ -81,7 +82,7 @@ class Verbatim(Passage):
                 return b""
             self.progress.reply_id = self.meter.reply_id
             self.progress.events += 1
-        return self._whole(frame)
+        return self._redact(frame) if self.meter.failed else frame
 
     def _last(self, rest: bytes) -> bytes:
         shown = self._frame(rest)

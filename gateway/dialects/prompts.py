@@ -11,6 +11,7 @@ MEDIA_TYPES = (
     *("video_url", "input_video", "document", "file", "input_file", "input_audio"),
 )
 
+_MEDIA_MARKS = {kind.encode() for kind in MEDIA_TYPES}
 _SETTINGS = (
     *("messages", "model", "user", "safety_identifier", "metadata", "stream_options"),
     *("stop", "stop_sequences", "service_tier", "reasoning_effort", "thinking", "logit_bias"),
@@ -20,7 +21,7 @@ _SETTINGS = (
 
 def count_media(body: Body) -> int:
     """At most this many. A tool's data can look like media, which `read_prompt` tells apart."""
-    return sum(body.marks[kind.encode()] for kind in MEDIA_TYPES)
+    return sum([count for kind, count in body.marks.items() if kind in _MEDIA_MARKS])
 
 
 def has_images(body: Body) -> bool:

@@ -32,6 +32,8 @@ class EventSplitter:
     def feed(self, data: bytes) -> list[bytes]:
         """The events that `data` completes, each with its closing blank line."""
         buffer = self._buffer
+        if not buffer and data.find(b"\n\n") == len(data) - 2 >= 0 and b"\r" not in data:
+            return [data]  # A model writes slowly, so most reads are one event.
         resume = max(0, len(buffer) - 2)
         buffer += data
         events, start = [], 0
@@ -55,6 +57,8 @@ class EventSplitter:
 def data_of(event: bytes) -> bytes:
     """An event's data. Empty for a comment."""
     lines = event.removeprefix(b"\xef\xbb\xbf").splitlines()
+    if len(lines) == 2 and not lines[1] and lines[0].startswith(b"data:"):
+        return lines[0][5:].strip()
     return b"\n".join([line[5:].strip() for line in lines if line.startswith(b"data:")])
 
 

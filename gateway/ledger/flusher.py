@@ -46,7 +46,9 @@ class Flusher:
         segment = self._segments[0]
         size = segment.stat().st_size
         while self._offset < size:
-            records, offset = await asyncio.to_thread(read_batch, segment, self._offset)
+            records, offset = await asyncio.to_thread(
+                read_batch, segment, self._offset, only_settled=True
+            )
             if offset == self._offset:
                 return
             if rows := [record.row for record in records if record.step == "settle"]:

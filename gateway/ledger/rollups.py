@@ -4,15 +4,16 @@ Every time zone's midnight falls on a quarter of an hour, so any period can be r
 """
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Iterable
 from datetime import datetime
+from operator import attrgetter
 from typing import Any
 
 import msgspec
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncConnection
 
-from gateway.database.connection import upsert
 from gateway.database.tables import ROLLUP_DIMENSIONS, ROLLUP_SUMS, TOKEN_COUNTS, rollups
 from gateway.ledger.row import Row
 from gateway.periods import Window
@@ -23,6 +24,17 @@ MOVED = 1
 """The span of buckets that move late rows: out of their own quarter, and into an open month."""
 
 _UNPRICED = ROLLUP_SUMS.index("unpriced_requests")
+_dimensions = attrgetter(*ROLLUP_DIMENSIONS)
+_token_counts = attrgetter(*TOKEN_COUNTS)
+# As text, since SQLAlchemy would compile an upsert anew each time.
+_ADD = sa.text(
+    "INSERT INTO ledger_rollups ({}) VALUES ({}) ON CONFLICT ({}) DO UPDATE SET {}".format(
+        ", ".join(f'"{column.name}"' for column in rollups.c),
+        ", ".join(f":{column.name}" for column in rollups.c),
+        ", ".join(column.name for column in rollups.primary_key),
+        ", ".join(f"{name} = ledger_rollups.{name} + excluded.{name}" for name in ROLLUP_SUMS),
+    )
+)
 
 Buckets = dict[tuple[int, int, tuple[str, ...]], list[int]]
 """ROLLUP_SUMS by span, start and dimensions."""
@@ -51,24 +63,23 @@ async def add_to_rollups(
     connection: AsyncConnection, rows: Iterable[Row], open_from: datetime | None = None
 ) -> None:
     buckets: Buckets = {}
+    alike: defaultdict[tuple[int, tuple[str, ...]], list[list[int]]] = defaultdict(list)
     for row in rows:
-        dimensions = tuple(getattr(row, name) for name in ROLLUP_DIMENSIONS)
-        tally(buckets, at_s := int(row.started_at.timestamp()), dimensions, sums := _sums(row))
+        at_s, dimensions, sums = int(row.started_at.timestamp()), _dimensions(row), _sums(row)
+        alike[at_s - at_s % QUARTER_S, dimensions].append(sums)
         if open_from and row.started_at < open_from:
             move(buckets, at_s, int(open_from.timestamp()), dimensions, sums)
+    for (at_s, dimensions), each in alike.items():
+        tally(buckets, at_s, dimensions, list(map(sum, zip(*each, strict=True))))
     await add_buckets(connection, buckets)
 
 
 async def add_buckets(connection: AsyncConnection, buckets: Buckets) -> None:
     if not buckets:
         return
-    insert = upsert(connection, rollups)
-    added = {name: rollups.c[name] + insert.excluded[name] for name in ROLLUP_SUMS}
     # In a fixed order, so that two writers cannot deadlock.
     values = [_values(*key, sums) for key, sums in sorted(buckets.items())]
-    await connection.execute(
-        insert.on_conflict_do_update(index_elements=list(rollups.primary_key), set_=added), values
-    )
+    await connection.execute(_ADD, values)
 
 
 def covering(window: Window, booked: bool) -> tuple[sa.ColumnElement[bool], sa.ColumnElement[int]]:
@@ -100,7 +111,7 @@ def _sums(row: Row) -> list[int]:
     """In the order of ROLLUP_SUMS."""
     return [
         int(row.kind == "usage"),
-        *(getattr(row, name) for name in TOKEN_COUNTS),
+        *_token_counts(row),
         row.cost_nanos or 0,
         -1 if row.first_price else int(row.cost_nanos is None and row.kind == "usage"),
         int(row.estimated),

@@ -23,6 +23,7 @@ class Record(msgspec.Struct, frozen=True):
     row: Row
 
 
+_OPENS = b'{"step":"open"'
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(Record).decode
 
@@ -47,23 +48,23 @@ def list_segments(folder: Path) -> list[Path]:
     return segments
 
 
-def read_batch(segment: Path, offset: int) -> tuple[list[Record], int]:
+def read_batch(segment: Path, offset: int, only_settled: bool = False) -> tuple[list[Record], int]:
     """Some records from `offset` on, and the offset after them. A line with no end is left."""
     records: list[Record] = []
-    with segment.open("rb") as file:
+    with segment.open("rb", buffering=2**18) as file:
         file.seek(offset)
         while len(records) < BATCH_RECORDS and (line := file.readline()).endswith(b"\n"):
             offset += len(line)
-            if record := _parse(line, segment):
+            if record := _parse(line, segment, only_settled):
                 records.append(record)
     return records, offset
 
 
-def _parse(line: bytes, segment: Path) -> Record | None:
+def _parse(line: bytes, segment: Path, only_settled: bool) -> Record | None:
     checksum, _, data = line.strip().partition(b" ")
     try:
         if checksum == b"%08x" % zlib.crc32(data):
-            return _decode(data)
+            return None if only_settled and data.startswith(_OPENS) else _decode(data)
     except msgspec.DecodeError:
         pass
     if line.strip():

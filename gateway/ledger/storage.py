@@ -2,16 +2,22 @@
 
 from collections.abc import Sequence
 from datetime import UTC, datetime
-from typing import Any
 
-import msgspec
+import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncConnection
 
-from gateway.database.connection import upsert
-from gateway.database.tables import gateways, ledger_rows
+from gateway.database.tables import gateways
 from gateway.ledger.closing import CLOSES_AFTER, open_from
+from gateway.ledger.insertion import insert_rows
 from gateway.ledger.rollups import add_to_rollups
 from gateway.ledger.row import Row
+
+_ADVANCE = (
+    gateways.update()
+    .where(gateways.c.id == sa.bindparam("gateway"))
+    .where(gateways.c.stored_sequence < sa.bindparam("sequence"))
+    .values(stored_sequence=sa.bindparam("sequence"))
+)
 
 
 async def store_rows(connection: AsyncConnection, rows: Sequence[Row]) -> int:
@@ -21,17 +27,7 @@ async def store_rows(connection: AsyncConnection, rows: Sequence[Row]) -> int:
     by_id, last, recorded = {row.id: row for row in rows}, rows[-1], datetime.now(UTC)
     may_be_late = min(row.started_at for row in rows) < recorded - CLOSES_AFTER / 2
     opens = await open_from(connection) if may_be_late else None
-    values = [stored_form(row, recorded, opens) for row in by_id.values()]
-    insert = upsert(connection, ledger_rows).on_conflict_do_nothing()
-    new_ids = (await connection.scalars(insert.returning(ledger_rows.c.id), values)).all()
-    await add_to_rollups(connection, (by_id[row_id] for row_id in new_ids), opens)
-    behind = gateways.c.id == last.gateway_id, gateways.c.stored_sequence < last.sequence
-    await connection.execute(gateways.update().where(*behind).values(stored_sequence=last.sequence))
+    new_ids = await insert_rows(connection, list(by_id.values()), recorded, opens)
+    await add_to_rollups(connection, map(by_id.__getitem__, new_ids), opens)
+    await connection.execute(_ADVANCE, {"gateway": last.gateway_id, "sequence": last.sequence})
     return len(new_ids)
-
-
-def stored_form(row: Row, recorded: datetime, opens: datetime | None = None) -> dict[str, Any]:
-    """`opens` is the start of the first month that is not closed."""
-    booked = opens if opens and row.started_at < opens else None
-    values: dict[str, Any] = msgspec.to_builtins(row, builtin_types=[datetime])
-    return values | {"recorded_at": recorded, "booked_at": booked}

@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import msgspec
+
 from gateway.catalog.models import ModelFacts
 from gateway.dialects.base import Request
 from gateway.dialects.passage import Passage
@@ -12,8 +14,7 @@ from gateway.errors import bad_reply
 MAX_REPLY_BYTES = 256 * 2**20
 
 
-@dataclass(frozen=True)
-class Envelope:
+class Envelope(msgspec.Struct, frozen=True):
     """What came with a request's body."""
 
     request_id: str

@@ -1,11 +1,15 @@
 """The HTTP connection to one hosted provider."""
 
+import asyncio
 import logging
+import math
+import time
 import urllib.request
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from functools import lru_cache
 
 import aiohttp
+import msgspec
 from yarl import URL
 
 from gateway.config.endpoints import HostedEndpoint
@@ -27,13 +31,12 @@ _PASSED_DOWN = (
 )
 
 
-@dataclass(frozen=True)
-class Errand:
+class Errand(msgspec.Struct, frozen=True):
     path: str
     """Percent-encoded, with any query."""
     method: str = "POST"
     api: str | None = None
-    headers: Mapping[str, str] = field(default_factory=dict)
+    headers: Mapping[str, str] = {}
     translated_for: Dialect | None = None
     """The client's dialect, if it could not read the provider's errors."""
 
@@ -43,6 +46,8 @@ class Link:
         self.endpoint = endpoint
         self.site = site_of(endpoint)
         self._base = str(URL(endpoint.base_url)).rstrip("/")
+        self._idle_s = timeouts.idle
+        self._own_headers = {name.lower(): value for name, value in endpoint.headers.items()}
         self._cloud = cloud_credentials(endpoint, timeouts.connect)
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
@@ -64,18 +69,18 @@ class Link:
             headers |= self.site.key_headers(errand.api, endpoint.api_key)
         elif self._cloud:
             headers |= await self._cloud.headers(errand.method, url, content)
-        headers |= {name.lower(): value for name, value in endpoint.headers.items()}
+        headers |= self._own_headers
         try:
             response = await self._session.request(
                 errand.method,
-                URL(url, encoded=True),
+                _parsed(url),
                 data=content,
                 headers=headers,
                 allow_redirects=False,
             )
         except (aiohttp.ClientError, TimeoutError) as error:
             raise _failure(endpoint.name, error) from None
-        reply = _HttpReply(endpoint.name, response)
+        reply = _HttpReply(endpoint.name, response, self._idle_s)
         if 200 <= response.status < 300:
             return reply
         try:
@@ -89,21 +94,44 @@ class Link:
 
 
 class _HttpReply(Reply):
-    def __init__(self, provider: str, response: aiohttp.ClientResponse) -> None:
+    def __init__(self, provider: str, response: aiohttp.ClientResponse, idle_s: float) -> None:
         self._provider = provider
         self._response = response
-        self.streamed = response.content_type in _STREAMS
+        self.streamed = response.headers.get("content-type", "").lower().startswith(_STREAMS)
         self.headers = select(response.headers, _PASSED_DOWN)
         self.request_id = next(filter(None, map(self.headers.get, _REQUEST_IDS)), None)
+        self._idle_s = idle_s
+        self._waiting_since = math.inf
+        self._timer: asyncio.TimerHandle | None = None
+        if self.streamed and response.connection and (protocol := response.connection.protocol):
+            protocol.read_timeout = None  # aiohttp would make a new timer for every event.
+            self._watch()
 
     async def read(self) -> bytes:
+        self._waiting_since = time.monotonic()
         try:
             return await self._response.content.readany()
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, TimeoutError) as error:
             raise _failure(self._provider, error) from None
+        finally:
+            self._waiting_since = math.inf
 
     def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
         self._response.release()  # This closes the connection unless the body came whole.
+
+    def _watch(self) -> None:
+        left_s = self._idle_s - max(0, time.monotonic() - self._waiting_since)
+        if left_s > 0:
+            self._timer = asyncio.get_running_loop().call_later(left_s, self._watch)
+        else:
+            self._response.content.set_exception(aiohttp.SocketTimeoutError())
+
+
+@lru_cache(maxsize=1024)
+def _parsed(url: str) -> URL:
+    return URL(url, encoded=True)
 
 
 def select(headers: Mapping[str, str], prefixes: tuple[str, ...]) -> dict[str, str]:

@@ -2,8 +2,10 @@
 
 import time
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import count
+
+from msgspec.structs import replace
 
 from gateway.catalog.models import ModelFacts
 from gateway.catalog.usage import Tokens

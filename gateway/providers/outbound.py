@@ -1,9 +1,10 @@
 """A request on its way to a hosted provider: passed on in its own dialect, or translated."""
 
 import time
-from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
+
+from msgspec.structs import replace
 
 from gateway.catalog.models import ModelFacts
 from gateway.catalog.usage import Terms

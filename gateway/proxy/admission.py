@@ -2,9 +2,9 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from datetime import UTC, datetime
 
+import msgspec
 from msgspec.structs import replace
 
 from gateway.accounting.accountant import Answer, Ask
@@ -25,8 +25,7 @@ _SPARE = 10
 """A byte bound is good enough while this many such holds would fit in what is free."""
 
 
-@dataclass(frozen=True)
-class Ticket:
+class Ticket(msgspec.Struct, frozen=True):
     """Leave to send one attempt. Whoever has it must settle its hold."""
 
     hold: Hold

@@ -3,11 +3,11 @@
 import asyncio
 import logging
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 from msgspec.structs import replace
 
-from gateway.accounting.sums import Spend
+from gateway.accounting.sums import amount_of
 from gateway.catalog.counting import guess
 from gateway.catalog.models import ModelFacts
 from gateway.catalog.usage import Tokens, Usage
@@ -54,7 +54,7 @@ class Attempt:
             call.next_row("interrupted", model.target, ticket.hold.started_at),
             estimated=True,
             max_tokens=self._cap,
-            **usage_fields(worst.tokens(ticket.cap), worst.bill(ticket.cap)),
+            **usage_fields(*worst.worst(ticket.cap)),
         )
         self._passage = outbound.passage(ticket.size.likely)
         self._meter = self._passage.meter
@@ -87,7 +87,7 @@ class Attempt:
 
     async def _exchange(self, first_byte_s: float | None) -> None:
         try:
-            async with asyncio.timeout(first_byte_s) as patience:
+            async with asyncio.timeout(first_byte_s) if first_byte_s else nullcontext() as patience:
                 self._reply = await self._outbound.send()
                 await self._relay.run(self._reply, self._call.request.stream, patience)
         except TimeoutError:
@@ -118,7 +118,9 @@ class Attempt:
             if request.cap is not None and request.cap_field:
                 changed = [request.cap_field, *changed]
         hold = self._ticket.hold
-        headers |= budget_headers(hold) | rate_headers(hold, request.dialect, granted=True)
+        headers |= budget_headers(hold)
+        if hold.paces:
+            headers |= rate_headers(hold, request.dialect, granted=True)
         self._client.headers = headers
         self._client.report(changed)
 
@@ -177,7 +179,7 @@ class Attempt:
             named = as_label(self._meter.usage.model) if self._meter.usage else ""
             self._services.settle(row, hold, named, self._meter.reply_id)
         if not self._client.committed:
-            self._client.headers |= budget_headers(hold, since=Spend.of(row).amount)
+            self._client.headers |= budget_headers(hold, since=amount_of(row))
             self._client.headers["x-tallygate-model"] = header_safe(str(self._answered_by))
             if row.cost_nanos is not None:
                 self._client.headers["x-tallygate-cost-usd"] = usd(row.cost_nanos)

@@ -12,7 +12,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from gateway.access.keys import Key
-from gateway.budgets.scope import Facts, facts_of
+from gateway.budgets.scope import Facts, facts_in
 from gateway.catalog.counting import BYTES_PER_TOKEN, guess
 from gateway.catalog.prompt import Prompt
 from gateway.config.loader import Config, Target
@@ -92,9 +92,8 @@ class Call:
 
     def facts(self, target: Target) -> Facts:
         """What decides which budgets apply to an attempt at `target`."""
-        who = {"team": self.team, "key_id": self.key.id, "user": self.user, "run": self.run}
-        what = {"feature": self.feature, "requested_model": self.request.model}
-        return facts_of(who | what | target._asdict())
+        who, what = (self.team, self.key.id), (self.feature, *target, self.request.model)
+        return facts_in(*who, *what, self.user, self.run)
 
     def next_row(self, status: Status, target: Target | None, started_at: datetime) -> Row:
         """The ledger row of the next attempt, with no usage yet."""
@@ -150,6 +149,8 @@ async def read_content(http: web.Request, max_bytes: int, timeout_s: float) -> b
     """The limit applies after any decompression."""
     try:
         if (http.content_length or 0) <= max_bytes:
+            if http.content.is_eof():
+                return await http.read()
             async with asyncio.timeout(timeout_s):
                 return await http.read()
     except web.HTTPRequestEntityTooLarge:
@@ -164,7 +165,7 @@ async def read_content(http: web.Request, max_bytes: int, timeout_s: float) -> b
 
 
 def _label(headers: Mapping[str, str], name: str) -> str:
-    return _checked(headers.get(name, ""), name)
+    return _checked(value, name) if (value := headers.get(name)) else ""
 
 
 def _agent_session(headers: Mapping[str, str]) -> str:

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-import secrets
+import random
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,6 +16,7 @@ from gateway.config.schema import Timeouts
 from gateway.dialects.base import Dialect, Progress
 from gateway.errors import CallError, ProviderError
 
+_CHANCE = random.Random()
 _CHANGED = "x-tallygate-changed"
 _MAX_CHANGED_CHARS = 1_024
 _STREAM_HEADERS = {
@@ -27,7 +28,7 @@ _STREAM_HEADERS = {
 
 def new_request_id() -> str:
     """Time first, so that ids sort by age and an index grows at its end."""
-    return f"req_{time.time_ns() // 1_000_000:011x}{secrets.token_hex(9)}"
+    return f"req_{time.time_ns() // 1_000_000:011x}{_CHANCE.getrandbits(72):018x}"
 
 
 @lru_cache(maxsize=1024)

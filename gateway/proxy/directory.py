@@ -52,11 +52,11 @@ class Directory:
         self, headers: Mapping[str, str], roles: Sequence[Role] = (Role.MEMBER,)
     ) -> Key:
         digests = [digest_of(secret) for secret in offered_keys(headers)]
-        if digests and not any(digest in self._keys for digest in digests):
+        if digests and self._keys.keys().isdisjoint(digests):
             # It may have been made a moment ago. Waiting costs the database nothing.
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._next_refresh.wait(), 4 * REFRESH_EVERY_S)
-        key = next((self._keys[digest] for digest in digests if digest in self._keys), None)
+        key = next(filter(None, map(self._keys.get, digests)), None)
         key = usable(key, bool(digests))
         if key.role not in roles:
             message = f"A key with the role {key.role} cannot do this. Use a member's key."

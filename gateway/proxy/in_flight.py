@@ -24,15 +24,22 @@ class InFlight:
 
     async def run(self, work: Coroutine[Any, Any, None], client: Client) -> bool:
         """Returns False if a shutdown cut the work off. aiohttp cancels this on a hang-up."""
-        task = asyncio.create_task(work)
+        loop = asyncio.get_running_loop()
+        task, ended = loop.create_task(work), loop.create_future()
+
+        def end(_: object) -> None:
+            self._tasks.discard(task)
+            if not ended.done():
+                ended.set_result(None)
+
         self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(end)
         try:
-            await asyncio.wait([task])
+            await ended
         except asyncio.CancelledError:
             client.gone = True
             if client.linger_s < math.inf:
-                asyncio.get_running_loop().call_later(client.linger_s, task.cancel)
+                loop.call_later(client.linger_s, task.cancel)
             raise
         if task.cancelled():
             return False

@@ -5,7 +5,7 @@ from datetime import datetime
 from gateway.budgets.budget import Amount
 from gateway.catalog.models import ModelFacts
 from gateway.catalog.pricing import Bill, Item, Rates, price
-from gateway.catalog.usage import Terms, Tokens
+from gateway.catalog.usage import Tokens
 from gateway.config.schema import Allowances
 from gateway.dialects.base import Request
 
@@ -24,13 +24,8 @@ class Quote:
         survey = request.survey
         self._model = model.target.model
         self._answers = request.answers
-        # It may be served at the standard tier whatever it asks, and be shorter than its bound.
-        choices = [
-            model.tariff.rates(now, terms, length)
-            for terms in {Terms(), survey.terms}
-            for length in (0, input_tokens)
-        ]
-        self._rates = rates = {name: max(c.get(name, 0) for c in choices) for name in choices[0]}
+        self._rates = rates = model.tariff.highest(now, survey.terms, input_tokens)
+        self._worst: dict[int, tuple[Tokens, Bill]] = {}
         self.priced = "output" in rates or (bool(rates) and not request.answers)
 
         reading = _dearest(
@@ -52,18 +47,20 @@ class Quote:
         if survey.file_search:
             self._counts["file_searches"] = allowances.web_searches
 
-    def tokens(self, cap: int) -> Tokens:
-        output = cap * self._answers
-        return Tokens(**self._counts, **{"output": output, self._writing: output})
-
-    def bill(self, cap: int) -> Bill:
-        return price([Item(self._model, self.tokens(cap), self._rates)])
+    def worst(self, cap: int) -> tuple[Tokens, Bill]:
+        if cap not in self._worst:
+            output = cap * self._answers
+            tokens = Tokens(**self._counts, **{"output": output, self._writing: output})
+            self._worst[cap] = tokens, price([Item(self._model, tokens, self._rates)])
+        return self._worst[cap]
 
     def amount(self, cap: int) -> Amount:
-        tokens = self._counts["input"] + cap * self._answers
-        return Amount(self.bill(cap).cost_nanos or 0, tokens, steps=1)
+        tokens, bill = self.worst(cap)
+        return Amount(bill.cost_nanos or 0, tokens.input + tokens.output, 1)
 
 
-def _dearest(rates: Rates, plain: str, **possible: bool) -> str:
-    names = [plain, *(name for name, can_apply in possible.items() if can_apply)]
-    return max(names, key=lambda name: rates.get(name, 0))
+def _dearest(rates: Rates, dearest: str, **possible: bool) -> str:
+    for name, can_apply in possible.items():
+        if can_apply and rates.get(name, 0) > rates.get(dearest, 0):
+            dearest = name
+    return dearest

@@ -66,7 +66,8 @@ class Relay:
         await self._before_last_byte()
         self._client.reply(content)
 
-    async def _stream(self, reply: Reply) -> None:
+    async def _all_but_the_last(self, reply: Reply) -> bytes:
+        """Sends a stream's events, and returns those that end it."""
         passage, meter = self._passage, self._passage.meter
         while True:
             data = await reply.read()
@@ -74,15 +75,20 @@ class Relay:
             if passage.begun and self.first_event_at is None:
                 self.first_event_at = time.monotonic()
                 self._be_patient()
-            await self._note_progress()
+            if meter.stored:
+                await self._note_progress()
             if passage.over or not data:
-                break
+                return shown
             if meter.answer_finished and not self._client.gone:
                 # Many clients hang up at the finish reason, a moment before the usage comes.
                 self._delivered = True
                 self._client.linger_s = max(self._client.linger_s, _WAIT_FOR_USAGE_S)
             if shown:
                 await self._client.send(shown)
+
+    async def _stream(self, reply: Reply) -> None:
+        passage, meter = self._passage, self._passage.meter
+        shown = await self._all_but_the_last(reply)
         if meter.failed and not meter.ended:
             shown += await self._after_error(reply)
         if self.may_fail_over and meter.failed and not (passage.failure or self._client.committed):

@@ -1,6 +1,7 @@
 """From the name that a client sends to the models that may answer, in the order to try them."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from gateway.catalog.families import family_of, is_bedrock_id
@@ -38,12 +39,23 @@ class Router:
         self._hosted = {n: e for n, e in config.providers.items() if isinstance(e, HostedEndpoint)}
         self._embedding = {name for name, each in self._hosted.items() if site_of(each).embeds}
         self._by_model = {target.model.lower(): target for target in reversed(config.targets)}
+        self._find = lru_cache(maxsize=4096)(self._look_up)
+        self._without_a_choice = lru_cache(maxsize=4096)(self._targets)
 
     def targets(
         self, name: str, dialect: Dialect, decision: Decision, order: Order = _as_written
     ) -> Targets:
         """Those without this API are left out, and those that a rule does not allow."""
+        route, allow = self.route(name), tuple(decision.allow)
+        if len(route.deployments) == 1 and not route.fallback:
+            return self._without_a_choice(name, dialect, allow)
+        return self._targets(name, dialect, allow, order)
+
+    def _targets(
+        self, name: str, dialect: Dialect, allow: tuple[str, ...], order: Order = _as_written
+    ) -> Targets:
         route, policy = self.route(name), self._config.policies.policy
+        decision = Decision(allow=list(allow))
         found = list(dict.fromkeys(self._expand(route, {name.lower()}, order)))
         if not isinstance(dialect, ConversationDialect):
             found = [target for target in found if target.provider in self._embedding]
@@ -73,7 +85,7 @@ class Router:
         """None, for a name that leads nowhere."""
         return route.deployments if (route := self._find(name)) else []
 
-    def _find(self, name: str) -> Route | None:
+    def _look_up(self, name: str) -> Route | None:
         if alias := self._config.aliases.get(name.lower()):
             return alias
         target = (self._qualified(name) or self._bare(name)) if is_label(name) else None

@@ -60,7 +60,12 @@ class Sizing:
         limit, window = self.model.overflows_past, self.model.context_window
         if limit is None or window is None:
             return
-        if not self.counted and self.size.most + self._choose(ceiling, None).tokens > window:
+        # Without the model's tokenizer, no count is sure of more than a token for two bytes.
+        spare = self._request.survey.body_bytes // 2 * (not self.model.family.vocabulary)
+        if (
+            not self.counted
+            and self.size.most - spare + self._choose(ceiling, None).tokens > window
+        ):
             await self.count()
         if self.size.least > limit:
             raise self._request.dialect.overflow(max(self.size.least, self.size.likely), window)

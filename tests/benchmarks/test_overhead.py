@@ -77,6 +77,7 @@ async def servers(gateway, provider, request, monkeypatch, tmp_path):
             pin(server.pid, cores[0])
         yield found
         for each in gateways:
+            assert "fell behind" not in each.log.read_text()
             async with each.database.read() as connection:
                 query = sa.select(ledger_rows.c.status, ledger_rows.c.estimated).distinct()
                 assert (await connection.execute(query)).all() == [("ok", False)]

@@ -148,13 +148,13 @@ def _survey(body: Body, stored: bool) -> Survey:
     return Survey(
         body_bytes=len(body),
         media=count_media(body),
-        preambles=bool(tools or body.marks[b"json_schema"]) + len(built_in),
+        preambles=bool(tools or b"json_schema" in body.marks) + len(built_in),
         provider_tools=hosted,
         stored_context=stored,
         web_search=search is not None,
         max_web_searches=search.max_uses if search else None,
-        writes_cache=body.marks[b"ephemeral"] > 0,
-        writes_cache_1h=body.marks[b"1h"] > 0,
+        writes_cache=b"ephemeral" in body.marks,
+        writes_cache_1h=b"1h" in body.marks,
         terms=Terms(
             speed=body.get("speed", fields.TEXT), region=body.get("inference_geo", fields.TEXT)
         ),

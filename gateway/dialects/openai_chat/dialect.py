@@ -108,13 +108,13 @@ def _survey(body: Body, model: str) -> Survey:
     return Survey(
         body_bytes=len(body),
         media=count_media(body),
-        preambles=bool(tools or "functions" in body or body.marks[b"json_schema"]),
+        preambles=bool(tools or "functions" in body or b"json_schema" in body.marks),
         provider_tools=len(hosted) or int(searches or "plugins" in body),
         web_search=searches,
         writes_cache=True,  # OpenAI writes to its cache unasked.
-        writes_cache_1h=body.marks[b"1h"] > 0,
-        writes_cache_12h=body.marks[b"12h"] > 0,
-        audio_in=body.marks[b"input_audio"] > 0,
+        writes_cache_1h=b"1h" in body.marks,
+        writes_cache_12h=b"12h" in body.marks,
+        audio_in=b"input_audio" in body.marks,
         audio_out="audio" in (body.get("modalities", _NAMES) or []),
         terms=Terms(body.get("service_tier", fields.TEXT)),
     )

@@ -52,8 +52,9 @@ class _Output(msgspec.Struct):
 
     def characters(self) -> int:
         texts = [self.content, self.refusal, self.reasoning or self.reasoning_content]
-        texts += [call.function.arguments for call in self.tool_calls or [] if call.function]
-        return sum(len(str(text)) for text in texts if text)
+        if self.tool_calls:
+            texts += [call.function.arguments for call in self.tool_calls if call.function]
+        return sum(map(len, map(str, filter(None, texts))))
 
 
 class _Choice(msgspec.Struct):
@@ -129,9 +130,10 @@ class ChatMeter(Meter):
         for choice in choices:
             if output := choice.delta or choice.message:
                 self._saw_output(output.characters())
-            self._unfinished -= bool(choice.finish_reason)
-            self.hit_cap |= choice.finish_reason == "length"
-        usage = tolerant(_USAGE, reply.usage)
+            if choice.finish_reason:
+                self._unfinished -= 1
+                self.hit_cap |= choice.finish_reason == "length"
+        usage = None if reply.usage == _NULL else tolerant(_USAGE, reply.usage)
         if usage is None and reply.x_groq:
             usage = tolerant(_USAGE, reply.x_groq.usage)
         if usage is None or not (usage.prompt_tokens or usage.completion_tokens):
@@ -168,7 +170,7 @@ def _tokens(usage: _Usage, writes_for_1h: bool) -> Tokens:
 
 def stated_nanos(stated: msgspec.Raw, is_byok: bool | None) -> int | None:
     """With the operator's own upstream key, `cost` is only the reseller's fee."""
-    cost = tolerant(_DOLLARS, stated)
+    cost = None if stated == _NULL else tolerant(_DOLLARS, stated)
     if cost is None or is_byok or not cost.is_finite() or not 0 <= cost < _MAX_STATED_USD:
         return None
     return to_nanos(cost)

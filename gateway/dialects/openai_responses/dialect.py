@@ -75,7 +75,7 @@ class Responses(OpenAIDialect, ConversationDialect):
             least_cap=min(cap or ResponsesDraft.least_cap, ResponsesDraft.least_cap),
             reasoning=effort not in (None, "none"),
             effort=effort if isinstance(effort, str) else "",
-            tools=body.has_items("tools") or body.marks[b"additional_tools"] > 0,
+            tools=body.has_items("tools") or b"additional_tools" in body.marks,
             user=body.get("safety_identifier", fields.TEXT) or body.get("user", fields.TEXT) or "",
             may_outgrow_window="context_management" in body
             or body.get("truncation", fields.TEXT) == "auto",
@@ -159,14 +159,14 @@ def _survey(body: Body, stored: bool) -> Survey:
     return Survey(
         body_bytes=len(body),
         media=count_media(body),
-        preambles=bool(tools or body.marks[b"json_schema"] or body.marks[b"additional_tools"]),
+        preambles=bool(tools or b"json_schema" in body.marks or b"additional_tools" in body.marks),
         provider_tools=len(hosted),
         stored_context=stored,
         web_search=any(kind.startswith("web_search") for kind in hosted),
         file_search="file_search" in hosted,
         max_web_searches=body.get("max_tool_calls", _CALLS),
         writes_cache=True,  # OpenAI writes to its cache unasked.
-        writes_cache_12h=body.marks[b"12h"] > 0,
+        writes_cache_12h=b"12h" in body.marks,
         terms=Terms(body.get("service_tier", fields.TEXT)),
     )
 

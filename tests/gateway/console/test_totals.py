@@ -21,8 +21,8 @@ from openapi_spec_validator import validate
 
 from gateway.access.teams import create_team
 from gateway.database.tables import ledger_rows
+from gateway.ledger.insertion import insert_rows
 from gateway.ledger.rollups import add_to_rollups
-from gateway.ledger.storage import stored_form
 from tests.support.books import EARLIER, LATER, at, call, days_of, options_for
 from tests.support.harness import until
 from tests.support.rows import store
@@ -154,7 +154,7 @@ async def test_30000_rows_are_listed_and_exported_whole(on_postgres, gateway, ke
     """Thirty rows share each moment, so a page ends in the middle of one."""
     rows = varied(1_000)
     async with gateway.database.write() as connection:
-        await connection.execute(ledger_rows.insert(), [stored_form(r, r.started_at) for r in rows])
+        await insert_rows(connection, rows, recorded=None)
         number = sa.func.generate_series(1, 29)
         columns = [c + sa.cast(number, sa.Text) if c.name == "id" else c for c in ledger_rows.c]
         await connection.execute(

@@ -25,7 +25,7 @@ def lint():
     config, prices = load_without_keys(None), PriceList(Settings().prices_file)
 
     def lint(lines):
-        entries = read_entries("calls.jsonl", "\n".join(map(json.dumps, lines)).encode())
+        entries = read_entries("calls.jsonl", "\n".join(map(json.dumps, lines)))
         return [each.finding for each in FileLint(config, prices).run([entries])]
 
     return lint
