@@ -1,5 +1,6 @@
 """Fixtures for every test: real servers on loopback, and an environment that reaches no other."""
 
+import gc
 import os
 import shutil
 import sys
@@ -56,6 +57,12 @@ def pytest_runtest_makereport(item):
 def pytest_configure(config):
     """Compiled kernels are shared by all tests, and kept from one run to the next."""
     os.environ[CACHE_VARIABLE] = str(config.cache.mkdir("engine"))
+
+
+def pytest_collection_finish():
+    """The SDKs are millions of objects, which every full collection would otherwise walk."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True)

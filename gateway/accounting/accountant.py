@@ -46,6 +46,7 @@ class Accountant:
     ) -> None:
         self._journal = journal
         self._store = store
+        self.is_remote = store.is_remote
         self._feed = feed
         self._zone = zone
         self._options = options
@@ -80,11 +81,8 @@ class Accountant:
             hold.released.set()
 
     async def released(self, hold: Hold) -> None:
-        """Wait for the store to know, so that the client's next call does not meet this hold.
-
-        A store in this process knows before another call can be read.
-        """
-        if self._store.is_remote and (hold.counters or hold.wanted) and not self._feed.store_down:
+        """Wait for the store to know, so that the next attempt or call does not meet this hold."""
+        if (hold.counters or hold.wanted) and not self._feed.store_down:
             with suppress(TimeoutError):
                 async with asyncio.timeout(self._options.timeout):
                     await hold.released.wait()

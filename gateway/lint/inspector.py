@@ -36,6 +36,7 @@ MAX_WAITING_BYTES = 32 * 2**20
 GENERATION_S = 3_600
 
 _CALL_BYTES = 4_096
+_TURNS = 8
 
 
 class Foresight(NamedTuple):
@@ -108,10 +109,9 @@ class Inspector:
         due = [waiting for queue in self._waiting.values() for waiting in queue]
         if self._exchange and due:
             await self._hear_from_others(self._exchange, due)
-        for waiting in due:
+        async for waiting in _in_turns(due):
             if (queue := self._waiting.get(waiting.subject.team)) and queue[0] is waiting:
                 self._inspect_next(waiting.subject.team)
-                await asyncio.sleep(0)
         if self._exchange and self._unposted:
             sightings, self._unposted = self._unposted, []
             with suppress(StoreUnavailable):
@@ -122,10 +122,9 @@ class Inspector:
 
     async def _hear_from_others(self, exchange: Exchange, due: list[_Waiting]) -> None:
         history = self._linter.history
-        for waiting in due:
+        async for waiting in _in_turns(due):
             with self._harmless():
                 waiting.subject = waiting.subject.outlined(self._linter.outliner)
-            await asyncio.sleep(0)
         outlines = [each.subject.outline for each in due if each.subject.outline is not None]
         with suppress(StoreUnavailable), self._harmless():
             for seen in await exchange.fetch(outlines):
@@ -183,6 +182,14 @@ class Inspector:
                 where = "".join(traceback.format_tb(error.__traceback__))
                 log.error("The lint skipped a call, on a %s:\n%s", type(error).__name__, where)
             self._has_failed = True
+
+
+async def _in_turns(due: list[_Waiting]) -> AsyncIterator[_Waiting]:
+    """Calls go on in between. With one to a turn, a busy gateway would outrun the lint."""
+    for number, waiting in enumerate(due):
+        yield waiting
+        if number % (1 + len(due) // _TURNS) == 0:
+            await asyncio.sleep(0)
 
 
 @asynccontextmanager

@@ -143,7 +143,9 @@ class Attempt:
         """The relay has the reply's last bytes in hand, and has not yet sent them."""
         self._client.report(self._passage.changed)
         self._end(*self._outcome(self._relay.abandoned))
-        await self._released()
+        # A store in this process knows before the client's next call can be read.
+        if self._services.books.accountant.is_remote:
+            await self._released()
 
     def _outcome(self, abandoned: bool) -> tuple[Status, str | None, bool]:
         if self._meter.failed:

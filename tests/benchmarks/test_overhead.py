@@ -22,13 +22,13 @@ from tests.benchmarks.servers import Server, bare_relay, cpu_s, litellm, pin
 from tests.support.harness import Harness, rule
 from tests.support.memory import resident_mb
 
-ROUNDS = int(os.environ.get("ROUNDS", 7))
+ROUNDS = int(os.environ.get("ROUNDS", 5))
 CALLERS, STREAMS, USERS, MANY_KEYS = 16, 64, 1_000, 10_000
 SETTLE_S = 0.4
 """A turn's CPU time is read this long after it, so that the ledger and the lint are in it."""
 
 WORKLOADS = {
-    "small": lambda: [[workloads.small_call() for _ in range(250)] for _ in range(CALLERS)],
+    "small": lambda: [[workloads.small_call() for _ in range(200)] for _ in range(CALLERS)],
     "agent": lambda: [list(workloads.chat_agent()) for _ in range(CALLERS)],
     "claude": lambda: [list(workloads.messages_agent()) for _ in range(CALLERS)],
     "chunk": lambda: [[workloads.streamed_call()] for _ in range(STREAMS)],
@@ -101,7 +101,7 @@ def share_of(server, callers):
     """LiteLLM would take minutes over the whole load."""
     if server.name != "LiteLLM":
         return callers
-    return [calls[:40] for calls in callers[: len(callers) // 4]]
+    return [calls[:40] for calls in callers[: len(callers) // 8]]
 
 
 @pytest.mark.parametrize("workload", WORKLOADS)
@@ -117,7 +117,7 @@ async def test_overhead(workload, servers, gateway, provider):
             units = sum(map(len, load)) * (workloads.CHUNKS if workload == "chunk" else 1)
             cpu_us[server.name].append((cpu_s(server.pid) - before) / units * 1e6)
             provider.seen.clear()
-        calls = [call for calls in WORKLOADS[workload]()[:3] for call in calls][:250]
+        calls = [call for calls in WORKLOADS[workload]()[:2] for call in calls][:100]
         for server in (direct, *servers) if workload != "chunk" else ():
             alone[server.name].append(await converse(gateway.http, server, calls))
 

@@ -69,7 +69,10 @@ def test_the_kernels_for_older_processors_pass_the_same_tests(name):
     told = {"NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": features, "EXPECTED_KERNELS": name}
     command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "architecture or overflow"]
     run = subprocess.run(
-        [*command, "--basetemp", "inner"], env=os.environ | told, capture_output=True, text=True
+        [*command, "--basetemp", "inner", "--noconftest"],
+        env=os.environ | told,
+        capture_output=True,
+        text=True,
     )
     assert "6 passed" in run.stdout, run.stdout
 
