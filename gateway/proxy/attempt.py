@@ -118,7 +118,8 @@ class Attempt:
             if request.cap is not None and request.cap_field:
                 changed = [request.cap_field, *changed]
         hold = self._ticket.hold
-        headers |= budget_headers(hold)
+        if request.stream or request.background:  # Any other is told after its own cost.
+            headers |= budget_headers(hold)
         if hold.paces:
             headers |= rate_headers(hold, request.dialect, granted=True)
         self._client.headers = headers

@@ -1,7 +1,6 @@
 """A call's way through the gateway."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 
 from aiohttp import web
 from msgspec.structs import replace
@@ -12,7 +11,7 @@ from gateway.proxy.call import Call, read_call
 from gateway.proxy.chain import Chain
 from gateway.proxy.client import Client
 from gateway.proxy.deciding import decide
-from gateway.proxy.planning import plan_call
+from gateway.proxy.planning import Plan, plan_call
 from gateway.proxy.services import Services
 
 
@@ -21,9 +20,7 @@ async def answer(services: Services, dialect: Dialect, http: web.Request, client
     key = await services.directory.authenticate(http.headers)
     call = await read_call(http, client.request_id, key, dialect, services.config)
     with client.kept_alive(services.config.timeouts) if call.request.stream else nullcontext():
-        with _refusable(services, call):
-            await decide(services, call)
-            plan = await plan_call(services, call)
+        plan = await _planned(services, call, decided=False)
         try:
             await Chain(services, call, client, plan).run()
         except CallError as error:
@@ -38,18 +35,18 @@ async def _ask_a_cheaper_model(
     """If it cannot take the call either, the spent budget is still why the call failed."""
     call.traits = replace(call.traits, spent=True)
     try:
-        with _refusable(services, call):
-            plan = await plan_call(services, call)
+        plan = await _planned(services, call, decided=True)
         await Chain(services, call, client, plan).run()
     except CallError as error:
         raise error if client.committed or error.status in (429, 502, 503, 504) else spent from None
 
 
-@contextmanager
-def _refusable(services: Services, call: Call) -> Iterator[None]:
-    """A call that is turned away inside this block gets its row in the ledger."""
+async def _planned(services: Services, call: Call, decided: bool) -> Plan:
+    """A call that is turned away here gets its row in the ledger."""
     try:
-        yield
+        if not decided:
+            await decide(services, call)
+        return await plan_call(services, call)
     except CallError as error:
         services.record_refusal(call, None, error)
         raise

@@ -1,4 +1,4 @@
-"""What one gateway process holds: open streams, and memory over many calls. Run by `make bench`."""
+"""Open streams and memory. Run by `make bench-capacity`."""
 
 import asyncio
 import resource

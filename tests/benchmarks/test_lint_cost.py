@@ -15,7 +15,7 @@ from policies.lint.caches import CLAUDE
 from policies.lint.findings import Reported, calibrated, weigh
 from policies.lint.linter import Linter
 from policies.lint.sighting import Model, Sighting
-from tests.benchmarks.test_policy_cost import cpu_s
+from tests.benchmarks.servers import cpu_s
 from tests.lint_corpus.client import Client
 from tests.lint_corpus.prose import CODING
 from tests.lint_corpus.toolboxes import coding_tools

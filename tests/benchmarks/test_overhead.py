@@ -22,16 +22,16 @@ from tests.benchmarks.servers import Server, bare_relay, cpu_s, litellm, pin
 from tests.support.harness import Harness, rule
 from tests.support.memory import resident_mb
 
-ROUNDS = int(os.environ.get("ROUNDS", 5))
-CALLERS, STREAMS, USERS, MANY_KEYS = 16, 64, 1_000, 10_000
+ROUNDS = int(os.environ.get("ROUNDS", 7))
+CALLERS, AGENTS, STREAMS, USERS, MANY_KEYS = 16, 4, 64, 1_000, 10_000
 SETTLE_S = 0.4
 """A turn's CPU time is read this long after it, so that the ledger and the lint are in it."""
 
 WORKLOADS = {
-    "small": lambda: [[workloads.small_call() for _ in range(200)] for _ in range(CALLERS)],
-    "agent": lambda: [list(workloads.chat_agent()) for _ in range(CALLERS)],
-    "claude": lambda: [list(workloads.messages_agent()) for _ in range(CALLERS)],
+    "small": lambda: [[workloads.small_call() for _ in range(100)] for _ in range(CALLERS)],
     "chunk": lambda: [[workloads.streamed_call()] for _ in range(STREAMS)],
+    "claude": lambda: [list(workloads.messages_agent()) for _ in range(AGENTS)],
+    "agent": lambda: [list(workloads.chat_agent()) for _ in range(AGENTS)],
 }
 RULES = [
     rule("short-answers", 'feature == "faq"', max_tokens={"default": 512, "limit": 2048}),
@@ -101,11 +101,15 @@ def share_of(server, callers):
     """LiteLLM would take minutes over the whole load."""
     if server.name != "LiteLLM":
         return callers
-    return [calls[:40] for calls in callers[: len(callers) // 8]]
+    return [calls[:40] for calls in callers[: max(1, len(callers) // 8)]]
 
 
-@pytest.mark.parametrize("workload", WORKLOADS)
-async def test_overhead(workload, servers, gateway, provider):
+async def test_overhead(servers, gateway, provider):
+    for workload in WORKLOADS:
+        await measure(workload, servers, gateway, provider)
+
+
+async def measure(workload, servers, gateway, provider):
     cpu_us, alone = defaultdict(list), defaultdict(list)
     direct = Server("Direct", 0, provider.url, ["none"])
     for _ in range(ROUNDS + 1):
@@ -117,9 +121,10 @@ async def test_overhead(workload, servers, gateway, provider):
             units = sum(map(len, load)) * (workloads.CHUNKS if workload == "chunk" else 1)
             cpu_us[server.name].append((cpu_s(server.pid) - before) / units * 1e6)
             provider.seen.clear()
-        calls = [call for calls in WORKLOADS[workload]()[:2] for call in calls][:100]
+        calls = WORKLOADS[workload]()[0]
         for server in (direct, *servers) if workload != "chunk" else ():
             alone[server.name].append(await converse(gateway.http, server, calls))
+        provider.seen.clear()
 
     sizes = [len(content) for calls in callers for _, content in calls]
     print(f"\n\n{workload}: {sum(sizes) // len(sizes):,} bytes a call, median of {ROUNDS} rounds")
@@ -151,7 +156,7 @@ async def test_start(gateway, provider):
         await converse(gateway.http, server, [workloads.small_call()])
         starts[server.name].append((time.perf_counter() - began, resident_mb(server.pid)))
 
-    for _ in range(6):
+    for _ in range(4):
         began = time.perf_counter()
         await gateway.spawn()
         await note(Server("Tallygate", gateway.process.pid, gateway.url, [gateway.key]), began)

@@ -13,6 +13,7 @@ from statistics import median
 import sqlalchemy as sa
 
 from gateway.database.tables import ledger_rows
+from tests.benchmarks.servers import cpu_s
 from tests.support.harness import CHAT, HELLO, priced, rule
 
 BURST, BURSTS, CALLERS, ROUNDS = 200, 20, 20, 8
@@ -34,11 +35,6 @@ def fifty_rules(action):
         for n in range(10)
         for k, when in enumerate(kinds)
     ]
-
-
-def cpu_s(pid):
-    threads = Path(f"/proc/{pid}/task").iterdir()
-    return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e9
 
 
 async def burst(gateway, url):

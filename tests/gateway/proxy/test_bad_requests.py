@@ -208,3 +208,14 @@ async def test_no_value_of_any_field_gives_a_500(gateway, tmp_path):
             statuses.add(status := (await gateway.post(path, body)).status)
             assert status < 500, body
     assert {200, 400} <= statuses
+
+
+@pytest.mark.parametrize("wrap", ['{"a":%s}', '[0,"]\\"]\\\\",%s]'])
+@pytest.mark.parametrize(("levels", "status"), [(128, 200), (129, 400), (100_000, 400)])
+async def test_depth_is_exact_whatever_strings_say(gateway, wrap, levels, status):
+    await gateway.start()
+    opening, closing = wrap.split("%s")
+    deep = opening * (levels - 1) + json.dumps("[{" * 200) + closing * (levels - 1)
+    body = f'{{"model":"openai/m","messages":{json.dumps(HELLO)},"x":{deep}}}'
+    answer = await gateway.post(CHAT, body.encode())
+    assert (answer.status, b"nested deeper" in answer.content) == (status, status == 400)
