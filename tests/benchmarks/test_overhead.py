@@ -30,8 +30,8 @@ SETTLE_S = 0.4
 WORKLOADS = {
     "small": lambda: [[workloads.small_call() for _ in range(100)] for _ in range(CALLERS)],
     "chunk": lambda: [[workloads.streamed_call()] for _ in range(STREAMS)],
-    "claude": lambda: [list(workloads.messages_agent()) for _ in range(AGENTS)],
     "agent": lambda: [list(workloads.chat_agent()) for _ in range(AGENTS)],
+    "claude": lambda: [list(workloads.messages_agent()) for _ in range(AGENTS)],
 }
 RULES = [
     rule("short-answers", 'feature == "faq"', max_tokens={"default": 512, "limit": 2048}),
@@ -105,7 +105,7 @@ def share_of(server, callers):
 
 
 async def test_overhead(servers, gateway, provider):
-    for workload in WORKLOADS:
+    for workload in os.environ.get("WORKLOADS", "").split() or WORKLOADS:
         await measure(workload, servers, gateway, provider)
 
 
@@ -137,6 +137,22 @@ async def measure(workload, servers, gateway, provider):
             ours, base = (percentiles_ms(alone[each.name][1:]) for each in (server, direct))
             line += f", adds {ours[49] - base[49]:.2f} ms at p50, {ours[98] - base[98]:.2f} at p99"
         print(line)
+
+
+async def test_stores(production, postgres_server, on_redis, gateway, provider):
+    provider.answer = workloads.answer
+    async with AsyncExitStack() as stack:
+        _, server = await governed(stack, provider, "Gateway")
+        pids = {"Redis": [on_redis.client.info()["process_id"]]}
+        for _ in range(2):  # The first opens the connections.
+            pids["PostgreSQL"] = postgres_server.pids
+            before = {name: sum(map(cpu_s, each)) for name, each in pids.items()}
+            load = [calls * 3 for calls in WORKLOADS["small"]()]
+            await asyncio.gather(*(converse(gateway.http, server, calls) for calls in load))
+            await asyncio.sleep(SETTLE_S)
+        for name, each in pids.items():
+            spent_us = (sum(map(cpu_s, each)) - before[name]) / sum(map(len, load)) * 1e6
+            print(f"\n{name} spends {spent_us:.0f} µs on a call")
 
 
 def percentiles_ms(rounds):

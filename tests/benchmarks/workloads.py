@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import re
 from itertools import count
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -105,7 +106,7 @@ async def answer(request, seen):
     content, seen.content = seen.content, b""
     tokens = len(content) // 4
     cached = max(0, tokens - 2_000)
-    if b'"stream"' in content[:2_000]:
+    if re.search(rb'"stream": ?true', content[:2_000]):
         paced = [part for piece in _PIECES for part in (PACE_S * (0.5 + _chance.random()), piece)]
         return await stream(request, [*paced, _ENDING + b"data: [DONE]\n\n"])
     if request.path == MESSAGES:

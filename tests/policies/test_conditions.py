@@ -14,6 +14,21 @@ def test_many_of_the_longest_conditions_match_miss_and_fail_each_in_its_place():
     assert outcomes == {0: False} | {n: True for n in range(1, 60) if 360 % n == 0}
 
 
+def test_a_rule_that_is_ruled_out_for_one_team_is_not_for_another():
+    texts = ['input_tokens > 5 && team == "a"', 'team == "b" && (steps > 1 ? false : user == "x")']
+    conditions = Conditions(texts, UTC)
+    for team, tokens, steps, expected in 2 * [
+        ("c", 9, 0, {}),
+        ("a", 1, 0, {}),
+        ("a", 9, 0, {0: True}),
+        ("b", 9, 2, {}),
+        ("b", 9, 0, {1: True}),
+        ("b", 9, None, {1: False}),
+    ]:
+        facts = Facts(Traits(at_s=0, input_tokens=tokens, steps=steps), team=team, user="x")
+        assert conditions.evaluate(facts) == expected
+
+
 def test_a_remembered_result_is_only_for_the_same_facts():
     conditions = Conditions(['tags.a == "1"', 'user == "ann"', 'user == "ann" && steps > 0'], UTC)
     for user, tags, steps, expected in 2 * [

@@ -40,6 +40,12 @@ class Server:
         self.stop()
         shutil.rmtree(self._folder)
 
+    @property
+    def pids(self):
+        """Of the processes that it has started. Linux only."""
+        pid = (self._folder / "data/postmaster.pid").read_text().split()[0]
+        return [*map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split())]
+
     def start(self):
         options = f"-p {self.port} -h 127.0.0.1 -k {self._folder} -c fsync=off"
         self._run("pg_ctl", "start", "-D", "data", "-w", "-l", "log", "-o", options)

@@ -149,6 +149,12 @@ async def test_a_stream_with_no_final_event_ends_in_an_error(gateway, provider, 
         assert row["output_tokens"] > 0
 
 
+async def test_a_stream_may_last_longer_than_it_may_be_silent(gateway, provider):
+    await gateway.start(timeouts={"idle": "1s"})
+    provider.streams(*[chunk("a"), 0.1] * 15, *EVENTS[CHAT])
+    assert await text_through_sdk(gateway, CHAT) == "a" * 15 + "".join(WORDS)
+
+
 @pytest.mark.parametrize("ending", [b"", b"data: [DONE]", b"data: [DONE]\n"])
 async def test_a_finished_answer_needs_no_tidy_ending(gateway, provider, ending):
     await gateway.start()
