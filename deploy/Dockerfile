@@ -8,7 +8,7 @@ COPY requirements/runtime.lock requirements/
 RUN python -m venv --without-pip /opt/tallygate \
  && pip --python /opt/tallygate/bin/python install --no-cache-dir -r requirements/runtime.lock
 COPY . .
-RUN pip --python /opt/tallygate/bin/python install --no-cache-dir ".[$EXTRAS]"
+RUN pip --python /opt/tallygate/bin/python install --no-cache-dir ".${EXTRAS:+[$EXTRAS]}"
 
 FROM python:3.11-slim
 RUN useradd --uid 10001 --user-group --create-home --home-dir /data tallygate
