@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 import numpy as np
 from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.errors import EntryNotFoundError
 from huggingface_hub.utils.tqdm import disable_progress_bars
 from numpy.typing import NDArray
 from tqdm import tqdm
@@ -17,12 +18,7 @@ Tensor = NDArray[np.float32]
 _T = TypeVar("_T")
 
 _ESSENTIAL = ["config.json", "tokenizer.json", "tokenizer_config.json"]
-_DESCRIPTIONS = [
-    *_ESSENTIAL,
-    "generation_config.json",
-    "chat_template.jinja",
-    "model.safetensors.index.json",
-]
+_OPTIONAL = ["generation_config.json", "chat_template.jinja", "model.safetensors.index.json"]
 
 
 class CheckpointError(Exception):
@@ -70,12 +66,24 @@ class Checkpoint:
         """The hub is not asked when the cache has them."""
         with suppress(OSError, ValueError):
             cached = snapshot_download(
-                self.source, allow_patterns=_DESCRIPTIONS, local_files_only=True
+                self.source, allow_patterns=[*_OPTIONAL, *_ESSENTIAL], local_files_only=True
             )
             if all(Path(cached, name).is_file() for name in _ESSENTIAL):
                 return Path(cached)
+        # By name, since a mirror may not list a repository. Those that mark it as cached go last.
         with self._downloading(), disable_progress_bars():
-            return Path(snapshot_download(self.source, allow_patterns=_DESCRIPTIONS))
+            folder = Path(hf_hub_download(self.source, _ESSENTIAL[0])).parent
+            for name in (*_OPTIONAL, *_ESSENTIAL[1:]):
+                self._fetch_if_there(name)
+        return folder
+
+    def _fetch_if_there(self, name: str) -> None:
+        try:
+            hf_hub_download(self.source, name)
+        except EntryNotFoundError as error:  # Also raised, with its cause, when the hub is down.
+            reply = getattr(error, "response", getattr(error.__cause__, "response", None))
+            if reply is None or reply.status_code != 404:
+                raise
 
     def _fetch_weights(self, file: str) -> Path:
         if self._is_folder or self.has(file):

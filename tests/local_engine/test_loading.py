@@ -1,5 +1,7 @@
 """Checkpoints that are refused, and what is kept between starts."""
 
+import asyncio
+import hashlib
 import json
 import os
 import subprocess
@@ -8,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from aiohttp import web
 from safetensors.numpy import load_file, save_file
 
 from local_engine.checkpoint import CheckpointError
@@ -65,6 +68,22 @@ def test_a_checkpoint_that_cannot_run_says_why(tmp_path, file, content, words):
 def test_a_model_that_cannot_be_downloaded_says_what_to_check():
     report, _ = first_report(["nobody/nothing"])  # The hub is off in tests.
     assert "Check the id and the network" in report["reason"]
+
+
+async def test_a_mirror_that_lists_no_files_will_do(tmp_path, provider):
+    folder = write_tiny_model(tmp_path / "tiny")
+
+    async def serve(request, seen):
+        file = folder / request.path.removeprefix("/some/tiny/resolve/main/").lstrip("/")
+        if not file.is_file():
+            return web.Response(status=404)
+        headers = {"etag": hashlib.sha256(file.read_bytes()).hexdigest(), "x-repo-commit": "0" * 40}
+        return web.Response(body=file.read_bytes(), headers=headers)
+
+    provider.answer = serve
+    hub = {"HF_ENDPOINT": provider.url, "HF_HUB_OFFLINE": "0", "HF_HOME": str(tmp_path / "hub")}
+    report, log = await asyncio.to_thread(first_report, ["some/tiny"], **hub)
+    assert report["type"] == "Ready", (report, log)
 
 
 def test_shards_in_float16_give_what_one_file_gives(tmp_path):
