@@ -22,6 +22,11 @@ VARIABLES = {
     "budget_used": cel.Type.DOUBLE,
     "now": cel.Type.TIMESTAMP,
 }
+ANSWER_VARIABLES = {
+    "text": cel.Type.STRING,
+    "json": cel.Type.DYN,
+    "tool_calls": cel.Type.List(cel.Type.STRING),
+}
 _WEEKDAYS = ("mon", "tue", "wed", "thu", "fri", "sat", "sun")
 _VALUES = {"weekday": _WEEKDAYS, "api": APIS, "effort": ("", *EFFORTS)}
 _COMPARISON = re.compile(
@@ -47,19 +52,35 @@ class BadCondition(Exception):
 
 
 @cache
-def _environment() -> cel.Env:
-    return cel.NewEnv(variables=VARIABLES)
+def _environment(of_answers: bool = False) -> cel.Env:
+    return cel.NewEnv(variables=ANSWER_VARIABLES if of_answers else VARIABLES)
 
 
-def check(text: str) -> None:
+def check(text: str, of_answers: bool = False) -> None:
     if len(text) > MAX_CHARS:
         raise BadCondition(f"A condition may have {MAX_CHARS:,} characters. Split the rule.")
+    untyped = [cel.Type.DYN] * of_answers
     try:
-        if _environment().compile(text).return_type() != cel.Type.BOOL:
+        if _environment(of_answers).compile(text).return_type() not in (cel.Type.BOOL, *untyped):
             raise BadCondition("A condition must be true or false. Compare this with something.")
-        _together([text, *["true"] * (_AT_ONCE - 1)])
+        if not of_answers:
+            _together([text, *["true"] * (_AT_ONCE - 1)])
     except RuntimeError as error:
         raise _reworded(str(error)) from None
+
+
+def holds_for_answer(condition: str, text: str, json: object, tool_calls: list[str]) -> bool:
+    """One that fails does not hold."""
+    values = {"text": text, "json": json, "tool_calls": tool_calls}
+    try:
+        return _about_answers(condition).eval(data=values).value() is True
+    except (RuntimeError, ValueError, TypeError, OverflowError):
+        return False
+
+
+@lru_cache(maxsize=1024)
+def _about_answers(condition: str) -> cel.Expression:
+    return _environment(True).compile(condition)
 
 
 @lru_cache(maxsize=4096)

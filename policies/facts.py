@@ -27,6 +27,8 @@ class Traits(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """They were asked for, and their store was down."""
     spent: bool = False
     """A budget has refused the call at the model that it was first routed to."""
+    aside: bool = False
+    """A lever made this attempt, at a model of the lever's own."""
 
 
 class Facts(NamedTuple):

@@ -12,12 +12,14 @@ import msgspec
 from policies.caps import CapRule
 from policies.conditions import Conditions, variables_in
 from policies.facts import EFFORTS, Facts, Traits
+from policies.levers import Caching, Cascade
 
 WHOLE = 10_000
 """A split's shares are hundredths of a percent."""
 
 _LIMITS = ("cap_limit", "thinking_budget", "effort")
 _RESTRICTIONS = ("deny", "allow", *_LIMITS)
+_FOR_ANY_API = (*_RESTRICTIONS, "cache", "batch")
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,9 @@ class Rule:
     def models(self) -> list[str]:
         """Those that it can send a call to."""
         named = (self.settings.get(name) for name in ("route", "on_budget_spent"))
-        return [*filter(None, named), *self.split]
+        cascade, cache = self.settings.get("cascade"), self.settings.get("cache")
+        asides = [*(cascade.first if cascade else ()), cache and cache.embedder]
+        return list(filter(None, (*named, *self.split, *asides)))
 
     def actions(self, facts: Facts) -> dict[str, Any]:
         actions = dict(self.settings)
@@ -59,7 +63,7 @@ class Rule:
             actions["route"] = route
         # Another model's vectors are no use to a caller, so a rule must mean to move these.
         if facts.api == "openai-embeddings" and not variables_in(self.when) & {"api", "model"}:
-            return {name: value for name, value in actions.items() if name in _RESTRICTIONS}
+            return {name: value for name, value in actions.items() if name in _FOR_ANY_API}
         return actions
 
     def _arm(self, facts: Facts) -> str | None:
@@ -102,6 +106,9 @@ class Decision(msgspec.Struct, kw_only=True, omit_defaults=True):
     lint: str | None = None
     repair: list[str] | None = None
     drop: list[str] | None = None
+    cache: Caching | None = None
+    cascade: Cascade | None = None
+    batch: bool | None = None
 
     def destination(self, traits: Traits) -> str | None:
         return self.on_budget_spent if traits.spent else self.route

@@ -1,4 +1,4 @@
-"""Runs `store.lua` on a Redis server, and tells a silent server from a busy gateway."""
+"""Runs a Lua script on a Redis server, and tells a silent server from a busy gateway."""
 
 import asyncio
 import hashlib
@@ -22,14 +22,15 @@ from gateway.errors import OperatorError
 log = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
-_SOURCE = files(__package__).joinpath("store.lua").read_text()
-_SHA = hashlib.sha1(_SOURCE.encode(), usedforsecurity=False).hexdigest()
+_STORE = files(__package__).joinpath("store.lua").read_text()
 _SLICES = 10
 
 
 class Script:
-    def __init__(self, url: str, namespace: str, timeout_s: float) -> None:
+    def __init__(self, url: str, namespace: str, timeout_s: float, source: str = _STORE) -> None:
         """`namespace` keeps apart two ledgers that share a server."""
+        self._source = source
+        self._sha = hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
         self._prefix = f"tallygate:{namespace}:"
         self._timeout_s = timeout_s
         try:
@@ -85,13 +86,13 @@ class Script:
         await self._redis.aclose()
 
     async def _run(self, operation: str, arguments: bytes) -> Any:
-        command = (_SHA, 0, operation, self._prefix, arguments)
+        command = (self._sha, 0, operation, self._prefix, arguments)
         try:
             return await self._redis.evalsha(*command)
         except NoScriptError:
             # A restart empties the script cache. Loading the script by way of `wake` means that
             # no operation ever runs on the old data before that has been noticed.
-            await self._redis.eval(_SOURCE, 0, "wake", self._prefix, "{}")
+            await self._redis.eval(self._source, 0, "wake", self._prefix, "{}")
             return await self._redis.evalsha(*command)
 
     async def _in_time(self, exchange: Awaitable[_T]) -> _T:

@@ -67,6 +67,7 @@ class Config:
     retry: schema.Retry
     breaker: Breaker
     lint: schema.LintOptions
+    cache: schema.CacheOptions
     console: schema.ConsoleOptions
     discounts: dict[str, list[schema.Discount]]
     policies: Policies = field(default_factory=Policies)
@@ -209,6 +210,7 @@ def _resolve(file: schema.ConfigFile, environment: Mapping[str, str], folder: Pa
         file.retry,
         Breaker(file.breaker.failures, file.breaker.rest),
         file.lint,
+        file.cache,
         file.console,
         {name: entry.discount for name, entry in entries.items()},
     )

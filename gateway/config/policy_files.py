@@ -9,11 +9,12 @@ from pathlib import Path
 import msgspec
 
 from gateway.config.document import Document, read_document
-from gateway.config.policy_schema import Example, PolicyFile, RuleEntry
+from gateway.config.policy_schema import Cache, CascadeEntry, Example, PolicyFile, RuleEntry
 from gateway.config.validation import validate
 from gateway.errors import OperatorError
 from gateway.text import suggest
 from policies import conditions
+from policies.levers import Caching, Cascade
 from policies.rules import WHOLE, Allow, Policy, Rule
 
 
@@ -43,7 +44,10 @@ def load_policies(
             if first := entries.get(entry.name):
                 problem = f"The rule at {first[0]} has this name too. Rename one."
                 complaints.append(document.complaint(("rules", index, "name"), problem))
-            complaints += _check(document, index, entry.when)
+            complaints += _check(document, ("rules", index, "when"), entry.when)
+            if entry.cascade and (condition := entry.cascade.condition) is not None:
+                place = "rules", index, "cascade", "condition"
+                complaints += _check(document, place, condition, of_answers=True)
             entries[entry.name] = document.place(("rules", index)), entry
         tests += [(document.place(("tests", i)), test) for i, test in enumerate(file.tests)]
     if complaints:
@@ -55,14 +59,17 @@ def load_policies(
     return Policies(policy, files, list(entries.values()), tests)
 
 
-def _check(document: Document, index: int, condition: str) -> list[str]:
+def _check(
+    document: Document, place: tuple[str | int, ...], condition: str, of_answers: bool = False
+) -> list[str]:
     try:
-        conditions.check(condition)
+        conditions.check(condition, of_answers)
     except conditions.BadCondition as bad:
-        names = f" The variables are: {', '.join(sorted(conditions.VARIABLES))}."
-        hint = (suggest(bad.name, conditions.VARIABLES) or names) if bad.name else ""
+        variables = conditions.ANSWER_VARIABLES if of_answers else conditions.VARIABLES
+        names = f" The variables are: {', '.join(sorted(variables))}."
+        hint = (suggest(bad.name, variables) or names) if bad.name else ""
         line = "".join(condition.split("\n")[bad.line : bad.line + 1])
-        complaint = document.complaint(("rules", index, "when"), f"{bad}{hint}")
+        complaint = document.complaint(place, f"{bad}{hint}")
         return [f"{complaint}\n    {line}\n    {' ' * bad.column}^"]
     return []
 
@@ -81,6 +88,9 @@ def _rule(entry: RuleEntry, aliases: Mapping[str, Sequence[str]]) -> Rule:
         "lint": entry.lint and entry.lint.mode,
         "repair": entry.lint and entry.lint.repair,
         "drop": entry.lint and entry.lint.drop,
+        "cache": entry.cache and _caching(entry.cache),
+        "cascade": entry.cascade and _cascade(entry.cascade),
+        "batch": entry.batch,
     }
     if entry.allow:
         models = [each for name in entry.allow.models for each in aliases.get(name.lower(), [name])]
@@ -94,3 +104,14 @@ def _rule(entry: RuleEntry, aliases: Mapping[str, Sequence[str]]) -> Rule:
         entry.split_by,
         entry.shadow,
     )
+
+
+def _caching(entry: Cache) -> Caching:
+    if entry.semantic is None:
+        return Caching(entry.ttl)
+    return Caching(entry.ttl, entry.semantic.model, entry.semantic.threshold)
+
+
+def _cascade(entry: CascadeEntry) -> Cascade:
+    first, checks = tuple(entry.first), tuple(entry.checks)
+    return Cascade(first, checks, entry.condition, entry.retry, entry.check_last)

@@ -16,8 +16,11 @@ from gateway.config.values import (
     Section,
     mistake,
 )
+from policies.levers import STRICT_SIMILARITY, USUAL_CHECKS, Check
 
 MAX_RULES = 1_000
+MAX_CACHE_DAYS = 30
+MAX_CASCADE_MODELS = 3
 
 Effort = Annotated[Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"], AnyCase]
 Api = Annotated[
@@ -26,10 +29,8 @@ Api = Annotated[
 Name = Annotated[str, Field(min_length=1, max_length=256, pattern=r"^[^\x00-\x1f]+$")]
 Names = Annotated[list[Name], Field(min_length=1), OneOrMany]
 LintMode = Annotated[Literal["off", "observe", "warn", "deny"], AnyCase]
-Repair = Annotated[
-    Literal["markers", "cache_key", "tool_order"],
-    BeforeValidator(lambda word: plain_key(str(word))),
-]
+_AS_A_KEY = BeforeValidator(lambda word: plain_key(str(word)))
+Repair = Annotated[Literal["markers", "cache_key", "tool_order"], _AS_A_KEY]
 
 
 class _Something(Section):
@@ -66,8 +67,38 @@ class Sampling(_Something):
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
 
 
+class Semantic(Section):
+    model: Name
+    threshold: Annotated[float, Field(ge=0.5, le=1)] = STRICT_SIMILARITY
+
+    @classmethod
+    def expand(cls, shorthand: Any) -> Any:
+        if str(shorthand).lower() in ("true", "yes", "on", "false", "no", "off"):
+            raise mistake("Name an embedding model here, or remove it.")
+        return {"model": shorthand} if isinstance(shorthand, str) else shorthand
+
+
 class Cache(Section):
     ttl: PositiveSeconds
+    semantic: Semantic | None = None
+
+    @model_validator(mode="after")
+    def _is_bounded(self) -> Self:
+        if self.ttl > MAX_CACHE_DAYS * 86_400:
+            raise mistake(f"An answer is kept for {MAX_CACHE_DAYS} days at most.", "ttl")
+        return self
+
+
+class CascadeEntry(Section):
+    first: Annotated[list[Name], Field(min_length=1, max_length=MAX_CASCADE_MODELS), OneOrMany]
+    checks: Annotated[list[Annotated[Check, _AS_A_KEY]], OneOrMany] = list(USUAL_CHECKS)
+    condition: str | None = None
+    retry: bool = False
+    check_last: bool = True
+
+    @classmethod
+    def expand(cls, shorthand: Any) -> Any:
+        return {"first": shorthand} if isinstance(shorthand, str | list) else shorthand
 
 
 class Lint(_Something):
@@ -95,6 +126,8 @@ class RuleEntry(Section):
     sampling: Sampling | None = None
     on_budget_spent: Name | None = None
     cache: Cache | None = None
+    cascade: CascadeEntry | None = None
+    batch: bool | None = None
     lint: Lint | None = None
 
     @classmethod
@@ -150,6 +183,9 @@ class Expected(_Something):
     shadow: Annotated[list[str], OneOrMany] | None = None
     on_budget_spent: str | None = None
     lint: LintMode | None = None
+    cache: bool | None = None
+    cascade: Annotated[list[str], OneOrMany] | None = None
+    batch: bool | None = None
 
 
 class Example(Section):

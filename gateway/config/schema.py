@@ -245,6 +245,10 @@ class LintOptions(Section):
     targets: Annotated[list[HitRateTarget], OneOrMany] = []
 
 
+class CacheOptions(Section):
+    size: Annotated[ByteSize, Field(ge=2**20)] = 64 * 2**20
+
+
 class GroupRole(Section):
     role: Annotated[Literal["admin", "finance", "viewer"], AnyCase]
     teams: Annotated[list[str], OneOrMany] = []
@@ -300,6 +304,7 @@ class ConfigFile(Section):
     retry: Retry = Field(default_factory=Retry)
     breaker: BreakerOptions = Field(default_factory=BreakerOptions)
     lint: LintOptions = Field(default_factory=LintOptions)
+    cache: CacheOptions = Field(default_factory=CacheOptions)
     console: ConsoleOptions = Field(default_factory=ConsoleOptions)
     policies: Annotated[list[str], OneOrMany] = []
     timezone: Zone = ZoneInfo("UTC")

@@ -40,6 +40,7 @@ ROLLUP_SUMS = (
 )
 FINDING_DIMENSIONS = ("team", "feature", "model", "rule", "path", "kind")
 FINDING_SUMS = ("calls", "tokens_lost", "lost_nanos", "unpriced_calls")
+LEVER_SUMS = ("calls", "extra_calls", "baseline_nanos", "cost_nanos")
 
 metadata = sa.MetaData()
 
@@ -157,6 +158,9 @@ ledger_rows = sa.Table(
     sa.Column("decision", _JSON),
     sa.Column("region", sa.Text),
     sa.Column("first_price", sa.Boolean),
+    sa.Column("lever", sa.Text),
+    sa.Column("baseline_nanos", sa.BigInteger),
+    sa.Column("failed_check", sa.Text),
     # Set only on a row that arrived after its month was closed.
     sa.Column("booked_at", Instant),
     sa.Column("gateway_id", sa.Text, nullable=False),
@@ -202,6 +206,14 @@ rollups = sa.Table(
     sa.Column("series", sa.Text, primary_key=True),
     *(sa.Column(name, sa.Text, nullable=False) for name in ROLLUP_DIMENSIONS),
     *(sa.Column(name, sa.BigInteger, nullable=False) for name in ROLLUP_SUMS),
+)
+
+lever_sums = sa.Table(
+    "lever_sums",
+    metadata,
+    sa.Column("start_s", sa.BigInteger, primary_key=True),
+    *(sa.Column(name, sa.Text, primary_key=True) for name in ("team", "feature", "lever")),
+    *(sa.Column(name, sa.BigInteger, nullable=False) for name in LEVER_SUMS),
 )
 
 lint_findings = sa.Table(

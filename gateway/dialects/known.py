@@ -37,6 +37,10 @@ def takes_input(dialect: Dialect) -> bool:
     return dialect in (RESPONSES, EMBEDDINGS)
 
 
+def prompt_field(dialect: Dialect) -> str:
+    return "input" if takes_input(dialect) else "messages"
+
+
 def least_prompt(dialect: Dialect) -> dict[str, object]:
     """For when only the rest of a request matters."""
     return {"input": "Hello"} if takes_input(dialect) else {"messages": _HELLO}

@@ -218,12 +218,12 @@ class Reader(ABC):
     Raises msgspec.DecodeError for what it cannot read, which must not pass for an empty answer.
     """
 
-    def __init__(self, to: Destination) -> None:
+    def __init__(self, issuer: str) -> None:
         self.reason: Reason = "end"
         self.stop_sequence: str | None = None
         self.skipped: list[str] = []
         """Parts of the reply that no other dialect has a place for."""
-        self._to = to
+        self._issuer = issuer
 
     @abstractmethod
     def whole(self, content: bytes) -> Iterator[Piece]: ...
@@ -240,7 +240,7 @@ class Reader(ABC):
 class Wire:
     api: str
     draft: Callable[[Conversation, Destination], Draft]
-    reader: Callable[[Destination], Reader]
+    reader: Callable[[str], Reader]
     meter: Callable[[Request], Meter]
     splitter: Callable[[], Splitter] = EventSplitter
     only_claude: bool = False

@@ -11,6 +11,8 @@ from gateway.database.tables import TOKEN_COUNTS
 from gateway.ledger.row import Row, usage_fields
 from gateway.money import to_nanos, usd
 
+_NO_LEVER = dict.fromkeys(("lever", "baseline_nanos", "failed_check"))
+
 
 def adjustment(row: Row, tokens: Tokens, bill: Bill) -> Row:
     """What brings `row` to this usage. Its lines take back the old ones, and add the new."""
@@ -22,6 +24,7 @@ def adjustment(row: Row, tokens: Tokens, bill: Bill) -> Row:
         kind="adjustment",
         corrects=row.id,
         estimated=False,
+        **_NO_LEVER,
         **{name: true[name] - getattr(row, name) for name in TOKEN_COUNTS},
         cost_nanos=None if unpriced else (bill.cost_nanos or 0) - (row.cost_nanos or 0),
         charges=[*map(_taken_back, row.charges), *bill.charges],
@@ -40,6 +43,7 @@ def repricing(
         **dict.fromkeys((*TOKEN_COUNTS, "overrun_nanos"), 0),
         **dict.fromkeys(("estimated", "cut_short"), False),
         **dict.fromkeys(("response_id", "latency_ms", "ttft_ms")),
+        **_NO_LEVER,
         cost_nanos=(bill.cost_nanos or 0) - (cost_nanos or 0),
         first_price=cost_nanos is None,
         charges=[*map(_taken_back, lines), *bill.charges],

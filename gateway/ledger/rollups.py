@@ -26,18 +26,25 @@ MOVED = 1
 _UNPRICED = ROLLUP_SUMS.index("unpriced_requests")
 _dimensions = attrgetter(*ROLLUP_DIMENSIONS)
 _token_counts = attrgetter(*TOKEN_COUNTS)
-# As text, since SQLAlchemy would compile an upsert anew each time.
-_ADD = sa.text(
-    "INSERT INTO ledger_rollups ({}) VALUES ({}) ON CONFLICT ({}) DO UPDATE SET {}".format(
-        ", ".join(f'"{column.name}"' for column in rollups.c),
-        ", ".join(f":{column.name}" for column in rollups.c),
-        ", ".join(column.name for column in rollups.primary_key),
-        ", ".join(f"{name} = ledger_rollups.{name} + excluded.{name}" for name in ROLLUP_SUMS),
-    )
-)
 
 Buckets = dict[tuple[int, int, tuple[str, ...]], list[int]]
 """ROLLUP_SUMS by span, start and dimensions."""
+
+
+def adding_to(table: sa.Table, sums: Iterable[str]) -> sa.TextClause:
+    """An upsert, as text, since SQLAlchemy would compile it anew each time."""
+    return sa.text(
+        "INSERT INTO {} ({}) VALUES ({}) ON CONFLICT ({}) DO UPDATE SET {}".format(
+            table.name,
+            ", ".join(f'"{column.name}"' for column in table.c),
+            ", ".join(f":{column.name}" for column in table.c),
+            ", ".join(column.name for column in table.primary_key),
+            ", ".join(f"{name} = {table.name}.{name} + excluded.{name}" for name in sums),
+        )
+    )
+
+
+_ADD = adding_to(rollups, ROLLUP_SUMS)
 
 
 def tally(buckets: Buckets, at_s: int, dimensions: tuple[str, ...], sums: list[int]) -> None:

@@ -11,6 +11,7 @@ from policies.facts import Traits
 from policies.rules import Decision
 
 Status = Literal["ok", "error", "cancelled", "interrupted", "refused", "cached"]
+LeverName = Literal["cache", "semantic_cache", "cascade", "batch"]
 
 
 class Row(msgspec.Struct, frozen=True, kw_only=True):
@@ -62,6 +63,12 @@ class Row(msgspec.Struct, frozen=True, kw_only=True):
     """The answer ran into a cap that the gateway set or lowered."""
     latency_ms: int | None = None
     ttft_ms: int | None = None
+
+    lever: LeverName | None = None
+    baseline_nanos: int | None = None
+    """What it would have cost without its lever. None if it would not have been made."""
+    failed_check: str | None = None
+    """Why a cascade did not return its answer."""
 
     facts: Traits | None = None
     decision: Decision | None = None

@@ -9,6 +9,7 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 from gateway.database.tables import gateways
 from gateway.ledger.closing import CLOSES_AFTER, open_from
 from gateway.ledger.insertion import insert_rows
+from gateway.ledger.lever_sums import add_to_lever_sums
 from gateway.ledger.rollups import add_to_rollups
 from gateway.ledger.row import Row
 
@@ -28,6 +29,8 @@ async def store_rows(connection: AsyncConnection, rows: Sequence[Row]) -> int:
     may_be_late = min(row.started_at for row in rows) < recorded - CLOSES_AFTER / 2
     opens = await open_from(connection) if may_be_late else None
     new_ids = await insert_rows(connection, list(by_id.values()), recorded, opens)
-    await add_to_rollups(connection, map(by_id.__getitem__, new_ids), opens)
+    new = list(map(by_id.__getitem__, new_ids))
+    await add_to_rollups(connection, new, opens)
+    await add_to_lever_sums(connection, new)
     await connection.execute(_ADVANCE, {"gateway": last.gateway_id, "sequence": last.sequence})
     return len(new_ids)

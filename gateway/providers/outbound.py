@@ -143,7 +143,7 @@ class Translated(_Hosted):
         return Translation(
             wire.meter(self.request),
             wire.splitter(),
-            wire.reader(self._to),
+            wire.reader(self._to.issuer),
             self._dialect.writer(self.request, heading),
             shows_reasoning=conversation.shows_reasoning,
             likely_input=likely_input,

@@ -9,10 +9,11 @@ from msgspec.structs import replace
 
 from gateway.accounting.accountant import Answer, Ask
 from gateway.accounting.hold import Hold
-from gateway.budgets.budget import Budget, Standing, Unit, share_used
+from gateway.budgets.budget import Amount, Budget, Standing, Unit, share_used
 from gateway.budgets.rate_limit import Rate, RateLimit
 from gateway.catalog.counting import PromptSize
 from gateway.catalog.models import ModelFacts
+from gateway.config.loader import Target
 from gateway.providers.base import Outbound
 from gateway.proxy import refusals
 from gateway.proxy.call import Call
@@ -33,6 +34,26 @@ class Ticket(msgspec.Struct, frozen=True):
     size: PromptSize
     worst: Quote
     """What was held under a hard budget, and what is charged if the gateway dies."""
+
+
+async def admit_for_nothing(services: Services, call: Call, target: Target) -> Hold:
+    """An answer that costs nothing is still a request, and a step of its run."""
+    facts, directory = call.facts(target), services.directory
+    limits = [] if call.trail.paced else directory.limits_for(facts)
+    wanted = {limit: 1 for limit in limits if limit.rate is Rate.REQUESTS}
+    ask = Ask(facts, directory.budgets_for(facts), Amount(steps=1), wanted)
+    answer, hold = await services.books.accountant.reserve(ask, datetime.now(UTC))
+    if answer is Answer.GRANTED:
+        return hold
+    if answer is not Answer.REFUSED:
+        raise refusals.store_down() if answer is Answer.STORE_DOWN else refusals.rebuilding()
+    if any(pace.wait_s for pace in hold.paces):
+        raise refusals.rate_limited(hold, call.request.dialect)
+    for standing in hold.standings:
+        if standing.budget.hard and standing.budget.unit is Unit.STEPS and standing.left < 1:
+            services.books.watch.refused(hold, standing, 1)
+            raise refusals.budget_exceeded(hold, standing, 1, 0)
+    raise refusals.budget_busy(hold, ask.amount)
 
 
 class Admission:
@@ -69,7 +90,7 @@ class Admission:
             ask = Ask(self._facts, budgets, quote.amount(cap), self._wanted(), spare)
             answer, hold = await accountant.reserve(ask, now)
             if answer is Answer.GRANTED:
-                self._call.paced = True
+                self._call.trail.paced = True
                 self._note_budget_used(hold)
                 return Ticket(hold, cap, sizing.size, quote)
             if answer is Answer.STORE_DOWN:
@@ -108,7 +129,7 @@ class Admission:
     def _wanted(self) -> dict[RateLimit, int]:
         """A retry or a fallback is not a second request."""
         wanted = {
-            Rate.REQUESTS: int(not self._call.paced),
+            Rate.REQUESTS: int(not self._call.trail.paced),
             Rate.TOKENS: self._sizing.size.likely,
             Rate.IN_FLIGHT: 1,
         }

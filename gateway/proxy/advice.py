@@ -7,12 +7,14 @@ from fnmatch import filter as matching
 from gateway.catalog.models import Catalog
 from gateway.catalog.usage import Terms
 from gateway.config.loader import Config, Route, Target
+from gateway.dialects.openai_embeddings import EMBEDDINGS
 from gateway.errors import CallError
 from gateway.money import NANOS_PER_USD
 from gateway.proxy.routing import Router
 from gateway.text import suggest
 from policies.conditions import doubts
 from policies.facts import Facts, Traits
+from policies.rules import Decision
 
 
 def advice(config: Config, catalog: Catalog, router: Router) -> Iterator[str]:
@@ -66,8 +68,16 @@ def _about_rules(config: Config, router: Router) -> Iterator[str]:
         yield from (f"{lead} {doubt}" for doubt in doubts(rule.when))
         if rule.name in failing:
             yield f"{lead} fails for a plain call. Check its arguments, or guard a tag with `in`."
-        if entry.cache:
-            yield f"{lead} has `cache`, which does nothing: this version has no response cache."
+        if entry.cache and entry.cache.semantic:
+            yield from _about_an_embedder(lead, entry.cache.semantic.model, router)
+
+
+def _about_an_embedder(lead: str, name: str, router: Router) -> Iterator[str]:
+    try:
+        if router.deployments(name):
+            router.targets(name, EMBEDDINGS, Decision())
+    except CallError as error:
+        yield f"{lead} will find no similar questions. {error.message}"
 
 
 def _loops(aliases: Mapping[str, Route]) -> Iterator[list[str]]:

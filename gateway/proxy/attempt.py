@@ -18,16 +18,15 @@ from gateway.money import usd
 from gateway.providers.base import Outbound, Reply
 from gateway.proxy.admission import Ticket
 from gateway.proxy.call import Call
-from gateway.proxy.client import Client, header_safe
+from gateway.proxy.client import Client, header_safe, rules_header
 from gateway.proxy.limit_headers import budget_headers, rate_headers
 from gateway.proxy.linting import Linted
 from gateway.proxy.relay import Relay
 from gateway.proxy.services import Services
+from gateway.proxy.trail import Ending
 from gateway.text import as_label
 
 log = logging.getLogger(__name__)
-
-_MAX_RULES_CHARS = 1_024
 
 
 class Attempt:
@@ -107,8 +106,7 @@ class Attempt:
     def _announce(self, changed: list[str]) -> None:
         request, target = self._call.request, self._model.target
         headers = {"x-tallygate-model": header_safe(str(target))}
-        if rules := self._call.decision.rules:
-            headers["x-tallygate-rules"] = ",".join(map(header_safe, rules))[:_MAX_RULES_CHARS]
+        headers |= rules_header(self._call.decision.rules)
         if self._linted.warning:
             headers["x-tallygate-lint"] = self._linted.warning
         if self._call.route.lower() != request.model.lower():
@@ -143,6 +141,8 @@ class Attempt:
     async def _answered(self) -> None:
         """The relay has the reply's last bytes in hand, and has not yet sent them."""
         self._client.report(self._passage.changed)
+        if self._call.lever and self._relay.content and not self._meter.failed:
+            await self._call.lever.review(self._relay.content)
         self._end(*self._outcome(self._relay.abandoned))
         # A store in this process knows before the client's next call can be read.
         if self._services.books.accountant.is_remote:
@@ -181,11 +181,15 @@ class Attempt:
         finally:  # Even a fault in pricing must leave a row, and no hold.
             named = as_label(self._meter.usage.model) if self._meter.usage else ""
             self._services.settle(row, hold, named, self._meter.reply_id)
+        trail = self._call.trail
+        trail.last = Ending(row, self._model.target, self._meter)
         if not self._client.committed:
             self._client.headers |= budget_headers(hold, since=amount_of(row))
             self._client.headers["x-tallygate-model"] = header_safe(str(self._answered_by))
             if row.cost_nanos is not None:
-                self._client.headers["x-tallygate-cost-usd"] = usd(row.cost_nanos)
+                self._client.headers["x-tallygate-cost-usd"] = usd(
+                    trail.extra_nanos + row.cost_nanos
+                )
         self._inspect(row)
 
     def _inspect(self, row: Row) -> None:
@@ -208,7 +212,7 @@ class Attempt:
         bounded = any(budget.hard for budget in ticket.hold.counters)
         self._answered_by = Target(self._model.target.provider, priced.model)
         provider_id = (self._reply and self._reply.request_id) or meter.reply_id
-        return replace(
+        row = replace(
             self._in_doubt,
             status=status,
             error=error,
@@ -222,6 +226,7 @@ class Attempt:
             ttft_ms=None if first_event_at is None else self._ms_until(first_event_at),
             **usage_fields(usage.total, priced.bill),
         )
+        return self._call.lever.mark(row, usage) if self._call.lever else row
 
     def _usage(self, billed: bool) -> tuple[Usage, bool]:
         """What the provider reported, completed by estimates. The flag says if it had to be."""

@@ -4,10 +4,11 @@ import asyncio
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
 
+import msgspec
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
@@ -22,6 +23,7 @@ from gateway.dialects.prompts import has_images
 from gateway.errors import CallError, invalid_request
 from gateway.ledger.row import Row, Status
 from gateway.providers.base import Envelope
+from gateway.proxy.trail import Lever, Trail
 from gateway.text import MAX_LABEL_CHARS, TAG_NAME, as_label, is_label
 from policies.facts import EFFORTS, Traits
 from policies.facts import Facts as PolicyFacts
@@ -44,9 +46,10 @@ class Call:
     tags: dict[str, str]
     traits: Traits = field(init=False)
     decision: Decision = field(default_factory=Decision)
-    attempts: int = 0
-    paced: bool = False
-    """Whether it has been counted as a request by the rate limits."""
+    trail: Trail = field(default_factory=Trail)
+    lever: Lever | None = None
+    detour: str | None = None
+    """A lever's own model, to go to in place of the call's."""
 
     def __post_init__(self) -> None:
         request = self.request
@@ -80,7 +83,7 @@ class Call:
     @property
     def route(self) -> str:
         """The model that it is to go to."""
-        return self.decision.destination(self.traits) or self.request.model
+        return self.detour or self.decision.destination(self.traits) or self.request.model
 
     @property
     def team(self) -> str:
@@ -90,6 +93,12 @@ class Call:
     def prompt(self) -> Prompt:
         return self.request.dialect.prompt(self.request.body)
 
+    def for_lever(self, lever: Lever, request: Request, detour: str | None = None) -> "Call":
+        """A part of this call, whose attempts are numbered among its own."""
+        part = replace(self, request=request, lever=lever, detour=detour)
+        part.traits = msgspec.structs.replace(self.traits, aside=detour is not None)
+        return part
+
     def facts(self, target: Target) -> Facts:
         """What decides which budgets apply to an attempt at `target`."""
         who, what = (self.team, self.key.id), (self.feature, *target, self.request.model)
@@ -97,11 +106,11 @@ class Call:
 
     def next_row(self, status: Status, target: Target | None, started_at: datetime) -> Row:
         """The ledger row of the next attempt, with no usage yet."""
-        self.attempts += 1
+        self.trail.attempts += 1
         return Row(
-            id=f"{self.envelope.request_id}-{self.attempts}",
+            id=f"{self.envelope.request_id}-{self.trail.attempts}",
             request_id=self.envelope.request_id,
-            attempt=self.attempts,
+            attempt=self.trail.attempts,
             started_at=started_at,
             team=self.team,
             key=self.key.label,

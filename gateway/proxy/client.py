@@ -19,6 +19,7 @@ from gateway.errors import CallError, ProviderError
 _CHANCE = random.Random()
 _CHANGED = "x-tallygate-changed"
 _MAX_CHANGED_CHARS = 1_024
+_MAX_RULES_CHARS = 1_024
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache",
@@ -36,11 +37,35 @@ def header_safe(text: str) -> str:
     return quote(text, safe="/:@+[]")
 
 
+def rules_header(rules: list[str]) -> dict[str, str]:
+    named = ",".join(map(header_safe, rules))[:_MAX_RULES_CHARS]
+    return {"x-tallygate-rules": named} if named else {}
+
+
+class Tape:
+    """A copy of what a client is sent."""
+
+    def __init__(self, limit_bytes: int) -> None:
+        self.whole: bytes | None = None
+        """Set once the reply has ended, unless it passed the limit."""
+        self._room = limit_bytes
+        self._parts: list[bytes] = []
+
+    def add(self, part: bytes, is_last: bool) -> None:
+        self._room -= len(part)
+        if self._room >= 0:
+            self._parts.append(part)
+            self.whole = b"".join(self._parts) if is_last else None
+
+
 class Client:
     def __init__(self, http: web.Request, dialect: Dialect) -> None:
         self.request_id = new_request_id()
         self.headers: dict[str, str] = {}
         """What the reply will say besides its id. They can change until it is committed."""
+        self.standing: dict[str, str] = {}
+        """Headers that outlast an attempt."""
+        self.tape: Tape | None = None
         self.response: web.StreamResponse | None = None
         self.gone = False
         self.error = ""
@@ -74,6 +99,8 @@ class Client:
             self.headers[_CHANGED] = ",".join(names)[:_MAX_CHANGED_CHARS]
 
     def reply(self, content: bytes, status: int = 200) -> web.StreamResponse:
+        if self.tape:
+            self.tape.add(content, is_last=True)
         self.response = web.Response(
             body=content, status=status, headers=self._headers(), content_type="application/json"
         )
@@ -81,6 +108,8 @@ class Client:
 
     async def send(self, events: bytes) -> None:
         """Write whole events. This waits while the client is behind, which slows the provider."""
+        if self.tape:
+            self.tape.add(events, is_last=False)
         if self.gone:
             return
         self._writing, self._active_at = True, time.monotonic()
@@ -95,6 +124,8 @@ class Client:
             self._writing, self._active_at = False, time.monotonic()
 
     async def end_stream(self) -> None:
+        if self.tape:
+            self.tape.add(b"", is_last=True)
         if self.response and not self.gone:
             with suppress(ConnectionError):
                 await self.response.write_eof()
@@ -149,4 +180,28 @@ class Client:
             self._http.transport.abort()
 
     def _headers(self) -> dict[str, str]:
-        return {"x-tallygate-request-id": self.request_id, **self.headers}
+        return {"x-tallygate-request-id": self.request_id, **self.standing, **self.headers}
+
+
+class Aside(Client):
+    """Takes an unstreamed reply that the client is not to see, or not yet."""
+
+    def __init__(self, client: Client) -> None:
+        super().__init__(client._http, client._dialect)
+        self.request_id = client.request_id
+        self.content = b""
+        self._client = client
+
+    def reply(self, content: bytes, status: int = 200) -> web.StreamResponse:
+        self.content = content
+        return super().reply(content, status)
+
+    @contextmanager
+    def outlived(self) -> Iterator[None]:
+        """Once the attempt has been read to its end, no other is made for a client that left."""
+        try:
+            with self._client.outlived():
+                yield
+        finally:
+            if self._client.gone:
+                raise asyncio.CancelledError

@@ -33,6 +33,8 @@ class Relay:
         self.first_event_at: float | None = None
         self.may_fail_over = False
         """Another model could answer, so an error that opens a stream need not be relayed."""
+        self.content: bytes | None = None
+        """An unstreamed reply, as the client is to get it."""
         self._delivered = False
         self._patience: asyncio.Timeout | None = None
         self._client = client
@@ -58,7 +60,7 @@ class Relay:
         return self._client.gone and not self._delivered
 
     async def _whole(self, reply: Reply, stream_wanted: bool) -> None:
-        content = self._passage.whole(await reply.read_all())
+        self.content = content = self._passage.whole(await reply.read_all())
         self._be_patient()
         await self._note_progress()
         if stream_wanted:

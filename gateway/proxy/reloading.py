@@ -88,6 +88,7 @@ class Reloader:
         providers, router = make_providers(config, old), Router(config, catalog.listed)
         old.counter.allowances = config.allowances
         old.inspector.memory.limit_bytes = config.lint.memory
+        old.cache.shelf.limit_bytes = config.cache.size
         self.services = replace(
             old, config=config, catalog=catalog, router=router, providers=providers
         )

@@ -10,6 +10,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from gateway.accounting.books import open_books
+from gateway.cache.responses import open_cache
 from gateway.catalog.counting import TokenCounter
 from gateway.catalog.models import Catalog
 from gateway.catalog.price_list import PriceList
@@ -113,9 +114,11 @@ async def _start_services(
     stored, background = StoredResponses(database), Background(database)
     shared = books.recall if settings.redis_url else None
     inspector = await stack.enter_async_context(inspecting(database, config.lint.memory, shared))
-    services = Services(
-        config, database, directory, books, *parts, stored, background, inspector, Recorder()
+    cache = await stack.enter_async_context(
+        open_cache(settings, config, database, lambda: books.store_down)
     )
+    core = config, database, directory, books, *parts
+    services = Services(*core, stored, background, inspector, cache, Recorder())
     reloader = Reloader(settings, services)
     stack.push_async_callback(reloader.close)
     stack.push_async_callback(background.close)

@@ -2,6 +2,8 @@
 
 import asyncio
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
@@ -10,6 +12,7 @@ from yarl import URL
 
 from gateway.accounting.books import Books
 from gateway.accounting.hold import Hold
+from gateway.cache.responses import ResponseCache
 from gateway.catalog.counting import TokenCounter
 from gateway.catalog.models import Catalog
 from gateway.config.endpoints import HostedEndpoint
@@ -45,6 +48,7 @@ class Services:
     stored: StoredResponses
     background: Background
     inspector: Inspector
+    cache: ResponseCache
     recorder: Recorder
     health: defaultdict[Target, Health] = field(default_factory=lambda: defaultdict(Health))
     calls: InFlight = field(default_factory=InFlight)
@@ -54,6 +58,15 @@ class Services:
     def record_refusal(self, call: Call, target: Target | None, error: CallError) -> None:
         row = call.next_row("refused", target, datetime.now(UTC))
         self.settle(replace(row, error=error.code))
+
+    @contextmanager
+    def recording_refusal(self, call: Call, target: Target | None = None) -> Iterator[None]:
+        """A call that is turned away in this block gets its row in the ledger."""
+        try:
+            yield
+        except CallError as error:
+            self.record_refusal(call, target, error)
+            raise
 
     def settle(
         self, row: Row, hold: Hold | None = None, answered_by: str = "", reply_id: str = ""

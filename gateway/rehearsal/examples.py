@@ -35,6 +35,9 @@ def differences(stage: Stage, test: Example) -> Iterator[str]:
         "shadow": list(decision.shadow),
         "on_budget_spent": decision.on_budget_spent,
         "lint": decision.lint or "observe",
+        "cache": decision.cache is not None,
+        "cascade": list(decision.cascade.first) if decision.cascade else [],
+        "batch": bool(decision.batch),
     }
     for name, value in actual.items():
         if (wanted := getattr(expect, name)) is not None and wanted != value:

@@ -15,6 +15,7 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 from gateway.catalog.usage import Terms, Tokens, Usage
 from gateway.config.loader import Target
 from gateway.database.tables import ledger_rows
+from gateway.dialects.openai_embeddings import EMBEDDINGS
 from gateway.periods import Window
 from gateway.rehearsal.stage import DENIALS, Outcome, Stage
 from policies.facts import Facts, Traits
@@ -25,6 +26,7 @@ ASSUMPTIONS = (
     "A call that moves finds a cold cache, and costs the weighted mean of its new deployments.",
     "A call that was denied and would be admitted is priced for its input alone.",
     "Limits on reasoning, and raised caps, are counted and not priced.",
+    "Response caches, cascades and batches act as they did.",
     "A model takes any call that fits its window, which a translation may not bear out.",
     "Budgets stand as they did, and nobody changes what they send.",
 )
@@ -120,7 +122,11 @@ class Replay:
         was_denied = row.status == "refused" and row.error in DENIALS and first
         if row.status in ("refused", "error") and not (was_denied or row.input_tokens):
             return  # It cost nothing, and no rule is to blame for that.
+        if facts.traits.aside and row.api == EMBEDDINGS.api:
+            return  # The semantic cache made it, so no rule was asked about it.
         now = self._stage.outcome(facts)
+        if facts.traits.aside and not now.denied:
+            return
         if not was_denied:
             self._compare(row, facts.traits, before, now)
         # With the same rules against it, it was denied for a model that its body named.

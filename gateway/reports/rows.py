@@ -23,6 +23,7 @@ FIELDS = (
     *("latency_ms", "ttft_ms", "id", "kind", "corrects", "recorded_at", "key_id"),
     *("provider_request_id", "response_id", "service_tier", "charges"),
     *("policy_version", "rules", "failed_rules", "shadow", "facts", "booked_at"),
+    *("lever", "baseline_usd", "failed_check"),
 )
 
 _BATCH_ROWS = 250
@@ -80,13 +81,14 @@ async def rows_of_call(connection: AsyncConnection, request_id: str) -> list[sa.
 
 
 def exported(row: sa.RowMapping) -> dict[str, Any]:
-    cost, decision = row["cost_nanos"], row["decision"] or {}
+    cost, baseline, decision = row["cost_nanos"], row["baseline_nanos"], row["decision"] or {}
     written = {
         "policy_version": decision.get("version"),
         "rules": decision.get("rules", []),
         "failed_rules": decision.get("failed", []),
         "shadow": decision.get("shadow", {}),
         "cost_usd": None if cost is None else usd(cost),
+        "baseline_usd": None if baseline is None else usd(baseline),
         "overrun_usd": usd(row["overrun_nanos"]),
         "started_at": _instant(row["started_at"]),
         "recorded_at": _instant(row["recorded_at"]),

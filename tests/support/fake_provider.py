@@ -39,10 +39,10 @@ def chat_usage(prompt, completion, **more):
     return counts | {"total_tokens": prompt + completion} | more
 
 
-def chat_reply(usage, finish="stop", **more):
+def chat_reply(usage, finish="stop", text="Hi", **more):
     choice = {
         "index": 0,
-        "message": {"role": "assistant", "content": "Hi"},
+        "message": {"role": "assistant", "content": text},
         "finish_reason": finish,
     }
     head = {"id": "chatcmpl-1", "object": "chat.completion"}

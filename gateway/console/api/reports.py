@@ -24,6 +24,7 @@ from gateway.errors import invalid_request
 from gateway.periods import span_before
 from gateway.reports.breakdown import Breakdown, breakdown
 from gateway.reports.formats import Figures, as_json
+from gateway.reports.levers import LeverSaving, lever_savings
 from gateway.reports.overview import Overview, overview
 from gateway.reports.rows import exported, page_of_rows, rows_of_call
 from gateway.reports.runs import RunCosts, run_costs
@@ -153,6 +154,14 @@ async def get_savings(desk: Desk, asked: Days) -> Over[list[Saving]]:
     async with desk.read() as connection:
         span, window, only = await choose(connection, desk, asked)
         return Over(span, await savings(connection, window, only, desk.rates_of, desk.now))
+
+
+@endpoint("GET /levers", READERS)
+async def get_levers(desk: Desk, asked: Days) -> Over[list[LeverSaving]]:
+    """What the response cache, cascades and batches have saved, net of what they cost."""
+    async with desk.read() as connection:
+        span, window, only = await choose(connection, desk, asked)
+        return Over(span, await lever_savings(connection, window, only))
 
 
 @endpoint("GET /calls", READERS)

@@ -182,7 +182,8 @@ def _in_cents(parts: Parts) -> Parts:
 @page("/savings", READERS)
 async def savings(desk: Desk, query: Query) -> Context:
     found = await ask(reports.get_savings, desk, query)
-    return await _picker(desk, found.period) | {"savings": found.data}
+    levers = await ask(reports.get_levers, desk, query)
+    return await _picker(desk, found.period) | {"savings": found.data, "levers": levers.data}
 
 
 @page("/statement", READERS)

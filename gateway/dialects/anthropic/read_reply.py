@@ -18,7 +18,7 @@ from gateway.dialects.neutral.events import (
 )
 from gateway.dialects.neutral.seals import CLAUDE, Seal
 from gateway.dialects.neutral.toolbox import to_json
-from gateway.dialects.wire import Destination, Reader
+from gateway.dialects.wire import Reader
 
 _REASONS: dict[str, Reason] = {
     "max_tokens": "length",
@@ -64,8 +64,8 @@ _MESSAGE, _EVENT = Decoder(_Message), Decoder(_Event)
 
 
 class MessagesReader(Reader):
-    def __init__(self, to: Destination) -> None:
-        super().__init__(to)
+    def __init__(self, issuer: str) -> None:
+        super().__init__(issuer)
         self._open: dict[int, _Block] = {}
 
     def whole(self, content: bytes) -> Iterator[Piece]:

@@ -20,7 +20,7 @@ from gateway.dialects.neutral.events import (
 )
 from gateway.dialects.neutral.seals import CLAUDE, Seal
 from gateway.dialects.neutral.toolbox import to_json
-from gateway.dialects.wire import Destination, Reader
+from gateway.dialects.wire import Reader
 
 _REASONS: dict[str, Reason] = {
     "max_tokens": "length",
@@ -83,8 +83,8 @@ class _Signing:
 
 
 class ConverseReader(Reader):
-    def __init__(self, to: Destination) -> None:
-        super().__init__(to)
+    def __init__(self, issuer: str) -> None:
+        super().__init__(issuer)
         self._calls: set[int] = set()
         self._reasoning: dict[int, _Signing] = {}
 
@@ -138,7 +138,7 @@ class ConverseReader(Reader):
 
     def _seal(self, signing: _Signing) -> Seal:
         """Claude's redacted bytes are the very text that Anthropic's own API gives."""
-        issuer = self._to.issuer
+        issuer = self._issuer
         if not signing.redacted:
             return Seal(issuer, signing.signature) if signing.signature else Seal()
         data = signing.redacted if issuer == CLAUDE else base64.b64encode(signing.redacted)

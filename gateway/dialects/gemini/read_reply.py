@@ -19,7 +19,7 @@ from gateway.dialects.neutral.events import (
 )
 from gateway.dialects.neutral.seals import Seal
 from gateway.dialects.neutral.toolbox import to_json
-from gateway.dialects.wire import Destination, Reader
+from gateway.dialects.wire import Reader
 
 # A sealed signature starts with one of these, which says what part bore it.
 ON_NEXT_CALL, ON_LAST_TEXT, ON_NO_TEXT = ">", "<", "."
@@ -59,8 +59,8 @@ _REPLY = Decoder(_Reply)
 
 
 class GeminiReader(Reader):
-    def __init__(self, to: Destination) -> None:
-        super().__init__(to)
+    def __init__(self, issuer: str) -> None:
+        super().__init__(issuer)
         self._keys = count()
         self._thinking = False
         self._on_text = ""
@@ -122,4 +122,4 @@ class GeminiReader(Reader):
     def _seal(self, place: str = "", signature: str = "") -> Iterator[Piece]:
         if signature or self._thinking:
             self._thinking = False
-            yield ReasoningEnd(Seal(self._to.issuer, signature and place + signature))
+            yield ReasoningEnd(Seal(self._issuer, signature and place + signature))

@@ -17,7 +17,7 @@ from gateway.dialects.neutral.events import (
 )
 from gateway.dialects.neutral.seals import Seal
 from gateway.dialects.neutral.toolbox import to_json
-from gateway.dialects.wire import Destination, Reader
+from gateway.dialects.wire import Reader
 
 _FAILURES = ("error", "abort", "insufficient_system_resource")
 _REASONS: dict[str, Reason] = {
@@ -74,8 +74,8 @@ _CHUNK = Decoder(_Chunk)
 
 
 class ChatReader(Reader):
-    def __init__(self, to: Destination) -> None:
-        super().__init__(to)
+    def __init__(self, issuer: str) -> None:
+        super().__init__(issuer)
         self._state: Json | None = None
         """What the server will want back of the reasoning under way."""
         self._calls: dict[int | None, tuple[int, str | None]] = {}
@@ -94,7 +94,7 @@ class ChatReader(Reader):
 
     def end(self) -> Iterator[Piece]:
         if self._state is not None:
-            yield ReasoningEnd(Seal(self._to.issuer, to_json(self._state)))
+            yield ReasoningEnd(Seal(self._issuer, to_json(self._state)))
             self._state = None
 
     def _choice(self, choice: _Choice, said: _Said, whole: bool) -> Iterator[Piece]:

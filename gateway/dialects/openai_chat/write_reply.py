@@ -80,7 +80,9 @@ class ChatWriter(Writer):
         return msgspec.json.encode(reply)
 
     def _total_usage(self) -> Json:
-        return _usage(sum((each._end.tokens for each in self._together if each._end), Tokens()))
+        return write_usage(
+            sum((each._end.tokens for each in self._together if each._end), Tokens())
+        )
 
     def _answer(self, end: Finished) -> Json:
         text = self._joined("text")
@@ -125,7 +127,7 @@ def _call(block: Block) -> Json:
     return {"id": block.call_id, "type": "function", "function": function}
 
 
-def _usage(tokens: Tokens) -> Json:
+def write_usage(tokens: Tokens) -> Json:
     return {
         "prompt_tokens": tokens.input,
         "completion_tokens": tokens.output,

@@ -15,7 +15,7 @@ from gateway.dialects.neutral.events import (
     TextDelta,
 )
 from gateway.dialects.neutral.seals import Seal
-from gateway.dialects.wire import Destination, Reader
+from gateway.dialects.wire import Reader
 
 
 class _Part(msgspec.Struct):
@@ -54,8 +54,8 @@ _RESPONSE, _EVENT = Decoder(_Response), Decoder(_Event)
 
 
 class ResponsesReader(Reader):
-    def __init__(self, to: Destination) -> None:
-        super().__init__(to)
+    def __init__(self, issuer: str) -> None:
+        super().__init__(issuer)
         self._started: set[int] = set()
         self._streamed: set[int] = set()
         """The items whose text came in deltas. Any other has it only when it is done."""
@@ -107,9 +107,7 @@ class ResponsesReader(Reader):
             text = "\n\n".join(part.text for part in item.summary or parts)
             yield ReasoningDelta(text if fresh else "")
             if item.encrypted_content or parts:
-                yield ReasoningEnd(
-                    Seal(self._to.issuer, f"{item.id} {item.encrypted_content or ''}")
-                )
+                yield ReasoningEnd(Seal(self._issuer, f"{item.id} {item.encrypted_content or ''}"))
         elif item.type == "function_call":
             yield from self._start(index, item)
             yield ArgumentsDelta(index, str(item.arguments or "") if fresh else "")

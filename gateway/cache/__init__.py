@@ -1,0 +1,1 @@
+"""The response cache: what makes two calls the same, and where their answer is kept."""

@@ -1,0 +1,74 @@
+"""What makes two requests the same, or the same but for the wording of their question.
+
+A `setting` is everything outside a request that shapes its answer, starting with the team.
+"""
+
+import hashlib
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import msgspec
+
+from gateway.cache.wording import telling_words
+from gateway.dialects import fields
+from gateway.dialects.base import Request
+from gateway.dialects.known import prompt_field
+from gateway.dialects.openai_responses.dialect import RESPONSES
+from gateway.errors import CallError
+
+MAX_QUESTION_CHARS = 1_000
+"""An embedding model may not read further, and a long text dilutes a small difference."""
+
+_DELIVERY = ("stream", "stream_options")
+_LABELS = ("user", "safety_identifier", "prompt_cache_key", "metadata")
+_SHAPING_HEADERS = ("anthropic-", "openai-beta")
+
+
+class Question(NamedTuple):
+    text: str
+    group: str
+    """Only questions of one group can stand for each other."""
+
+
+def is_repeatable(request: Request) -> bool:
+    """Not if the provider acts on it, or reads state of its own for it."""
+    survey = request.survey
+    return not (request.background or survey.stored_context or survey.provider_tools)
+
+
+def exact_key(setting: object, request: Request, headers: Mapping[str, str]) -> str:
+    return _digest(setting, request, headers)
+
+
+def question_in(setting: object, request: Request, headers: Mapping[str, str]) -> Question | None:
+    """None unless it is one short text from the user, after any instructions, with no tools."""
+    if request.tools or not request.answers:
+        return None
+    field = prompt_field(request.dialect)
+    try:
+        prompt = request.body.require(field, fields.ANYTHING)
+    except CallError:
+        return None
+    match [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt:
+        case [
+            *before,
+            {"role": "user", "content": str(text) | [{"text": str(text)}], **rest},
+        ] if 0 < len(text) <= MAX_QUESTION_CHARS and all(map(_instructs, before)):
+            around = setting, before, rest, telling_words(text)
+            return Question(text, _digest(around, request, headers, field))
+    return None
+
+
+def _instructs(message: Mapping[str, object]) -> bool:
+    return message.get("role") in ("system", "developer")
+
+
+def _digest(setting: object, request: Request, headers: Mapping[str, str], *blank: str) -> str:
+    # A response repeats its request's labels, so there they are part of the answer.
+    left_out = (*_DELIVERY, *blank, *(() if request.dialect is RESPONSES else _LABELS))
+    body = {n: request.body.fields[n] for n in sorted(request.body.names()) if n not in left_out}
+    sent = sorted(
+        (n.lower(), ascii(v)) for n, v in headers.items() if n.lower().startswith(_SHAPING_HEADERS)
+    )
+    whole = msgspec.json.encode([setting, request.dialect.api, sent, body])
+    return hashlib.sha256(whole).hexdigest()

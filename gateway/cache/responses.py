@@ -1,0 +1,205 @@
+"""Finds and keeps answers, and lets identical calls in flight wait for one of them.
+
+In each process one call leads, and the others wait on it. The leaders of several processes take
+a lease on the shelf. A shelf that is down makes misses, and never fails a call.
+"""
+
+import asyncio
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from gateway.budgets.store import StoreUnavailable
+from gateway.cache.shelves import LUA, MemoryShelf, RedisShelf, Shelf
+from gateway.cache.similarity import Similar, apart, cosine, sketch
+from gateway.config.loader import Config
+from gateway.config.settings import Settings
+from gateway.database.connection import Database
+from gateway.database.directory_changes import installation_id
+
+MAX_REPLY_BYTES = 2**20
+MAX_WAIT_S = 120
+MAX_LEADERS = 2
+"""After this many have failed in turn, each waiting call goes by itself."""
+MAX_IN_A_GROUP = 256
+
+_T = TypeVar("_T")
+_Group = list[tuple[str, bytes]]
+"""Keys and sketches, the newest first."""
+_LEASE_S = 9
+_HANDOVER_S = 5
+_COMPARED = 3
+
+
+class Kept(msgspec.Struct, frozen=True):
+    reply: str
+    """Unstreamed, and in the caller's dialect."""
+    answered_by: tuple[str, str]
+    cost_nanos: int
+    at_s: float
+    headers: dict[str, str]
+    vector: bytes = b""
+    is_similar: bool = False
+    """It was made for a question in other words."""
+
+    @property
+    def age_s(self) -> float:
+        return max(0, time.time() - self.at_s)
+
+
+@dataclass
+class Flight:
+    """One call's turn at a key. If it comes with no answer, the call may give it one."""
+
+    key: str
+    ttl_s: float
+    max_age_s: float
+    answer: Kept | None = None
+    is_to_be_kept: bool = False
+    similar: Similar | None = None
+    id: str = field(default_factory=lambda: secrets.token_hex(8))
+    lease: asyncio.Task[None] | None = None
+
+    def takes(self, kept: Kept | None) -> bool:
+        return kept is not None and kept.age_s < self.max_age_s
+
+
+class ResponseCache:
+    def __init__(self, shelf: Shelf, is_down: Callable[[], bool]) -> None:
+        self.shelf = shelf
+        self._is_down = is_down
+        self._leaders: dict[str, asyncio.Future[Kept | None]] = {}
+        self._landings: set[asyncio.Task[None]] = set()
+
+    @asynccontextmanager
+    async def flight(self, key: str, ttl_s: float, max_age_s: float) -> AsyncIterator[Flight]:
+        flight = Flight(key, ttl_s, max_age_s)
+        if max_age_s:
+            await self._follow(flight)
+        leads = not flight.answer and key not in self._leaders
+        shared: asyncio.Future[Kept | None] = asyncio.get_running_loop().create_future()
+        if leads or not max_age_s:
+            self._leaders[key] = shared
+        try:
+            if leads and max_age_s:
+                with suppress(StoreUnavailable):
+                    await self._find_or_claim(flight)
+            yield flight
+        finally:
+            shared.set_result(flight.answer)
+            if not flight.is_to_be_kept:
+                self._step_down(key, shared)
+            if flight.is_to_be_kept or flight.lease:
+                self._in_background(self._land(flight, shared))
+
+    async def find_similar(self, flight: Flight, similar: Similar, threshold: float) -> None:
+        flight.similar, wanted = similar, sketch(similar.vector)
+        with suppress(StoreUnavailable):
+            group = await self._get(similar.group, _Group) or [] if flight.max_age_s else []
+            for key, _ in sorted(group, key=lambda each: apart(each[1], wanted))[:_COMPARED]:
+                kept = await self._get(key, Kept)
+                nearness = cosine(kept.vector, similar.vector) if kept else 0
+                if kept and flight.takes(kept) and nearness >= threshold:
+                    flight.answer, threshold = replace(kept, is_similar=True), nearness
+
+    async def close(self) -> None:
+        await asyncio.gather(*self._landings)
+
+    async def _follow(self, flight: Flight) -> None:
+        deadline = time.monotonic() + MAX_WAIT_S
+        for _ in range(MAX_LEADERS):
+            if leader := self._leaders.get(flight.key):
+                await asyncio.wait([leader], timeout=max(0, deadline - time.monotonic()))
+                if leader.done() and flight.takes(leader.result()):
+                    flight.answer = leader.result()
+                    return
+
+    async def _find_or_claim(self, flight: Flight) -> None:
+        began, awaited = time.monotonic(), list[str]()
+        while not self._is_down():
+            for key in (flight.key, *(f"{flight.key}:{each}" for each in awaited[-1:])):
+                if flight.takes(kept := await self._get(key, Kept)):
+                    flight.answer = kept
+                    return
+            waited_s = time.monotonic() - began
+            if flight.lease or waited_s > MAX_WAIT_S or len(set(awaited)) > MAX_LEADERS:
+                return
+            holder = await self.shelf.claim(flight.key, flight.id, _LEASE_S)
+            if holder == flight.id:  # It looks once more, since another may just have landed.
+                flight.lease = asyncio.create_task(self._renew(flight))
+            else:
+                awaited.append(holder)
+                await asyncio.sleep(min(0.02 + waited_s / 10, 0.25))
+
+    async def _renew(self, flight: Flight) -> None:
+        while True:
+            await asyncio.sleep(_LEASE_S / 3)
+            with suppress(StoreUnavailable):
+                await self.shelf.claim(flight.key, flight.id, _LEASE_S)
+
+    async def _land(self, flight: Flight, shared: asyncio.Future[Kept | None]) -> None:
+        if flight.lease:
+            flight.lease.cancel()
+        with suppress(StoreUnavailable):
+            if flight.answer and flight.is_to_be_kept:
+                await self._keep(flight, flight.answer)
+            elif flight.answer and isinstance(self.shelf, RedisShelf):
+                await self._put(f"{flight.key}:{flight.id}", flight.answer, _HANDOVER_S)
+            await self.shelf.release(flight.key, flight.id)
+        self._step_down(flight.key, shared)
+
+    async def _keep(self, flight: Flight, answer: Kept) -> None:
+        """Two gateways that add to a group at once may lose an entry, which is only a miss."""
+        if flight.similar is None:
+            await self._put(flight.key, answer, flight.ttl_s)
+            return
+        name, vector = flight.similar
+        await self._put(flight.key, replace(answer, vector=vector), flight.ttl_s)
+        others = [each for each in await self._get(name, _Group) or [] if each[0] != flight.key]
+        await self._put(
+            name, [(flight.key, sketch(vector)), *others][:MAX_IN_A_GROUP], flight.ttl_s
+        )
+
+    async def _get(self, key: str, kind: type[_T]) -> _T | None:
+        """A value that another release wrote in another shape is a miss."""
+        if not self._is_down() and (text := await self.shelf.get(key)):
+            with suppress(msgspec.DecodeError):
+                return msgspec.json.decode(text, type=kind)
+        return None
+
+    async def _put(self, key: str, value: object, ttl_s: float) -> None:
+        await self.shelf.put(key, msgspec.json.encode(value).decode(), ttl_s)
+
+    def _step_down(self, key: str, shared: asyncio.Future[Kept | None]) -> None:
+        if self._leaders.get(key) is shared:
+            del self._leaders[key]
+
+    def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
+        self._landings.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._landings.discard)
+
+
+@asynccontextmanager
+async def open_cache(
+    settings: Settings, config: Config, database: Database, is_down: Callable[[], bool]
+) -> AsyncIterator[ResponseCache]:
+    script, size = None, config.cache.size
+    if settings.redis_url:
+        from gateway.budgets.redis_script import Script
+
+        async with database.read() as connection:
+            namespace = await installation_id(connection)
+        script = Script(settings.redis_url.get_secret_value(), namespace, config.redis.timeout, LUA)
+    cache = ResponseCache(RedisShelf(script, size) if script else MemoryShelf(size), is_down)
+    try:
+        yield cache
+    finally:
+        await cache.close()
+        if script:
+            await script.close()

@@ -1,0 +1,84 @@
+"""Where cached text lies, within a limit on its size. The least recently used goes first."""
+
+import asyncio
+import sys
+from abc import ABC, abstractmethod
+from collections import OrderedDict
+from importlib.resources import files
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from gateway.budgets.redis_script import Script
+
+ENTRY_BYTES = 512
+"""What an entry takes besides its value."""
+LUA = files(__package__).joinpath("shelf.lua").read_text()
+
+
+class Shelf(ABC):
+    """Any method may raise StoreUnavailable."""
+
+    limit_bytes: int
+
+    @abstractmethod
+    async def get(self, key: str) -> str | None: ...
+
+    @abstractmethod
+    async def put(self, key: str, value: str, ttl_s: float) -> None: ...
+
+    async def claim(self, key: str, claimant: str, lease_s: float) -> str:
+        """Who is to fetch the value, among all that share the shelf. Claiming again renews it."""
+        return claimant
+
+    async def release(self, key: str, claimant: str) -> None:
+        return None
+
+
+class MemoryShelf(Shelf):
+    def __init__(self, limit_bytes: int) -> None:
+        self.limit_bytes = limit_bytes
+        self._entries: OrderedDict[str, tuple[str, asyncio.TimerHandle]] = OrderedDict()
+        self._bytes = 0
+
+    async def get(self, key: str) -> str | None:
+        if key not in self._entries:
+            return None
+        self._entries.move_to_end(key)
+        return self._entries[key][0]
+
+    async def put(self, key: str, value: str, ttl_s: float) -> None:
+        self._drop(key)
+        self._entries[key] = value, asyncio.get_running_loop().call_later(ttl_s, self._drop, key)
+        self._bytes += sys.getsizeof(value) + ENTRY_BYTES
+        while self._bytes > self.limit_bytes:
+            self._drop(next(iter(self._entries)))
+
+    def _drop(self, key: str) -> None:
+        if entry := self._entries.pop(key, None):
+            entry[1].cancel()
+            self._bytes -= sys.getsizeof(entry[0]) + ENTRY_BYTES
+
+
+class RedisShelf(Shelf):
+    """It keeps to its limit by itself, since a Redis that has budgets must evict nothing."""
+
+    def __init__(self, script: "Script", limit_bytes: int) -> None:
+        self.limit_bytes = limit_bytes
+        self._run = script.run
+
+    async def get(self, key: str) -> str | None:
+        return await self._run("get", key=key) or None
+
+    async def put(self, key: str, value: str, ttl_s: float) -> None:
+        sizes = {"limit": self.limit_bytes, "overhead": ENTRY_BYTES}
+        await self._run("put", key=key, value=value, ttl_ms=_in_ms(ttl_s), **sizes)
+
+    async def claim(self, key: str, claimant: str, lease_s: float) -> str:
+        return str(await self._run("claim", key=key, claimant=claimant, ttl_ms=_in_ms(lease_s)))
+
+    async def release(self, key: str, claimant: str) -> None:
+        await self._run("release", key=key, claimant=claimant)
+
+
+def _in_ms(seconds: float) -> str:
+    return str(max(1, round(seconds * 1000)))

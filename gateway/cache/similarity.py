@@ -1,0 +1,53 @@
+"""Compares embeddings: roughly by the signs of their parts, and then exactly."""
+
+import math
+import operator
+from array import array
+from typing import NamedTuple
+
+import msgspec
+
+MAX_DIMENSIONS = 8_192
+
+
+class Similar(NamedTuple):
+    """How to find a question among those that may stand for it."""
+
+    group: str
+    vector: bytes
+    """Of length one, in 32-bit floats."""
+
+
+class _Embedding(msgspec.Struct):
+    embedding: list[float]
+
+
+class _Reply(msgspec.Struct):
+    data: tuple[_Embedding]
+
+
+def vector_in(reply: bytes) -> bytes | None:
+    try:
+        parts = msgspec.json.decode(reply, type=_Reply).data[0].embedding
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return None
+    if len(parts) > MAX_DIMENSIONS or not 0 < (length := math.hypot(*parts)) < math.inf:
+        return None
+    return array("f", (part / length for part in parts)).tobytes()
+
+
+def sketch(vector: bytes) -> bytes:
+    """A bit for each part."""
+    bits = "".join("01"[part > 0] for part in array("f", vector))
+    return int(bits, 2).to_bytes(-(-len(bits) // 8))
+
+
+def apart(one: bytes, other: bytes) -> int:
+    """The bits in which two sketches differ."""
+    return (int.from_bytes(one) ^ int.from_bytes(other)).bit_count()
+
+
+def cosine(one: bytes, other: bytes) -> float:
+    if len(one) != len(other):
+        return 0
+    return float(sum(map(operator.mul, array("f", one), array("f", other))))

@@ -1,0 +1,73 @@
+"""A whole reply in the client's own dialect: what it says, and its way to and from a stream."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import msgspec
+
+from gateway.catalog.usage import Tokens
+from gateway.dialects.anthropic import restream as messages
+from gateway.dialects.anthropic.dialect import MESSAGES
+from gateway.dialects.base import Request
+from gateway.dialects.fields import ANYTHING
+from gateway.dialects.known import prompt_field
+from gateway.dialects.neutral import events
+from gateway.dialects.openai_chat import restream as chat
+from gateway.dialects.openai_chat.dialect import CHAT
+from gateway.dialects.openai_chat.write_reply import write_usage
+from gateway.dialects.openai_responses import restream as responses
+from gateway.dialects.sse import EventSplitter, data_of
+from gateway.dialects.wires import WIRES
+from gateway.errors import bad_reply
+from policies.checks import Answer
+
+
+def read_answer(request: Request, reply: bytes) -> Answer:
+    """The first, if there are several."""
+    reader, text, calls = WIRES[request.dialect.api].reader(""), "", dict[int, list[str]]()
+    with _readable():
+        for piece in reader.whole(reply):
+            match piece:
+                case events.TextDelta(more):
+                    text += more
+                case events.CallStart(key, _, name):
+                    calls[key] = [name, ""]
+                case events.ArgumentsDelta(key, more):
+                    calls[key][1] += more
+    made = [(name, arguments) for name, arguments in calls.values()]
+    return Answer(text, made, reader.reason in ("length", "window"), reader.reason == "refusal")
+
+
+def as_stream(request: Request, reply: bytes) -> bytes:
+    with _readable():
+        whole = msgspec.json.decode(reply)
+        if request.dialect is CHAT:
+            return b"".join(chat.as_stream(whole, request.stream_usage))
+        return b"".join((messages if request.dialect is MESSAGES else responses).as_stream(whole))
+
+
+def assembled(request: Request, stream: bytes, tokens: Tokens) -> bytes:
+    datas = map(data_of, EventSplitter().feed(stream))
+    with _readable():
+        said = [msgspec.json.decode(data) for data in datas if data.startswith(b"{")]
+        if request.dialect is CHAT:
+            return msgspec.json.encode(chat.assembled(said, write_usage(tokens)))
+        own = messages if request.dialect is MESSAGES else responses
+        return msgspec.json.encode(own.assembled(said))
+
+
+def followed_by(request: Request, said: str, told: str) -> dict[str, object]:
+    """The change that adds a turn of each side. All three dialects take these as they are."""
+    field = prompt_field(request.dialect)
+    so_far = request.body.require(field, ANYTHING)
+    turns = so_far if isinstance(so_far, list) else [{"role": "user", "content": so_far}]
+    more = [{"role": "assistant", "content": said}, {"role": "user", "content": told}]
+    return {field: [*turns, *more]}
+
+
+@contextmanager
+def _readable() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        raise bad_reply("an answer that is broken or cannot be read") from None

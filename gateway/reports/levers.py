@@ -1,0 +1,46 @@
+"""What each lever has saved, by team and feature, net of what it cost."""
+
+import msgspec
+import sqlalchemy as sa
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from gateway.database.tables import LEVER_SUMS, lever_sums
+from gateway.ledger.row import LeverName
+from gateway.money import Usd
+from gateway.periods import Window
+from gateway.reports.rows import Only
+
+
+class LeverSaving(msgspec.Struct):
+    lever: LeverName
+    team: str
+    feature: str
+    calls: int
+    """Those that it answered."""
+    extra_calls: int
+    """Attempts that only it made necessary: embeddings, and answers that failed a check."""
+    baseline_usd: Usd
+    """What the calls that it answered would have cost without it."""
+    cost_usd: Usd
+    saved_usd: Usd
+    """Negative where it costs more than it saves."""
+
+
+async def lever_savings(
+    connection: AsyncConnection, window: Window, only: Only
+) -> list[LeverSaving]:
+    """The largest first."""
+    column = lever_sums.c
+    names = column.lever, column.team, column.feature
+    query = sa.select(*names, *(sa.func.sum(column[n]) for n in LEVER_SUMS)).group_by(*names)
+    query = query.where(
+        column.start_s >= int(window.start.timestamp()),
+        column.start_s < int(window.end.timestamp()),
+        *(column[name] == only[name] for name in ("team", "feature") if name in only),
+    )
+    found = []
+    for lever, team, feature, *sums in await connection.execute(query.order_by(*names)):
+        calls, extra, baseline, cost = map(int, sums)
+        dollars = Usd(baseline), Usd(cost), Usd(baseline - cost)
+        found.append(LeverSaving(lever, team, feature, calls, extra, *dollars))
+    return sorted(found, key=lambda each: -each.saved_usd)

@@ -1,0 +1,26 @@
+"""What a rule can turn on to cut the bill. The ledger stores these by field name."""
+
+from typing import Literal
+
+import msgspec
+
+Check = Literal["complete", "no_refusal", "json", "schema", "tool_arguments"]
+
+USUAL_CHECKS: tuple[Check, ...] = ("complete", "no_refusal", "schema", "tool_arguments")
+STRICT_SIMILARITY = 0.92
+
+
+class Caching(msgspec.Struct, frozen=True, omit_defaults=True):
+    ttl_s: float
+    embedder: str | None = None
+    """The model that tells similar questions. Without one, only an equal request is a hit."""
+    threshold: float = STRICT_SIMILARITY
+
+
+class Cascade(msgspec.Struct, frozen=True, omit_defaults=True):
+    first: tuple[str, ...]
+    """The models to try before the call's own."""
+    checks: tuple[Check, ...] = USUAL_CHECKS
+    condition: str | None = None
+    retry: bool = False
+    check_last: bool = True
