@@ -77,8 +77,13 @@ class Accountant:
         if numbered := self._journal.settle(row):
             self._feed.add(Spend.of(numbered), hold)
         elif hold:
-            del self._feed.live[hold.id]  # The feed finds it in the store, and lets it go.
-            hold.released.set()
+            self.let_go(hold)
+
+    def let_go(self, hold: Hold) -> None:
+        """End a hold that has no row. The feed finds it in the store, and releases it."""
+        del self._feed.live[hold.id]
+        hold.released.set()
+        self._feed.look_soon()
 
     async def released(self, hold: Hold) -> None:
         """Wait for the store to know, so that the next attempt or call does not meet this hold."""

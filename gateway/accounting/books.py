@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 from gateway.accounting.accountant import Accountant
@@ -11,12 +11,13 @@ from gateway.accounting.catch_up import now_ms
 from gateway.accounting.feed import Feed
 from gateway.accounting.peers import Peers
 from gateway.accounting.stores import open_store
+from gateway.accounting.sums import Spend
 from gateway.accounting.upkeep import build_meter, require_same_books
 from gateway.accounting.watch import Watch
 from gateway.budgets.budget import Budget
 from gateway.budgets.meter import Meter
 from gateway.budgets.recall import Recall
-from gateway.budgets.store import Store
+from gateway.budgets.store import Store, StoreUnavailable
 from gateway.chores import Chore, running
 from gateway.config.loader import Config
 from gateway.config.settings import Settings
@@ -113,6 +114,13 @@ class Books:
                 yield
             finally:
                 self._feed.hurry()
+
+    async def count_stored(self, spends: Sequence[Spend]) -> None:
+        """Bring the counters and alerts up to rows that went straight to the database."""
+        if spends:
+            with suppress(StoreUnavailable):
+                await self.peers.tend()
+            self.watch.recovered(spends)
 
     async def close(self) -> None:
         self.journal.close()

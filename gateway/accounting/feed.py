@@ -8,6 +8,7 @@ import asyncio
 from collections import deque
 from collections.abc import Callable, Collection
 
+from gateway.accounting.batch_holds import BatchHolds
 from gateway.accounting.catch_up import Outdated, States, advances, apply, catch_up, now_ms
 from gateway.accounting.hold import Hold
 from gateway.accounting.sums import Spend
@@ -40,6 +41,7 @@ class Feed:
         self.reserving: set[str] = set()
         """Ids of holds that the store may or may not have yet."""
         self.live: dict[str, Hold] = {}
+        self.batch_holds = BatchHolds(store, database)
         self._id = gateway_id
         self._store = store
         self._database = database
@@ -110,6 +112,8 @@ class Feed:
             for meter, state in self.states.items()
             if self.joined.get(meter) == state.generation
         }
+        if unjoined := {m: state for m, state in self.states.items() if m not in self.joined}:
+            await self.batch_holds.place(unjoined)
         return view.entries
 
     async def _send(self, entries: Collection[Entry] | None) -> None:

@@ -1,10 +1,12 @@
 """What one gateway does about the others on the roster, and about word of itself there."""
 
+import asyncio
 import logging
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from gateway.accounting.audit_requests import answer_if_asked
+from gateway.accounting.catch_up import States
 from gateway.accounting.feed import Feed
 from gateway.accounting.sums import PAGE_ROWS, stored_spends
 from gateway.accounting.upkeep import recover_neighbours, retire
@@ -31,6 +33,7 @@ class Peers:
         self._feed = feed
         self._watch = watch
         self._alone = alone
+        self._tending = asyncio.Lock()
         self._own: Gateway | None = None
         self._last_stored: dict[str, int] = {}
         self._retired: dict[str, tuple[int, set[str]]] = {}
@@ -48,14 +51,24 @@ class Peers:
                 )
 
     async def tend(self) -> None:
-        """Store dead neighbours' journals, and count the last rows of every ended gateway."""
-        async with self._database.read() as connection:
-            gateways = await list_gateways(connection)
-        self._note_progress(gateways)
-        await recover_neighbours(self._database, self._folder.parent, gateways, self._alone)
-        if self._feed.store_down:
-            return
-        states = dict(self._feed.states)
+        """Store dead neighbours' journals, count the rows of ended writers, and hold for batches.
+
+        A batch's hold ends only after its rows are counted, so no budget looks free in between.
+        """
+        async with self._tending:
+            holds = self._feed.batch_holds
+            held = None if self._feed.store_down else await holds.in_store()
+            async with self._database.read() as connection:
+                gateways = await list_gateways(connection)
+                unsettled = await holds.unsettled(connection)
+            self._note_progress(gateways)
+            await recover_neighbours(self._database, self._folder.parent, gateways, self._alone)
+            if held is not None and not self._feed.store_down:
+                states = dict(self._feed.states)
+                await self._retire_ended(gateways, states)
+                await holds.put_right(held, unsettled, states)
+
+    async def _retire_ended(self, gateways: Mapping[str, Gateway], states: States) -> None:
         generations = {state.generation for state in states.values()}
         self._retired = {name: done for name, done in self._retired.items() if name in gateways}
         for gateway in gateways.values():

@@ -12,7 +12,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gateway.catalog.usage import Terms
+from gateway.catalog.usage import BATCH, Terms
 from gateway.errors import OperatorError
 
 if TYPE_CHECKING:
@@ -67,7 +67,8 @@ class Listing:
         return {tier.start for price in prices for tier in getattr(price, "tiers", ())}
 
     def _listed(self, at: datetime, terms: Terms) -> dict[str, Any]:
-        context = {"service_tier": terms.service_tier, "speed": terms.speed}
+        asked_as = "processing" if terms.service_tier == BATCH else "service_tier"
+        context = {asked_as: terms.service_tier, "speed": terms.speed}
         prices = self._model.get_prices(at, {key: word for key, word in context.items() if word})
         return {key: price for key, price in vars(prices).items() if price is not None}
 

@@ -29,6 +29,7 @@ class Survey(msgspec.Struct, frozen=True):
     audio_in: bool = False
     audio_out: bool = False
     terms: Terms = Terms()
+    in_batch: bool = False
 
     @property
     def hides_input(self) -> bool:

@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from gateway.catalog.price_list import DollarRates, Listing
 from gateway.catalog.pricing import FEES, LISTED, Rates
-from gateway.catalog.usage import Terms
+from gateway.catalog.usage import BATCH, Terms
 from gateway.config.schema import Discount, Price, RateCard
 from gateway.money import to_nanos
 
@@ -37,10 +37,12 @@ class Tariff:
         thresholds, rates = self._bands(int(at.timestamp()) // 60, terms)
         return rates[bisect_left(thresholds, input_tokens)]
 
-    def highest(self, at: datetime, terms: Terms, most_tokens: int) -> Rates:
+    def highest(
+        self, at: datetime, terms: Terms, most_tokens: int, in_batch: bool = False
+    ) -> Rates:
         """A call may be served at the standard tier whatever it asks, and be shorter than held."""
         minute, choices = int(at.timestamp()) // 60, list[Rates]()
-        for each in {_STANDARD, terms}:
+        for each in {Terms(BATCH, region=terms.region)} if in_batch else {_STANDARD, terms}:
             thresholds, rates = self._bands(minute, each)
             choices += rates[: bisect_left(thresholds, most_tokens) + 1]
         if len(choices) == 1:
@@ -75,6 +77,15 @@ class Tariff:
         return net | {LISTED + name: rate for name, rate in full.items()}
 
     def _dollars(self, at: datetime, terms: Terms, length: int) -> DollarRates:
+        """Tokens in a batch are half price, where neither the list nor the config says more."""
+        rates = self._stated(at, terms, length)
+        if terms.tier != BATCH or rates != self._stated(at, _STANDARD, length):
+            return rates
+        if (price := self._configured(at)) and BATCH in price.service_tiers:
+            return rates
+        return {name: rate if name in FEES else rate / 2 for name, rate in rates.items()}
+
+    def _stated(self, at: datetime, terms: Terms, length: int) -> DollarRates:
         """What a configured price leaves out keeps the proportions of the list price."""
 
         def listed(terms: Terms, length: int) -> DollarRates:

@@ -2,6 +2,9 @@
 
 import msgspec
 
+BATCH = "batch"
+"""The service tier of a batch's lines."""
+
 
 class Tokens(msgspec.Struct, frozen=True, kw_only=True):
     """Counts as reported. `input` and `output` are wholes, and the others are parts of them."""

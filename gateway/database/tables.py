@@ -197,6 +197,42 @@ background_responses = sa.Table(
     sa.Index("background_responses_by_id", "response_id"),
 )
 
+# `due_at` is when to look at it next, and null once every line has its row. `held` and
+# `description` are JSON as text, which can hold any character.
+batches = sa.Table(
+    "batches",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    *(sa.Column(name, sa.Text, nullable=False) for name in ("team", "provider", "kind")),
+    *(sa.Column(name, sa.Text, nullable=False) for name in ("held", "description")),
+    *(sa.Column(name, sa.Text) for name in ("remote_id", "given_file_id", "sent_file_id")),
+    sa.Column("created_at", Instant, nullable=False),
+    sa.Column("due_at", Instant),
+    sa.Index("batches_by_remote_id", "remote_id"),
+    sa.Index("batches_by_team", "team", "created_at"),
+    sa.Index("batches_by_due", "due_at"),
+)
+
+# A line is deleted as its ledger row is stored. `in_doubt` is the row that its worst case gives.
+batch_lines = sa.Table(
+    "batch_lines",
+    metadata,
+    *(sa.Column(name, sa.Text, primary_key=True) for name in ("batch_id", "line_key")),
+    sa.Column("in_doubt", sa.Text, nullable=False),
+)
+
+provider_files = sa.Table(
+    "provider_files",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    *(sa.Column(name, sa.Text, nullable=False) for name in ("team", "provider")),
+    *(sa.Column(name, sa.Text, nullable=False) for name in ("purpose", "description")),
+    sa.Column("batch_id", sa.Text),
+    sa.Column("created_at", Instant, nullable=False),
+    sa.Column("expires_at", Instant),
+    sa.Index("provider_files_by_team", "team", "created_at"),
+)
+
 rollups = sa.Table(
     "ledger_rollups",
     metadata,

@@ -28,6 +28,8 @@ _SPLIT_UP_TO_BYTES = 2**21
 _ESCAPED_LETTER = re.compile(rb"\\u00(3[0-9]|5[fF]|6[1-9a-fA-F]|7[0-9aA])")
 _HALF_A_PAIR = re.compile(rb"\\ud[89ab][0-9a-f]{2}(?!\\ud[c-f])", re.IGNORECASE)
 _EMPTY_LIST = re.compile(rb"\[\s*\]")
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"')
+_FILE_IDS = re.compile(rb'(?<!\\)"file_ids?"\s*:\s*\[?((?:\s*%b\s*,?)+)' % _STRING.pattern)
 _MARK = re.compile(rb'"(?:type|ttl)"\s*:\s*"(\w{1,40})"')
 
 
@@ -111,8 +113,20 @@ class Body:
 
         A quote inside a string is escaped, so text cannot pass for one of these.
         """
-        found = _MARK.findall(_ESCAPED_LETTER.sub(_unescaped, self._content))
+        found = _MARK.findall(self._plain)
         return Counter(found) if found else {}
+
+    @property
+    def file_ids(self) -> set[str]:
+        """The values of every `file_id` and `file_ids`, at any depth."""
+        found: set[str] = set()
+        for value in _FILE_IDS.findall(self._plain) if b'"file_id' in self._plain else ():
+            found.update(map(msgspec.json.decode, _STRING.findall(value)))
+        return found
+
+    @cached_property
+    def _plain(self) -> bytes:
+        return _ESCAPED_LETTER.sub(_unescaped, self._content)
 
     def rewrite(self, changes: Mapping[str, Any]) -> bytes:
         """The body with these fields set, or removed where the value is None."""

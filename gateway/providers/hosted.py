@@ -12,9 +12,11 @@ from gateway.catalog.models import ModelFacts
 from gateway.config.endpoints import HostedEndpoint
 from gateway.config.schema import Timeouts
 from gateway.dialects.base import Request
+from gateway.dialects.batches import FORMS
 from gateway.dialects.wires import GEMINI_EMBEDDINGS
 from gateway.errors import ProviderError
 from gateway.providers.base import Envelope, Outbound, Provider, Reply
+from gateway.providers.batches import BatchApi
 from gateway.providers.link import Errand, Link
 from gateway.providers.outbound import PassedOn, Translated, TranslatedEmbeddings
 
@@ -31,6 +33,8 @@ class HostedProvider(Provider):
         self.endpoint = endpoint
         self.finish_after_hangup = endpoint.finish_after_hangup
         self._link = Link(endpoint, timeouts)
+        form = FORMS.get(endpoint.vendor.kind)
+        self.batches = BatchApi(self._link, form) if form else None
         self._models: list[str] = []
         self._models_expire = 0.0
         self._listing = asyncio.Lock()

@@ -61,13 +61,14 @@ class Link:
         if self._cloud:
             self._cloud.close()
 
-    async def call(self, errand: Errand, content: bytes | None = None) -> Reply:
+    async def call(self, errand: Errand, content: bytes | aiohttp.Payload | None = None) -> Reply:
         """The address comes from the config alone, and a redirect is never followed."""
         url, endpoint = self._base + errand.path, self.endpoint
-        headers = {"content-type": "application/json"} | self.site.headers(errand.headers)
+        kind = content.content_type if isinstance(content, aiohttp.Payload) else "application/json"
+        headers = {"content-type": kind} | self.site.headers(errand.headers)
         if endpoint.api_key:
             headers |= self.site.key_headers(errand.api, endpoint.api_key)
-        elif self._cloud:
+        elif self._cloud and not isinstance(content, aiohttp.Payload):
             headers |= await self._cloud.headers(errand.method, url, content)
         headers |= self._own_headers
         try:
@@ -89,7 +90,7 @@ class Link:
             body = b""
         raise rejection(endpoint, response.status, body, reply.headers, errand.translated_for)
 
-    async def fetch(self, errand: Errand, content: bytes | None = None) -> bytes:
+    async def fetch(self, errand: Errand, content: bytes | aiohttp.Payload | None = None) -> bytes:
         return await (await self.call(errand, content)).read_all()
 
 

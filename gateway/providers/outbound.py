@@ -1,6 +1,7 @@
 """A request on its way to a hosted provider: passed on in its own dialect, or translated."""
 
 import time
+from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from functools import partial
 
@@ -85,6 +86,11 @@ class PassedOn(_Hosted):
             outgoing.fields | self._fields | dict.fromkeys(orphans)
         )
         return [*outgoing.changed, *orphans, *self._withheld]
+
+    @property
+    def for_a_batch(self) -> tuple[bytes, Mapping[str, str]]:
+        """Its body and its headers, as they would be sent."""
+        return self._content, self._headers
 
     def passage(self, likely_input: int) -> Passage:
         meter = self.request.dialect.meter(self.request)

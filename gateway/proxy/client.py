@@ -15,6 +15,7 @@ from aiohttp import web
 from gateway.config.schema import Timeouts
 from gateway.dialects.base import Dialect, Progress
 from gateway.errors import CallError, ProviderError
+from gateway.providers.base import Reply
 
 _CHANCE = random.Random()
 _CHANGED = "x-tallygate-changed"
@@ -129,6 +130,20 @@ class Client:
         if self.response and not self.gone:
             with suppress(ConnectionError):
                 await self.response.write_eof()
+
+    async def download(self, reply: Reply, idle_s: float) -> None:
+        """Pass a file on. If either side fails, the connection is cut, so half is never whole."""
+        headers = self._headers() | {"content-type": "application/octet-stream"}
+        self.response = web.StreamResponse(headers=headers)
+        try:
+            await self.response.prepare(self._http)
+            while part := await reply.read():
+                async with asyncio.timeout(idle_s):
+                    await self.response.write(part)
+        except (ProviderError, TimeoutError):
+            self._drop()
+        finally:
+            reply.close()
 
     async def fail(self, error: CallError) -> None:
         self.error = error.code

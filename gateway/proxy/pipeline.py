@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from aiohttp import web
 
 from gateway.dialects.base import Dialect
+from gateway.proxy.batches.records import check_file_ids
 from gateway.proxy.call import read_call
 from gateway.proxy.client import Client
 from gateway.proxy.deciding import decide
@@ -21,6 +22,7 @@ async def answer(services: Services, dialect: Dialect, http: web.Request, client
     with client.kept_alive(services.config.timeouts) if call.request.stream else nullcontext():
         with services.recording_refusal(call):
             await decide(services, call)
+            await check_file_ids(services, call)
         serve = through_cascade if call.decision.cascade else dispatch
         if call.decision.cache:
             await through_cache(services, call, client, serve)

@@ -51,7 +51,7 @@ async def plan_call(services: Services, call: Call) -> Plan:
     elif plan.route.affinity and len(plan.targets.deployments) > 1 and call.request.answers:
         await _bring_home(services, call, plan, name)
     if call.decision.allow:
-        _check_side_models(services, call, plan.targets)
+        check_side_models(services, call, plan.targets)
     return plan
 
 
@@ -71,7 +71,7 @@ def _targets(services: Services, call: Call, name: str) -> Targets:
     return found
 
 
-def _check_side_models(services: Services, call: Call, targets: Targets) -> None:
+def check_side_models(services: Services, call: Call, targets: Targets) -> None:
     policy = services.config.policies.policy
     for name in side_models(call.request.body):
         for target in (*targets.deployments, *targets.fallbacks):

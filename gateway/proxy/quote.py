@@ -24,7 +24,7 @@ class Quote:
         survey = request.survey
         self._model = model.target.model
         self._answers = request.answers
-        self._rates = rates = model.tariff.highest(now, survey.terms, input_tokens)
+        self._rates = rates = model.tariff.highest(now, survey.terms, input_tokens, survey.in_batch)
         self._worst: dict[int, tuple[Tokens, Bill]] = {}
         self.priced = "output" in rates or (bool(rates) and not request.answers)
 

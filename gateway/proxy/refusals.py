@@ -30,11 +30,20 @@ def budget_exceeded(hold: Hold, standing: Standing, needed: int, allowed: int) -
     return CallError(402, "budget_exceeded", message, headers=FINAL | budget_headers(hold))
 
 
+def batch_too_dear(hold: Hold, standing: Standing, needed: int) -> CallError:
+    show = standing.budget.unit.show
+    message = (
+        f"The {standing} cannot cover this batch: {show(standing.left)} is left, and its worst "
+        f"case is {show(needed)}. Send fewer lines, or give them lower caps on their output."
+    )
+    return CallError(402, "budget_exceeded", message, headers=FINAL | budget_headers(hold))
+
+
 def budget_busy(hold: Hold, amount: Amount) -> CallError:
     hard = [each for each in hold.standings if each.budget.hard]
     standing = min(hard, key=lambda each: each.left - each.held - amount.of(each.budget.unit))
     message = (
-        f"Calls in flight hold {standing.budget.unit.show(standing.held)} of the "
+        f"Calls in flight and batches hold {standing.budget.unit.show(standing.held)} of the "
         f"{standing}, which leaves too little for this one. Try again shortly."
     )
     return CallError(429, "budget_busy", message, headers=_SOON | budget_headers(hold))

@@ -2,7 +2,6 @@
 
 import logging
 import traceback
-from collections.abc import Awaitable, Callable
 from functools import partial
 
 from aiohttp import web
@@ -15,6 +14,7 @@ from gateway.dialects.openai_chat.dialect import CHAT
 from gateway.dialects.openai_embeddings import EMBEDDINGS
 from gateway.dialects.openai_responses.dialect import RESPONSES
 from gateway.errors import CallError
+from gateway.proxy.batches import batch_routes, file_routes
 from gateway.proxy.client import Client, new_request_id
 from gateway.proxy.estimate import estimate
 from gateway.proxy.gauges import parts_of
@@ -23,7 +23,7 @@ from gateway.proxy.outcomes import post_outcome
 from gateway.proxy.pipeline import answer
 from gateway.proxy.publishing import Publisher
 from gateway.proxy.reloading import Reloader
-from gateway.proxy.services import Services
+from gateway.proxy.services import Route, Services
 from gateway.proxy.stored_routes import serve_stored
 from gateway.proxy.token_count import count_tokens
 from gateway.proxy.usage import show_usage
@@ -31,8 +31,6 @@ from gateway.telemetry.sources import Arrival, current_arrival
 from gateway.text import as_label, suggest
 
 log = logging.getLogger(__name__)
-
-Route = Callable[[Services, web.Request, Client], Awaitable[None]]
 
 
 def make_app(reloader: Reloader, office: Office, publisher: Publisher) -> web.Application:
@@ -55,6 +53,8 @@ def make_app(reloader: Reloader, office: Office, publisher: Publisher) -> web.Ap
         add(method, "/v1/models/{name:.+}", show_model)
     for method, action in _ABOUT_A_RESPONSE:
         add(method, f"/v1/responses/{{id}}{action}", partial(serve_stored, action), RESPONSES)
+    for method, path, route, dialect in (*file_routes.ROUTES, *batch_routes.ROUTES):
+        add(method, path, route, dialect)
     add("POST", "/v1/runs/{id:.+}/outcome", post_outcome)
     office.mount(app)
     add("*", "/{path:(?s:.*)}", _no_route)

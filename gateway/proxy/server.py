@@ -25,6 +25,7 @@ from gateway.lint.inspector import inspecting
 from gateway.lint.targets import TargetWatch
 from gateway.proxy.advice import advice
 from gateway.proxy.background import Background
+from gateway.proxy.batches.settling import Settler
 from gateway.proxy.corrections import Corrections
 from gateway.proxy.directory import Directory
 from gateway.proxy.listener import BACKLOG, Listener
@@ -65,6 +66,7 @@ async def serving(
             "Keeping the database's lock", lambda: _keep(tenancy, services, server), 0.5
         )
         chores = [keeping, services.directory.chore, reloader.chore, Corrections(reloader).chore]
+        chores.append(Settler(reloader).chore)
         targets = TargetWatch(database, services.books.outbox, lambda: reloader.services.config)
         await stack.enter_async_context(running([*chores, targets.chore]))
 

@@ -2,11 +2,12 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
+from aiohttp import web
 from msgspec.structs import replace
 from yarl import URL
 
@@ -24,6 +25,7 @@ from gateway.lint.inspector import Inspector
 from gateway.providers.base import Provider
 from gateway.proxy.background import Background
 from gateway.proxy.call import Call
+from gateway.proxy.client import Client
 from gateway.proxy.directory import Directory
 from gateway.proxy.in_flight import InFlight
 from gateway.proxy.routing import Router
@@ -54,6 +56,10 @@ class Services:
     calls: InFlight = field(default_factory=InFlight)
     usage_readers: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(2))
     """Teams that read their usage must not take the connections that the ledger needs."""
+    record_readers: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(3))
+    """Nor must those that use files and batches."""
+    spools: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(4))
+    """Files and batches that are being taken in. Each has temporary files."""
 
     def record_refusal(self, call: Call, target: Target | None, error: CallError) -> None:
         row = call.next_row("refused", target, datetime.now(UTC))
@@ -88,3 +94,6 @@ class Services:
         endpoint = self.config.providers.get(provider)
         vendor = endpoint.vendor_name if isinstance(endpoint, HostedEndpoint) else None
         return system_of(vendor or provider or "tallygate")
+
+
+Route = Callable[[Services, web.Request, Client], Awaitable[None]]

@@ -1,6 +1,8 @@
 """GET /v1/usage: a team's own spend this month, its budgets and its rate limits."""
 
 import asyncio
+from collections import defaultdict
+from contextlib import suppress
 from datetime import UTC, datetime
 
 import msgspec
@@ -8,8 +10,10 @@ from aiohttp import web
 
 from gateway.access.roles import Role
 from gateway.accounting.standings import ledger_standings
-from gateway.budgets.budget import in_force
+from gateway.budgets.budget import Standing, in_force
+from gateway.budgets.meter import Counter, Meter
 from gateway.budgets.scope import Scope
+from gateway.budgets.store import Level, StoreUnavailable
 from gateway.database.connection import DatabaseUnavailable
 from gateway.errors import CallError, invalid_request
 from gateway.periods import Period, window_at
@@ -53,7 +57,10 @@ async def show_usage(services: Services, http: web.Request, client: Client) -> N
         "from": month.start,
         "until": month.end,
         "spend": as_json(spend),
-        "budgets": [standing.for_json() for standing in standings],
+        "budgets": [
+            standing.for_json() | {"held": held}
+            for standing, held in zip(standings, await _held(services, standings), strict=True)
+        ],
         "rate_limits": [
             {"scope": limit.scope.fixed, "rate": limit.rate, "limit": limit.amount}
             for limit in directory.limits.all
@@ -61,6 +68,23 @@ async def show_usage(services: Services, http: web.Request, client: Client) -> N
         ],
     }
     client.reply(msgspec.json.encode(usage))
+
+
+async def _held(services: Services, standings: list[Standing]) -> list[object]:
+    """What calls and batches in flight hold of each. None where that is not known just now."""
+    now, zone = datetime.now(UTC), services.config.timezone
+    counters = [
+        Meter.of(each.budget, zone).counter(defaultdict(str, each.subject.fixed), now)
+        for each in standings
+    ]
+    levels: dict[Counter, Level] = {}
+    if not services.books.store_down:
+        with suppress(StoreUnavailable):
+            levels = await services.books.accountant.read([each for each in counters if each])
+    return [
+        counter.meter.unit.for_json(levels[counter].held) if counter and counter in levels else None
+        for counter in counters
+    ]
 
 
 def _concerns(scope: Scope, only: dict[str, str]) -> bool:

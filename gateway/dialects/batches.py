@@ -1,0 +1,172 @@
+"""The formats of OpenAI's batches and of Anthropic's: a line, a batch's state, and a result."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec.json import Decoder
+
+from gateway.dialects import fields
+from gateway.dialects.anthropic.dialect import MESSAGES
+from gateway.dialects.base import Dialect, tolerant
+from gateway.dialects.body import Body
+from gateway.dialects.openai_chat.dialect import CHAT
+from gateway.dialects.openai_embeddings import EMBEDDINGS
+from gateway.dialects.openai_responses.dialect import RESPONSES
+from gateway.errors import bad_reply, invalid_request
+from gateway.text import as_label
+
+ENDPOINTS: dict[str, Dialect] = {f"/v1{d.path}": d for d in (CHAT, RESPONSES, EMBEDDINGS)}
+
+_NULL = msgspec.Raw(b"null")
+_RAW = Decoder(msgspec.Raw)
+
+
+class Line(NamedTuple):
+    custom_id: str
+    dialect: Dialect
+    body: Body
+
+
+class Result(NamedTuple):
+    custom_id: str
+    reply: bytes | None = None
+    """None if the line did not run, and is not billed."""
+    error: str | None = None
+    """Why not, unless it was cancelled."""
+    request_id: str = ""
+
+
+class State(NamedTuple):
+    id: str
+    ended: bool
+    all_ran: bool
+    """Every line should have a result."""
+    file_ids: tuple[str, ...] = ()
+    """Those that hold its results, for a provider that keeps them in files."""
+
+
+def line_key(custom_id: str) -> str:
+    """A team may put anything in an id, so the gateway keeps only this."""
+    return hashlib.blake2b(custom_id.encode(), digest_size=12).hexdigest()
+
+
+def described(content: bytes) -> dict[str, Any]:
+    """A provider's object for a file or a batch."""
+    found = tolerant(fields.OBJECT, content)
+    if not found or not isinstance(found.get("id"), str):
+        raise bad_reply("a file or a batch with no id")
+    return found
+
+
+class Form(ABC):
+    kind: str
+    """Of the providers that have it."""
+    path: str
+    unit: str
+    """What an error calls one request."""
+
+    @abstractmethod
+    def read_line(self, line: Body) -> Line: ...
+
+    @abstractmethod
+    def write_line(self, line: Line, body: bytes) -> bytes: ...
+
+    @abstractmethod
+    def state(self, batch: Mapping[str, Any]) -> State: ...
+
+    @abstractmethod
+    def result(self, line: bytes) -> Result | None:
+        """None if it cannot be read."""
+
+
+class _Response(msgspec.Struct):
+    status_code: int
+    request_id: str | None = None
+    body: msgspec.Raw = _NULL
+
+
+class _Error(msgspec.Struct):
+    code: str | None = None
+
+
+class _Output(msgspec.Struct):
+    custom_id: str
+    response: _Response | None = None
+    error: _Error | None = None
+
+
+class _OpenAI(Form):
+    kind, path, unit = "openai", "/batches", "Line"
+    _OUTPUT = Decoder(_Output)
+
+    def read_line(self, line: Body) -> Line:
+        if line.require("method", fields.TEXT).upper() != "POST":
+            raise invalid_request("Its `method` must be POST.", "method")
+        if (dialect := ENDPOINTS.get(line.require("url", fields.TEXT))) is None:
+            raise invalid_request(f"Its `url` must be one of {', '.join(ENDPOINTS)}.", "url")
+        body = Body(bytes(line.require("body", _RAW)))
+        return Line(line.require("custom_id", fields.TEXT), dialect, body)
+
+    def write_line(self, line: Line, body: bytes) -> bytes:
+        head = {"custom_id": line.custom_id, "method": "POST", "url": f"/v1{line.dialect.path}"}
+        return msgspec.json.encode(head | {"body": msgspec.Raw(body)}) + b"\n"
+
+    def state(self, batch: Mapping[str, Any]) -> State:
+        status = batch.get("status")
+        files = (batch.get(name) for name in ("output_file_id", "error_file_id"))
+        ended = status in ("completed", "failed", "expired", "cancelled")
+        ids = tuple(as_label(each) for each in files if each and isinstance(each, str))
+        return State(as_label(batch["id"]), ended, status == "completed", ids)
+
+    def result(self, line: bytes) -> Result | None:
+        if (output := tolerant(self._OUTPUT, line)) is None:
+            return None
+        if (response := output.response) is None:
+            code = as_label((output.error and output.error.code) or "provider_error")
+            return Result(output.custom_id, error=None if code == "batch_cancelled" else code)
+        request_id = response.request_id or ""
+        if response.status_code != 200:
+            return Result(
+                output.custom_id, None, f"provider_http_{response.status_code}", request_id
+            )
+        return Result(output.custom_id, bytes(response.body), None, request_id)
+
+
+class _Outcome(msgspec.Struct):
+    type: str
+    message: msgspec.Raw = _NULL
+
+
+class _Individual(msgspec.Struct):
+    custom_id: str
+    result: _Outcome
+
+
+class _Anthropic(Form):
+    kind, path, unit = "anthropic", "/v1/messages/batches", "Request"
+    _INDIVIDUAL = Decoder(_Individual)
+    _ERRORS: Mapping[str, str | None] = {"canceled": None, "expired": "batch_expired"}
+
+    def read_line(self, line: Body) -> Line:
+        body = Body(bytes(line.require("params", _RAW)))
+        return Line(line.require("custom_id", fields.TEXT), MESSAGES, body)
+
+    def write_line(self, line: Line, body: bytes) -> bytes:
+        return msgspec.json.encode({"custom_id": line.custom_id, "params": msgspec.Raw(body)})
+
+    def state(self, batch: Mapping[str, Any]) -> State:
+        return State(as_label(batch["id"]), batch.get("processing_status") == "ended", True)
+
+    def result(self, line: bytes) -> Result | None:
+        if (found := tolerant(self._INDIVIDUAL, line)) is None:
+            return None
+        if found.result.type == "succeeded":
+            return Result(found.custom_id, bytes(found.result.message))
+        return Result(found.custom_id, error=self._ERRORS.get(found.result.type, "provider_error"))
+
+
+OPENAI, ANTHROPIC = _OpenAI(), _Anthropic()
+FORMS = {form.kind: form for form in (OPENAI, ANTHROPIC)}

@@ -1,0 +1,87 @@
+"""The calls to a provider about its batches and files."""
+
+from collections.abc import AsyncIterator, Mapping
+from typing import IO, Any
+from urllib.parse import quote
+
+import aiohttp
+import msgspec
+
+from gateway.dialects import fields
+from gateway.dialects.base import tolerant
+from gateway.dialects.batches import OPENAI, Form, State, described
+from gateway.errors import bad_reply
+from gateway.providers.base import MAX_REPLY_BYTES, Reply
+from gateway.providers.link import Errand, Link
+
+_MAX_PAGES = 100
+
+
+class BatchApi:
+    def __init__(self, link: Link, form: Form) -> None:
+        self.form = form
+        self.provider = link.endpoint.name
+        self._link = link
+
+    async def upload(self, file: IO[bytes], name: str, more: Mapping[str, str]) -> dict[str, Any]:
+        """It is sent from where `file` stands."""
+        form = aiohttp.FormData(more, quote_fields=False)
+        form.add_field("file", file, filename=name, content_type="application/octet-stream")
+        return described(await self._link.fetch(Errand("/files"), form()))
+
+    async def about_file(self, file_id: str, method: str = "GET") -> dict[str, Any]:
+        return described(await self._link.fetch(Errand(f"/files/{quote(file_id, '')}", method)))
+
+    async def open_file(self, file_id: str) -> Reply:
+        return await self._link.call(Errand(f"/files/{quote(file_id, '')}/content", "GET"))
+
+    async def create(
+        self, body: IO[bytes] | Mapping[str, object], headers: Mapping[str, str]
+    ) -> dict[str, Any]:
+        content = aiohttp.get_payload(
+            msgspec.json.encode(body) if isinstance(body, Mapping) else body,
+            content_type="application/json",
+            disposition=None,
+        )
+        return described(await self._link.fetch(Errand(self.form.path, headers=headers), content))
+
+    async def about(self, batch_id: str, method: str = "GET", action: str = "") -> dict[str, Any]:
+        path = f"{self.form.path}/{quote(batch_id, '')}{action}"
+        return described(await self._link.fetch(Errand(path, method)))
+
+    async def open_results(self, batch_id: str) -> Reply:
+        return await self._link.call(
+            Errand(f"{self.form.path}/{quote(batch_id, '')}/results", "GET")
+        )
+
+    async def result_lines(self, state: State) -> AsyncIterator[bytes]:
+        for file_id in state.file_ids if self.form is OPENAI else [""]:
+            reply = await (self.open_file(file_id) if file_id else self.open_results(state.id))
+            begun = bytearray()
+            try:
+                while part := await reply.read():
+                    *whole, rest = part.split(b"\n")
+                    for end in whole:
+                        yield bytes(begun + end)
+                        begun.clear()
+                    begun += rest
+                    if len(begun) > MAX_REPLY_BYTES:
+                        raise bad_reply("a result with no end")
+                yield bytes(begun)
+            finally:
+                reply.close()
+
+    async def made_from(self, file_id: str, since_s: float) -> dict[str, Any] | None:
+        """The batch with this input, if there is one. The list has the newest first."""
+        after = ""
+        for _ in range(_MAX_PAGES):
+            errand = Errand(f"{self.form.path}?limit=100{after}", "GET")
+            page = tolerant(fields.OBJECT, await self._link.fetch(errand)) or {}
+            if not isinstance(listed := page.get("data"), list):
+                break
+            if found := [each for each in listed if each.get("input_file_id") == file_id]:
+                return dict(found[0])
+            if not (listed and page.get("has_more")) or listed[-1]["created_at"] < since_s:
+                return None
+            after = f"&after={quote(listed[-1]['id'], '')}"
+        raise bad_reply("a list of batches that cannot be read to its end")

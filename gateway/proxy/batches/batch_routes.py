@@ -1,0 +1,141 @@
+"""OpenAI's Batch API, and Anthropic's Message Batches."""
+
+from functools import partial
+from typing import Any
+from urllib.parse import quote
+
+import msgspec
+from aiohttp import web
+
+from gateway.database.tables import batches
+from gateway.dialects import fields
+from gateway.dialects.anthropic.dialect import MESSAGES
+from gateway.dialects.base import Dialect
+from gateway.dialects.batch_input import items_of, lines_of
+from gateway.dialects.batches import ANTHROPIC, ENDPOINTS, OPENAI, Form
+from gateway.dialects.body import Body
+from gateway.dialects.openai_chat.dialect import CHAT
+from gateway.errors import invalid_request
+from gateway.ledger.batches import BATCHES, Batch, drop_batch
+from gateway.providers.batches import BatchApi
+from gateway.proxy.batches.checking import Checker
+from gateway.proxy.batches.file_routes import place_of
+from gateway.proxy.batches.listing import as_list, page_of
+from gateway.proxy.batches.records import api_of, check_settled, note, own_batch, records
+from gateway.proxy.batches.spooling import fill, spools
+from gateway.proxy.batches.submitting import Submission
+from gateway.proxy.call import read_content
+from gateway.proxy.client import Client
+from gateway.proxy.services import Route, Services
+
+_MAX_ORDER_BYTES = 2**16
+_USUAL_PAGE = 20
+
+
+async def create_from_file(services: Services, http: web.Request, client: Client) -> None:
+    """The file is read again, since the rules may have changed, and the gateway keeps no copy."""
+    key, config = await services.directory.authenticate(http.headers), services.config
+    order = Body(await read_content(http, _MAX_ORDER_BYTES, config.timeouts.idle))
+    file_id = order.require("input_file_id", fields.TEXT)
+    if (dialect := ENDPOINTS.get(order.require("endpoint", fields.TEXT))) is None:
+        raise invalid_request(f"`endpoint` must be one of {', '.join(ENDPOINTS)}.", "endpoint")
+    _, api = await place_of(services, http, client, key, file_id)
+    async with spools(services) as new_spool:
+        reply = await api.open_file(file_id)
+        try:
+            file = await fill(new_spool(), reply.read, config.timeouts.idle)
+        finally:
+            reply.close()
+        checker = Checker(services, http, client.request_id, key, OPENAI)
+        submission = Submission(services, client, OPENAI, checker, new_spool)
+        await submission.check(lines_of(file, config.limits.body))
+        if checker.first and checker.first.request.dialect is not dialect:
+            raise invalid_request("`endpoint` must be the `url` of the file's lines.", "endpoint")
+        _reply(client, await submission.send({**order.fields, "input_file_id": file_id}))
+
+
+async def create_from_body(services: Services, http: web.Request, client: Client) -> None:
+    key, config = await services.directory.authenticate(http.headers), services.config
+    async with spools(services) as new_spool:
+        body = await fill(new_spool(), http.content.readany, config.timeouts.idle)
+        checker = Checker(services, http, client.request_id, key, ANTHROPIC)
+        submission = Submission(services, client, ANTHROPIC, checker, new_spool)
+        await submission.check(items_of(body, config.limits.body))
+        _reply(client, await submission.send())
+
+
+async def list_batches(form: Form, services: Services, http: web.Request, client: Client) -> None:
+    """As each was at the gateway's last look."""
+    team, remote_id = (
+        (await services.directory.authenticate(http.headers)).team,
+        batches.c.remote_id,
+    )
+    query = BATCHES.filter_by(team=team, kind=form.kind).where(remote_id.is_not(None))
+    async with records(services) as connection:
+        page, has_more = await page_of(connection, query, remote_id, http.query, _USUAL_PAGE)
+    client.reply(
+        msgspec.json.encode(as_list([_shown(Batch._make(each)) for each in page], has_more))
+    )
+
+
+async def about(
+    form: Form, action: str, services: Services, http: web.Request, client: Client
+) -> None:
+    batch, api = await _named(form, services, http)
+    said = await api.about(http.match_info["id"], http.method, action)
+    _reply(client, await note(services, api, batch, said))
+
+
+async def results(services: Services, http: web.Request, client: Client) -> None:
+    _, api = await _named(ANTHROPIC, services, http)
+    reply = await api.open_results(http.match_info["id"])
+    await client.download(reply, services.config.timeouts.idle)
+
+
+async def delete(services: Services, http: web.Request, client: Client) -> None:
+    batch, api = await _named(ANTHROPIC, services, http)
+    check_settled(batch)
+    said = await api.about(http.match_info["id"], "DELETE")
+    async with records(services, writes=True) as connection:
+        await drop_batch(connection, batch.id)
+    client.reply(msgspec.json.encode(said))
+
+
+async def _named(form: Form, services: Services, http: web.Request) -> tuple[Batch, BatchApi]:
+    team = (await services.directory.authenticate(http.headers)).team or ""
+    batch = await own_batch(services, form, http.match_info["id"], team)
+    return batch, api_of(services, batch.provider)
+
+
+def _reply(client: Client, batch: Batch) -> None:
+    client.reply(msgspec.json.encode(_shown(batch)))
+
+
+def _shown(batch: Batch) -> dict[str, Any]:
+    """An SDK sends its key to `results_url`, so that must lead to the gateway."""
+    said: dict[str, Any] = msgspec.json.decode(batch.description)
+    if batch.given_file_id:
+        said["input_file_id"] = batch.given_file_id
+    if said.get("results_url"):
+        said["results_url"] = f"{ANTHROPIC.path}/{quote(said['id'], '')}/results"
+    return said
+
+
+ROUTES: list[tuple[str, str, Route, Dialect]] = [
+    ("POST", "/v1/batches", create_from_file, CHAT),
+    ("POST", ANTHROPIC.path, create_from_body, MESSAGES),
+    ("GET", f"{ANTHROPIC.path}/{{id}}/results", results, MESSAGES),
+    ("DELETE", f"{ANTHROPIC.path}/{{id}}", delete, MESSAGES),
+    *(
+        route
+        for form, path, dialect in (
+            (OPENAI, "/v1/batches", CHAT),
+            (ANTHROPIC, ANTHROPIC.path, MESSAGES),
+        )
+        for route in (
+            ("GET", path, partial(list_batches, form), dialect),
+            ("GET", f"{path}/{{id}}", partial(about, form, ""), dialect),
+            ("POST", f"{path}/{{id}}/cancel", partial(about, form, "/cancel"), dialect),
+        )
+    ),
+]

@@ -1,0 +1,165 @@
+"""Puts each line of a batch through the rules and the caps, as if it were a call."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable, Mapping
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+from aiohttp import web
+from msgspec.structs import replace
+
+from gateway.access.keys import Key
+from gateway.budgets.budget import Amount, Unit
+from gateway.budgets.scope import Facts
+from gateway.catalog.usage import BATCH
+from gateway.config.loader import Target
+from gateway.dialects.batches import OPENAI, Form, Line, line_key
+from gateway.dialects.body import Body
+from gateway.dialects.reining import reined
+from gateway.errors import FINAL, CallError, invalid_request
+from gateway.ledger.row import Row, usage_fields
+from gateway.providers.outbound import PassedOn
+from gateway.proxy import refusals
+from gateway.proxy.batches.records import batch_api, check_file_ids
+from gateway.proxy.call import Call, call_of
+from gateway.proxy.deciding import decide
+from gateway.proxy.planning import check_side_models
+from gateway.proxy.quote import Quote
+from gateway.proxy.routing import Targets
+from gateway.proxy.services import Services
+from gateway.proxy.sizing import Sizing
+
+MAX_LINES = 100_000
+
+_LINES_AT_A_STRETCH = 10
+_MAX_CHANGED = 100
+
+
+class Checked(NamedTuple):
+    key: str
+    line: bytes
+    """As it is to be sent."""
+    in_doubt: Row
+    facts: Facts
+    worst: Amount
+
+
+class Checker:
+    def __init__(
+        self, services: Services, http: web.Request, request_id: str, key: Key, form: Form
+    ) -> None:
+        self.started_at = datetime.now(UTC)
+        self.provider: str | None = None
+        self.first: Call | None = None
+        self.headers: Mapping[str, str] = {}
+        """For the provider."""
+        self.changed: dict[str, None] = {}
+        self._services = services
+        self._http = http
+        self._request_id = request_id
+        self._key = key
+        self._form = form
+        self._first_target: Target | None = None
+        self._numbers: dict[str, int] = {}
+
+    async def check(self, lines: Iterable[tuple[int, bytes]]) -> AsyncIterator[Checked]:
+        """Raises at the first line that cannot go, with its number."""
+        for number, raw in lines:
+            try:
+                yield await self._checked(number, self._form.read_line(Body(raw)))
+            except CallError as error:
+                message = f"{self._form.unit} {number}: {error.message}"
+                raise CallError(
+                    error.status, error.code, message, param=error.param, headers=error.headers
+                ) from None
+            if len(self._numbers) % _LINES_AT_A_STRETCH == 0:
+                await asyncio.sleep(0)
+        if self.first is None:
+            raise invalid_request("The batch has no requests.")
+
+    async def _checked(self, number: int, line: Line) -> Checked:
+        if (earlier := self._numbers.setdefault(line_key(line.custom_id), number)) != number:
+            message = f"Its `custom_id` is that of {self._form.unit.lower()} {earlier}. Change one."
+            raise invalid_request(message, "custom_id")
+        if len(self._numbers) > MAX_LINES:
+            message = f"A batch may have {MAX_LINES:,} requests. Split it."
+            raise CallError(413, "request_too_large", message)
+        request = line.dialect.read(line.body, self._http.headers)
+        call = call_of(self._http, f"{self._request_id}_{number}", self._key, request)
+        self.first = self.first or call
+        with self._services.recording_refusal(call):
+            if request.stream or request.background or request.previous:
+                raise invalid_request(
+                    "It cannot stream, run in the background or continue another."
+                )
+            if request.dialect is not self.first.request.dialect:
+                raise invalid_request("All lines must have the same `url`.", "url")
+            await allow_batches(self._services, call)
+            await check_file_ids(self._services, call)
+            return await self._priced(call, line, self._target(call))
+
+    def _target(self, call: Call) -> Target:
+        """There is no falling back, and all lines go to one provider."""
+        services, first = self._services, self._first_target
+        routed = services.router.targets(call.route, call.request.dialect, call.decision)
+        able = [
+            target
+            for target in routed.deployments
+            if (api := batch_api(services, target.provider)) and api.form is self._form
+        ]
+        if not able:
+            message = f"{call.route!r} is at no provider of the kind {self._form.kind}."
+            raise CallError(400, "batch_unsupported", f"{message} Name a model that is.")
+        there = [target for target in able if self.provider in (None, target.provider)]
+        if not there or (first and self._form is OPENAI and first not in there):
+            where = f"It goes to {able[0]}, and the batch to {first}."
+            raise CallError(400, "batch_unsupported", f"{where} Put it in a batch of its own.")
+        target = first if first and first in there else there[0]
+        check_side_models(services, call, Targets([target], []))
+        self.provider, self._first_target = target.provider, first or target
+        return target
+
+    async def _priced(self, call: Call, line: Line, target: Target) -> Checked:
+        services, config, facts = self._services, self._services.config, call.facts(target)
+        model = services.catalog.facts(target)
+        request, changed = reined(call.request, call.decision, model, call.envelope.headers)
+        outbound = await services.providers[target.provider].prepare(request, model, call.envelope)
+        if not isinstance(outbound, PassedOn):
+            message = f"{target} does not take this API, and a batch is not translated."
+            raise CallError(400, "batch_unsupported", f"{message} Use /v1/responses.")
+        hard = [budget for budget in services.directory.budgets_for(facts) if budget.hard]
+        sizing = Sizing(services.counter, config.max_tokens, call, model, request, None)
+        await sizing.check_window(None)
+        if hard and not sizing.counted:
+            await sizing.count()
+        batched = replace(request, survey=replace(request.survey, in_batch=True))
+        quote = Quote(batched, sizing.model, sizing.most, config.allowances, self.started_at)
+        if not quote.priced and (in_dollars := [b for b in hard if b.unit is Unit.USD]):
+            raise refusals.model_unpriced(target, in_dollars[0])
+
+        cap = sizing.cap(None).tokens
+        changed += outbound.set_cap(sent_cap := cap if request.answers else None)
+        changed += ["model"] * (call.route.lower() != request.model.lower())
+        changed += (
+            [request.cap_field] if request.cap_field and request.cap not in (None, cap) else []
+        )
+        if len(self.changed) < _MAX_CHANGED:
+            self.changed |= dict.fromkeys(changed)
+        body, self.headers = outbound.for_a_batch
+        in_doubt = replace(
+            call.next_row("interrupted", target, self.started_at),
+            estimated=True,
+            max_tokens=sent_cap,
+            service_tier=BATCH,
+            **usage_fields(*quote.worst(cap)),
+        )
+        written = self._form.write_line(line, body)
+        return Checked(line_key(line.custom_id), written, in_doubt, facts, quote.amount(cap))
+
+
+async def allow_batches(services: Services, call: Call) -> None:
+    """Sets the call's decision. Raises unless a rule turns batches on for it."""
+    await decide(services, call, is_a_step=False)
+    if not call.decision.batch:
+        message = "No rule turns on batches and files here. Ask the operator for `batch: true`."
+        raise CallError(403, "batches_off", message, headers=FINAL)

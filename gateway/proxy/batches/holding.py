@@ -1,0 +1,97 @@
+"""Holds a batch's worst case against its budgets, from its check until the database has it."""
+
+import time
+from collections import Counter as Tally
+from collections.abc import AsyncIterator, Iterable, Iterator
+from contextlib import asynccontextmanager
+from datetime import datetime
+
+from gateway.accounting.accountant import Answer, Ask
+from gateway.accounting.hold import Hold
+from gateway.budgets.budget import Amount
+from gateway.budgets.meter import Counter, Meter
+from gateway.budgets.rate_limit import Rate
+from gateway.budgets.scope import Facts, facts_in
+from gateway.dialects.base import Dialect
+from gateway.errors import CallError
+from gateway.proxy import refusals
+from gateway.proxy.services import Services
+
+
+class Worst:
+    """Sums of the lines' worst cases. Lines that budgets cannot tell apart share one."""
+
+    def __init__(self) -> None:
+        self._amounts: dict[tuple[str, ...], Amount] = {}
+
+    def add(self, facts: Facts, amount: Amount) -> None:
+        key = tuple(facts.values())
+        self._amounts[key] = _sum(self._amounts.get(key, Amount()), amount)
+
+    def __iter__(self) -> Iterator[tuple[Facts, Amount]]:
+        return ((facts_in(*values), amount) for values, amount in self._amounts.items())
+
+
+@asynccontextmanager
+async def held(
+    services: Services, worst: Worst, at: datetime, dialect: Dialect
+) -> AsyncIterator[None]:
+    """All of it or none. To a rate limit the batch is one request."""
+    asks, totals = _asks(services, worst, at)
+    holds: list[Hold] = []
+    try:
+        for ask in asks:
+            holds.append(await _reserve(services, ask, at, totals, dialect))
+        yield
+    finally:
+        for hold in holds:
+            services.books.accountant.let_go(hold)
+
+
+def _asks(
+    services: Services, worst: Iterable[tuple[Facts, Amount]], at: datetime
+) -> tuple[list[Ask], Tally[Counter]]:
+    """One for each set of counters, and what each counter is asked for in all."""
+    asks: dict[frozenset[Counter], Ask] = {}
+    totals: Tally[Counter] = Tally()
+    directory, zone = services.directory, services.config.timezone
+    for facts, amount in worst:
+        hard = [budget for budget in directory.budgets_for(facts) if budget.hard]
+        counters = frozenset(c for b in hard if (c := Meter.of(b, zone).counter(facts, at)))
+        totals.update({counter: amount.of(counter.meter.unit) for counter in counters})
+        limits = [] if asks else directory.limits_for(facts)
+        wanted = {limit: 1 for limit in limits if limit.rate is Rate.REQUESTS}
+        ask = asks.get(counters) or Ask(facts, hard, Amount(), wanted)
+        asks[counters] = ask._replace(amount=_sum(ask.amount, amount))
+    return list(asks.values()), totals
+
+
+async def _reserve(
+    services: Services, ask: Ask, at: datetime, totals: Tally[Counter], dialect: Dialect
+) -> Hold:
+    accountant, began = services.books.accountant, time.monotonic()
+    while True:
+        answer, hold = await accountant.reserve(ask, at)
+        if answer is Answer.GRANTED:
+            return hold
+        if answer is Answer.STORE_DOWN:
+            raise refusals.store_down()
+        if final := _final_refusal(hold, totals, dialect):
+            raise final
+        waited_s = time.monotonic() - began
+        if waited_s >= services.config.timeouts.budget_wait or not await accountant.pause(waited_s):
+            busy = answer is Answer.REFUSED
+            raise refusals.budget_busy(hold, ask.amount) if busy else refusals.rebuilding()
+
+
+def _final_refusal(hold: Hold, totals: Tally[Counter], dialect: Dialect) -> CallError | None:
+    if any(pace.wait_s for pace in hold.paces):
+        return refusals.rate_limited(hold, dialect)
+    for standing in hold.standings:
+        if standing.left < (needed := totals[hold.counters[standing.budget]]):
+            return refusals.batch_too_dear(hold, standing, needed)
+    return None
+
+
+def _sum(one: Amount, other: Amount) -> Amount:
+    return Amount(*(a + b for a, b in zip(one, other, strict=True)))
