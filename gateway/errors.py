@@ -38,6 +38,18 @@ class CallError(Exception):
         self.overflow = code == "context_length_exceeded"
         """The prompt is too long for this model."""
 
+    @property
+    def retry_after_s(self) -> float:
+        """0 if the provider did not say."""
+        for name, per_second in (("retry-after-ms", 1000), ("retry-after", 1)):
+            if re.fullmatch(r"\d{1,9}(\.\d+)?", given := self.headers.get(name, "")):
+                return float(given) / per_second
+        try:
+            until = parsedate_to_datetime(self.headers.get("retry-after", ""))
+        except ValueError:
+            return 0
+        return max(0, until.timestamp() - time.time())
+
 
 class ProviderError(CallError):
     """A provider gave no answer.
@@ -58,18 +70,6 @@ class ProviderError(CallError):
         super().__init__(status, code, message, headers=headers)
         self.may_bill = may_bill
         self.content = content
-
-    @property
-    def retry_after_s(self) -> float:
-        """0 if the provider did not say."""
-        for name, per_second in (("retry-after-ms", 1000), ("retry-after", 1)):
-            if re.fullmatch(r"\d{1,9}(\.\d+)?", given := self.headers.get(name, "")):
-                return float(given) / per_second
-        try:
-            until = parsedate_to_datetime(self.headers.get("retry-after", ""))
-        except ValueError:
-            return 0
-        return max(0, until.timestamp() - time.time())
 
     @property
     def model_missing(self) -> bool:

@@ -29,7 +29,7 @@ def test_it_holds_the_projects_own_files_and_no_others(wheel):
     expected = {
         str(path.relative_to(ROOT))
         for path in own
-        if path.suffix in (".py", ".lua", ".yaml", ".html", ".css", ".svg")
+        if path.suffix in (".py", ".lua", ".yaml", ".html", ".css", ".svg", ".txt")
     }
     assert {name for name in names if ".dist-info/" not in name} == expected
     assert any(name.endswith(".dist-info/licenses/LICENSE") for name in names)

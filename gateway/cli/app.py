@@ -10,6 +10,7 @@ from gateway.cli import (
     budgets,
     demo,
     estimate,
+    evaluate,
     explain,
     finance,
     keys,
@@ -51,6 +52,7 @@ for commands in (
     tokens,
     estimate,
     probe,
+    evaluate,
     demo,
 ):
     app.add_typer(commands.app)

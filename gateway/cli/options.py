@@ -41,8 +41,8 @@ def listed(values: list[str] | None) -> list[str]:
     return [name for value in values or [] for part in value.split(",") if (name := part.strip())]
 
 
-def read_input(path: Path, max_bytes: int) -> tuple[str, str]:
-    """A name to show, and the text. - is standard input."""
+def read_bytes(path: Path, max_bytes: int) -> tuple[str, bytes]:
+    """A name to show, and the content. - is standard input."""
     name = "stdin" if str(path) == "-" else str(path)
     if path.is_dir():
         raise OperatorError(f"{path} is a folder. Name the files in it, as in {path}/*.")
@@ -50,6 +50,12 @@ def read_input(path: Path, max_bytes: int) -> tuple[str, str]:
         content = file.read(max_bytes + 1)
     if len(content) > max_bytes:
         raise OperatorError(f"{name} is larger than {max_bytes:,} bytes. Split it.")
+    return name, content
+
+
+def read_input(path: Path, max_bytes: int) -> tuple[str, str]:
+    """The same, as text."""
+    name, content = read_bytes(path, max_bytes)
     wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         return name, content.decode("utf-16" if wide else "utf-8-sig")

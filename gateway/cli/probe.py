@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gateway.cli.options import ConfigOption, actor, load_settings
+from gateway.cli.calling import TeamOption, UrlOption, gateway_access
+from gateway.cli.options import ConfigOption
 from gateway.cli.output import ListFormat, ListFormatOption, duration, note, print_json, print_table
 from gateway.errors import CallError, OperatorError
 from gateway.money import for_people, usd
@@ -34,37 +35,24 @@ def probe(
         Path | None, typer.Option(metavar="FILE", dir_okay=False, help="Also draw charts, as SVG.")
     ] = None,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Spend without asking.")] = False,
-    team: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Who pays. Default: a team named probe.")
-    ] = None,
-    url: Annotated[
-        str | None,
-        typer.Option("--url", metavar="URL", help="A gateway, called with $TALLYGATE_KEY."),
-    ] = None,
+    team: TeamOption = None,
+    url: UrlOption = None,
     form: ListFormatOption = ListFormat.TABLE,
     config: ConfigOption = None,
 ) -> None:
     """Measure a model's speed, cost, cache and repeatability, with real calls."""
     import asyncio
-    from contextlib import nullcontext
 
-    from gateway.probe.access import own_access
     from gateway.probe.caller import calling
     from gateway.probe.probing import Probe
 
-    key = os.environ.get("TALLYGATE_KEY", "").strip()
-    if url and (team or not (key.startswith("tg-") and key.isprintable())):
-        fix = "It takes a key in TALLYGATE_KEY, whose team pays, and no --team."
-        raise typer.BadParameter(fix, param_hint="--url")
+    access = gateway_access(url, team, config)
     if plot and (plot.suffix.lower() != ".svg" or not os.access(plot.absolute().parent, os.W_OK)):
         fix = "Name a .svg file, in a folder that can be written."
         raise typer.BadParameter(fix, param_hint="--plot")
 
     async def run() -> None:
-        access = (
-            nullcontext((url, key)) if url else own_access(load_settings(config), team, actor())
-        )
-        async with access as found, calling(*found) as caller:
+        async with access as found, calling(*found, "probe") as caller:
             planned = await Probe.of(caller, model, max_input, max_output, repeats)
             await _agree(planned, yes)
             await _measure(planned, form, plot)

@@ -8,7 +8,7 @@ import msgspec
 from gateway.catalog.usage import Tokens
 from gateway.dialects.anthropic import restream as messages
 from gateway.dialects.anthropic.dialect import MESSAGES
-from gateway.dialects.base import Request
+from gateway.dialects.base import Dialect, Request
 from gateway.dialects.fields import ANYTHING
 from gateway.dialects.known import prompt_field
 from gateway.dialects.neutral import events
@@ -22,9 +22,9 @@ from gateway.errors import bad_reply
 from policies.checks import Answer
 
 
-def read_answer(request: Request, reply: bytes) -> Answer:
+def read_answer(dialect: Dialect, reply: bytes) -> Answer:
     """The first, if there are several."""
-    reader, text, calls = WIRES[request.dialect.api].reader(""), "", dict[int, list[str]]()
+    reader, text, calls = WIRES[dialect.api].reader(""), "", dict[int, list[str]]()
     with _readable():
         for piece in reader.whole(reply):
             match piece:

@@ -1,6 +1,7 @@
-"""A probe's side of the gateway's HTTP API."""
+"""The gateway's HTTP API, as a probe or an evaluation calls it."""
 
 import asyncio
+import json
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -10,6 +11,8 @@ from typing import Any, NamedTuple
 import aiohttp
 import msgspec
 
+from gateway.dialects.answers import read_answer
+from gateway.dialects.openai_chat.dialect import CHAT
 from gateway.dialects.sse import EventSplitter, data_of
 from gateway.errors import CallError, OperatorError
 from gateway.money import Usd, to_nanos
@@ -55,6 +58,17 @@ class Caller:
         changed = reply.headers.get("x-tallygate-changed", "").split(",")
         return Timing(first_s, time.perf_counter() - began, text, usage, changed)
 
+    async def answer(self, body: dict[str, object]) -> tuple[str, Usd | None]:
+        """Its text, or as JSON its first tool call, and what it cost."""
+        async with self._ask("POST", "/v1/chat/completions", json=body) as reply:
+            content = await reply.read()
+        answer = read_answer(CHAT, content)
+        said = answer.text
+        if answer.calls:
+            name, arguments = answer.calls[0]
+            said = f'{{"name": {json.dumps(name)}, "arguments": {arguments or "{}"}}}'
+        return said, as_usd(reply.headers.get("x-tallygate-cost-usd"))
+
     async def spent(self, run: str, calls: int) -> dict[str, Any]:
         """The ledger's totals for a run, once it has that many answered calls."""
         deadline, query = time.monotonic() + _STORED_WITHIN_S, {"run": run, "by": "status"}
@@ -78,7 +92,10 @@ class Caller:
                 if "x-tallygate-request-id" not in reply.headers:
                     raise OperatorError(f"{self._url} is no Tallygate. Give a gateway's --url.")
                 if reply.status != 200:
-                    raise CallError(reply.status, "refused", _complaint(await reply.read()))
+                    code = reply.headers.get("x-tallygate-error", "provider_error")
+                    headers = {name.lower(): value for name, value in reply.headers.items()}
+                    message = _complaint(await reply.read())
+                    raise CallError(reply.status, code, message, headers=headers)
                 yield reply
         except (aiohttp.ClientError, TimeoutError) as error:
             cause = getattr(error, "strerror", None) or type(error).__name__
@@ -88,8 +105,8 @@ class Caller:
 
 
 @asynccontextmanager
-async def calling(url: str, key: str) -> AsyncIterator[Caller]:
-    headers = {"authorization": f"Bearer {key}", "x-tallygate-feature": "probe"}
+async def calling(url: str, key: str, feature: str) -> AsyncIterator[Caller]:
+    headers = {"authorization": f"Bearer {key}", "x-tallygate-feature": feature}
     headers["cache-control"] = "no-store"
     timeout = aiohttp.ClientTimeout(connect=10, sock_read=900)
     async with aiohttp.ClientSession(headers=headers, timeout=timeout) as session:

@@ -130,7 +130,7 @@ class _Caching:
             reply = assembled(request, reply, (meter.usage or Usage()).total)
         if request.answers:
             as_stream(request, reply)  # It raises if the answer could not be replayed.
-            answer = read_answer(request, reply)
+            answer = read_answer(request.dialect, reply)
             is_whole &= answer.is_complete and not is_a_refusal(answer)
         # A budget may have cut it short, and that budget need not be another caller's.
         if target in self._models and len(reply) <= MAX_REPLY_BYTES and not row.cut_short:

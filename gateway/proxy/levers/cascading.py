@@ -10,6 +10,7 @@ from gateway.dialects.base import Request
 from gateway.dialects.expectations import expected_of
 from gateway.errors import FINAL, CallError
 from gateway.ledger.row import Row
+from gateway.money import usd
 from gateway.proxy.call import Call
 from gateway.proxy.client import Aside, Client
 from gateway.proxy.dispatch import dispatch, try_route
@@ -70,7 +71,7 @@ class _Cascading(Lever):
         raise self._no_answer_passed()
 
     async def review(self, reply: bytes) -> None:
-        self._answer = answer = read_answer(self._request, reply)
+        self._answer = answer = read_answer(self._request.dialect, reply)
         self._failure = await asyncio.to_thread(
             first_failure, self._cascade, self._expected, answer
         )
@@ -130,4 +131,5 @@ class _Cascading(Lever):
             f"No model's answer passed the checks of the rule {rule!r}. "
             f"The last failed `{check}`. {hint}"
         )
-        return CallError(502, "no_answer_passed", message.strip(), headers=FINAL)
+        spent = {"x-tallygate-cost-usd": usd(self._call.trail.extra_nanos)}
+        return CallError(502, "no_answer_passed", message.strip(), headers=FINAL | spent)

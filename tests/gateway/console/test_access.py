@@ -29,6 +29,7 @@ API = {
             "runs",
             "variance",
             "savings",
+            "levers",
             "calls",
             "calls/{request_id}",
             "export",

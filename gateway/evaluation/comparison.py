@@ -1,0 +1,113 @@
+"""Sums up two routes' trials, and gives the verdict."""
+
+from collections import Counter
+from collections.abc import Sequence
+from fractions import Fraction
+from math import ceil
+from typing import Literal
+
+from msgspec import Struct
+
+from gateway.evaluation import intervals
+from gateway.evaluation.trials import Plan, Trial
+from gateway.money import Usd
+
+
+class Score(Struct):
+    route: str
+    calls: int
+    passed: int
+    pass_rate: float
+    interval: tuple[float, float]
+    cost_usd: Usd | None
+    """None if a model that answered has no price."""
+    cost_per_pass_usd: Usd | None
+    p95_ms: int
+    failures: dict[str, int]
+
+
+class Setback(Struct):
+    """A case that the gated route passes less often, with one of its wrong answers."""
+
+    case: str
+    passed: dict[str, int]
+    failed: str | None
+    answer: str
+
+
+class Comparison(Struct):
+    cases: int
+    repeats: int
+    routes: list[Score]
+    gated: str
+    """The cheaper route. Where the costs do not tell, the second."""
+    is_cheaper: bool
+    difference: float
+    """Its pass rate, less the other's."""
+    interval: tuple[float, float]
+    margin: float
+    verdict: Literal["pass", "fail", "none"]
+    """There is none if nothing passed, since the cases are then the likelier fault."""
+    setbacks: list[Setback]
+
+
+def compare(plan: Plan, trials: Sequence[Trial], margin: Fraction) -> Comparison:
+    passes = {route: [0] * len(plan.cases) for route in plan.routes}
+    for trial in trials:
+        passes[trial.route][trial.case] += not trial.failed
+    first, second = scores = [
+        _score(route, [each for each in trials if each.route == route], passes[route], plan.repeats)
+        for route in plan.routes
+    ]
+    saving = 0
+    if first.cost_usd is not None and second.cost_usd is not None:
+        saving = first.cost_usd - second.cost_usd
+    gated, other = (first, second) if saving < 0 else (second, first)
+    gaps = [a - b for a, b in zip(passes[gated.route], passes[other.route], strict=True)]
+    difference = Fraction(sum(gaps), gated.calls)
+    wrong = {each.case: each for each in trials if each.route == gated.route and each.failed}
+    setbacks = [
+        Setback(
+            plan.cases[case].name,
+            {route: passes[route][case] for route in plan.routes},
+            wrong[case].failed,
+            wrong[case].answer,
+        )
+        for gap, case in sorted((gap, case) for case, gap in enumerate(gaps))
+        if gap < 0
+    ]
+    verdict: Literal["pass", "fail"] = "fail" if -difference > margin else "pass"
+    return Comparison(
+        cases=len(plan.cases),
+        repeats=plan.repeats,
+        routes=scores,
+        gated=gated.route,
+        is_cheaper=saving != 0,
+        difference=round(float(difference), 4),
+        interval=_rounded(intervals.of_difference([gap / plan.repeats for gap in gaps])),
+        margin=float(margin),
+        verdict=verdict if first.passed or second.passed else "none",
+        setbacks=setbacks,
+    )
+
+
+def _score(route: str, trials: Sequence[Trial], passes: Sequence[int], repeats: int) -> Score:
+    costs, passed = [each.cost_nanos for each in trials], sum(passes)
+    cost = None if None in costs else Usd(sum(filter(None, costs)))
+    return Score(
+        route=route,
+        calls=len(trials),
+        passed=passed,
+        pass_rate=round(passed / len(trials), 4),
+        interval=_rounded(intervals.of_pass_rate([each / repeats for each in passes], repeats)),
+        cost_usd=cost,
+        cost_per_pass_usd=Usd(round(Fraction(cost, passed)))
+        if passed and cost is not None
+        else None,
+        p95_ms=sorted(each.ms for each in trials)[ceil(len(trials) * 95 / 100) - 1],
+        failures=dict(Counter(each.failed for each in trials if each.failed).most_common()),
+    )
+
+
+def _rounded(interval: tuple[float, float]) -> tuple[float, float]:
+    return round(interval[0], 4), round(interval[1], 4)
