@@ -19,7 +19,7 @@ EXAMPLES = Path(__file__).parents[3] / "policies" / "examples"
 
 def test_every_example_passes_its_tests_with_no_key(tallygate):
     files = [file for file in EXAMPLES.glob("*.yaml") if file.name != "tallygate.yaml"]
-    assert len(files) == 6
+    assert len(files) == 7
     for file in files:
         done = tallygate("policy", "test", "--config", EXAMPLES / "tallygate.yaml", file)
         assert done.stdout.endswith(" 0 failed.\n")
