@@ -129,6 +129,14 @@ def _from_the_ledger(stage: "Stage", call: "Call") -> float:
     return query(read)
 
 
+def _as_yaml(value: object) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{name}: {_as_yaml(each)}" for name, each in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(_as_yaml, value)) + "]"
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
 def _print(result: dict[str, Any]) -> None:
     facts = ", ".join(f"{name} = {value!r}" for name, value in sorted(result["facts"].items()))
     typer.echo(
@@ -141,7 +149,8 @@ def _print(result: dict[str, Any]) -> None:
             rule["name"],
             rule["result"] + " (shadow)" * rule["shadow"],
             ", ".join(
-                name if name == "allow" else f"{name}: {v}" for name, v in rule["sets"].items()
+                name if name == "allow" else f"{name}: {_as_yaml(v)}"
+                for name, v in rule["sets"].items()
             ),
             " ".join(rule["when"].split()),
         ]

@@ -68,7 +68,7 @@ def _pattern(wanted: object) -> Check:
     if not isinstance(wanted, str):
         raise ValueError("`pattern` must be text.")
     try:
-        compiled = regex.compile(unicodedata.normalize("NFC", wanted))
+        compiled = regex.compile(_as_it_looks(wanted))
     except (regex.error, RecursionError) as error:
         raise ValueError(f"`pattern` is no regular expression: {error}.") from None
 
@@ -97,4 +97,8 @@ def _schema(wanted: object) -> Check:
 
 
 def _plain(text: str) -> str:
-    return unicodedata.normalize("NFC", text).replace("\r\n", "\n").strip()
+    return _as_it_looks(text).strip()
+
+
+def _as_it_looks(text: str) -> str:
+    return regex.sub(r"\p{Zs}", " ", unicodedata.normalize("NFC", text)).replace("\r\n", "\n")

@@ -16,7 +16,7 @@ MAX_CASES = 10_000
 
 _SYNONYMS = {"input": "prompt", "question": "prompt", "expected": "exact", "regex": "pattern"}
 _JSON_IN_A_CELL = ("messages", "request", "schema")
-_BETWEEN_VALUES = re.compile(r"(?:[\s,\[\]\ufeff]|```\w*)*")
+_BETWEEN_VALUES = re.compile(r"(?:[\s,\[\]\ufeff]|```\w*|(?:#|//).*)*")
 
 Record = tuple[int, list[tuple[str, Any]]]
 """A line's number, and its names and values."""

@@ -47,6 +47,12 @@ async def run_trials(
     caller: Caller, plan: Plan, concurrency: int, done: Callable[[Trial], None]
 ) -> None:
     """An error that says nothing of a route's quality ends it, once the calls in flight are in."""
+    for route in plan.routes:
+        try:
+            await caller.wake(plan.request(route, plan.cases[0]))
+        except CallError as error:
+            if error.status == 404:
+                raise OperatorError(error.message) from None
     waiting = (
         (route, case)
         for _ in range(plan.repeats)

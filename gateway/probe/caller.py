@@ -58,6 +58,11 @@ class Caller:
         changed = reply.headers.get("x-tallygate-changed", "").split(",")
         return Timing(first_s, time.perf_counter() - began, text, usage, changed)
 
+    async def wake(self, body: dict[str, object]) -> None:
+        """For nothing, find out that its model exists, and wait for a local one to load."""
+        async with self._ask("POST", "/v1/estimate", json=body):
+            pass
+
     async def answer(self, body: dict[str, object]) -> tuple[str, Usd | None]:
         """Its text, or as JSON its first tool call, and what it cost."""
         async with self._ask("POST", "/v1/chat/completions", json=body) as reply:

@@ -255,3 +255,11 @@ async def test_a_replay_follows_calls_that_a_later_attempt_served(gateway, provi
     assert replayed(spare, rule("new", 'model == "openai/spent"', deny="No.")) == refused
     assert replayed(spare, rule("new", allow={"providers": "openai"})) == refused
     assert replayed(spare, rule("new", 'model == "smart"', route="openai/short"))[0]["denied"] == 1
+
+
+async def test_explain_shows_levers_as_a_policy_writes_them(gateway, tallygate):
+    gateway.rules(rule("thrift", cascade={"first": "openai/cheap", "retry": True}, batch=True))
+    await gateway.prepare()
+    shown = tallygate("policy", "explain", "--model", "openai/m").stdout
+    assert "cascade: {first: [openai/cheap], " in shown
+    assert "retry: true}" in shown and "batch: true" in shown

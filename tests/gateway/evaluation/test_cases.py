@@ -17,10 +17,10 @@ CASE = {"prompt": "Où?", "exact": "Zürich, CH"}
     [
         json.dumps(CASE).encode(),
         json.dumps([CASE | {"pattern": None}], indent=2).encode("utf-16"),
-        f"\r\n{json.dumps(CASE)}\r\n\r\n".encode("utf-8-sig"),
+        f"# Ours\r\n{json.dumps(CASE)}\r\n\r\n".encode("utf-8-sig"),
         'prompt,exact,pattern\nOù?,"Zürich, CH"\n'.encode(),
         "Our cases\r\n\r\nQuestion;Expected;Notes\r\nOù?;Zürich, CH;x\r\n;;\r\n".encode("cp1252"),
-        "PROMPT\tExact \nOù?\tZürich, CH".encode("utf-16"),
+        "PROMPT\tExact \nOù?\tZürich,\xa0CH".encode("utf-16"),
     ],
 )
 def test_an_ordinary_file_just_works(content):

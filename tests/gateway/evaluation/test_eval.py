@@ -73,7 +73,8 @@ async def test_the_margin_decides(doubling, gateway, provider, run):
     passed = (await run(*once, "10")).stdout
     assert "PASS" in passed and "could go the other way" in passed
     assert "0.1% or 10%" in (await run(*once, "0.1", status=2)).stderr
-    assert {each.cap for each in provider.seen} == {77}
+    assert "no model 'nowhere'" in (await run(STRONG, "nowhere", status=1)).stderr
+    assert [each.cap for each in provider.seen] == [77] * 40
 
 
 async def test_with_no_price_the_second_route_is_gated(doubling, gateway, run):
