@@ -41,6 +41,11 @@ async def released(gateway):
     await until(nothing_held)
 
 
+async def copy_deleted(hosted, batch):
+    """That comes after the rows, and after the end of the hold."""
+    await until(lambda: hosted.batches[batch.id].get("input_file_id") not in hosted.files)
+
+
 async def rewind(gateway, **values):
     """As if the time had come to look at every batch."""
     update = batches.update().values(due_at=datetime.now(UTC), **values)
@@ -89,6 +94,7 @@ async def test_an_openai_batch_from_upload_to_results(either_database, gateway, 
     done = await sdk.batches.retrieve(batch.id)
     assert [each async for each in sdk.batches.list()] == [done]
     assert (await sdk.files.content(done.output_file_id)).text.count("\n") == 2
+    await copy_deleted(hosted, batch)
     listed = {each.id async for each in sdk.files.list(limit=1)}
     assert listed == {file.id, done.output_file_id, done.error_file_id} == hosted.files.keys()
     assert (await sdk.files.delete(done.output_file_id)).deleted
@@ -224,8 +230,12 @@ async def test_a_team_has_only_its_own(gateway, hosted, vendor):
     await gateway.change(create_team, "sales")
     theirs = {"authorization": f"Bearer {await gateway.new_key('sales')}"}
     batch = await submit(gateway, vendor, 1)
+    for file_id in hosted.files:  # The gateway's own copy is among them.
+        answer = await gateway.get(f"/v1/files/{file_id}/content", theirs)
+        assert answer.error == (404, "file_not_found")
     hosted.end(batch.id)
     await gateway.row()
+    await copy_deleted(hosted, batch)
     path = "/v1/batches" if vendor == "openai" else MESSAGE_BATCHES
     routes = [("GET", f"{path}/{batch.id}"), ("POST", f"{path}/{batch.id}/cancel")]
     if vendor == "anthropic":
