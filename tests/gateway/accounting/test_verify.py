@@ -35,8 +35,10 @@ async def test_a_sound_ledger_passes_while_calls_go_on(
     await gateway.start()
     await gateway.budget(usd="100")
     await gateway.budget(tokens=10**9, each="user", period="day")
+    for name in "abc":
+        await gateway.chat(user=name, max_tokens=5)
+    await gateway.rows(3)
     traffic = asyncio.gather(*map(caller, "abc"))
-    await asyncio.sleep(0.5)
     said = await verify("--repair")
     traffic.cancel()
     with suppress(asyncio.CancelledError):

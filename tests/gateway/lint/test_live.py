@@ -236,6 +236,7 @@ async def test_a_fault_of_the_lint_fails_no_call(gateway, cache, send, monkeypat
     await gateway.start()
     app = Client("messages", SONNET, 1)
     answers = await send(app, a_clock_halfway_down(app, True)[:2])
+    await until(lambda: "The lint skipped a call" in caplog.text)
     await asyncio.sleep(0.2)
     assert [answer.status for answer in answers] == [200, 200]
     assert caplog.text.count("The lint skipped a call") == 1 and "2026-03-02T" not in caplog.text

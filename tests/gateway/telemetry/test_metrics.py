@@ -105,9 +105,10 @@ async def test_the_local_engines_pages_show(gateway, model_folder):
     usage = (await gateway.chat(model="local", max_tokens=1)).json["usage"]
 
     async def at_rest():
+        """The engine tells of its pages after the reply, so an earlier count may still show."""
         found = (await scrape(gateway)).where("tallygate_local_kv_pages", provider="local")
         pages = {sample.labels["state"]: sample.value for sample in found}
-        return pages["used"] == 0 and pages
+        return pages["cached"] and not pages["used"] and pages
 
     pages = await until(at_rest)
     assert pages["cached"] == usage["prompt_tokens"] // 16
