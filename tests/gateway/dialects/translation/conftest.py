@@ -1,0 +1,6 @@
+import pytest
+
+
+@pytest.fixture(autouse=True)
+async def started(gateway, vendors):
+    await gateway.start()
