@@ -1,12 +1,13 @@
 """What a condition can know of a call. The ledger keeps all of it, and none of it is a prompt."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import msgspec
 
 APIS = ("openai-chat", "openai-responses", "openai-embeddings", "anthropic-messages")
-EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+EFFORTS: tuple[Effort, ...] = get_args(Effort)
 
 
 class Traits(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):

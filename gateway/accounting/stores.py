@@ -8,7 +8,6 @@ from gateway.budgets.recall import MemoryRecall, Recall, RedisRecall
 from gateway.budgets.store import Store
 from gateway.config.settings import Settings
 from gateway.database.connection import Database
-from gateway.database.directory_changes import installation_id
 
 
 @asynccontextmanager
@@ -18,14 +17,9 @@ async def open_store(
     if settings.redis_url is None:
         yield MemoryStore(), MemoryRecall()
         return
-    from gateway.budgets.redis_script import Script
+    from gateway.budgets.redis_script import open_script
     from gateway.budgets.redis_store import RedisStore
 
-    async with database.read() as connection:
-        namespace = await installation_id(connection)
-    script = Script(settings.redis_url.get_secret_value(), namespace, timeout_s)
-    try:
+    async with open_script(settings.redis_url.get_secret_value(), database, timeout_s) as script:
         await script.warn_of_eviction()
         yield RedisStore(script), RedisRecall(script)
-    finally:
-        await script.close()

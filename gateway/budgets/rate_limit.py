@@ -1,6 +1,7 @@
 """A limit on how fast a team or a key may call."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
@@ -30,6 +31,11 @@ class RateLimit:
     def __str__(self) -> str:
         what = "calls in flight" if self.rate is Rate.IN_FLIGHT else f"{self.rate} a minute"
         return f"limit of {self.amount:,} {what} for {self.scope}"
+
+
+def one_request(limits: Iterable[RateLimit]) -> dict[RateLimit, int]:
+    """What a request with no tokens, and no place among those in flight, wants of them."""
+    return {limit: 1 for limit in limits if limit.rate is Rate.REQUESTS}
 
 
 class Pace(NamedTuple):

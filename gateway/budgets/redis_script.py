@@ -4,8 +4,8 @@ import asyncio
 import hashlib
 import logging
 import re
-from collections.abc import Awaitable, Iterable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Iterable
+from contextlib import asynccontextmanager, suppress
 from importlib.resources import files
 from typing import Any, TypeVar
 
@@ -17,6 +17,8 @@ from redis.exceptions import ConnectionError as RedisConnectionError
 from redis.exceptions import NoScriptError, RedisError
 
 from gateway.budgets.store import StoreUnavailable
+from gateway.database.connection import Database
+from gateway.database.directory_changes import installation_id
 from gateway.errors import OperatorError
 
 log = logging.getLogger(__name__)
@@ -110,3 +112,17 @@ class Script:
             ) from error
         finally:
             task.cancel()
+
+
+@asynccontextmanager
+async def open_script(
+    url: str, database: Database, timeout_s: float, source: str = _STORE
+) -> AsyncIterator[Script]:
+    """In the namespace of this database's ledger."""
+    async with database.read() as connection:
+        namespace = await installation_id(connection)
+    script = Script(url, namespace, timeout_s, source)
+    try:
+        yield script
+    finally:
+        await script.close()

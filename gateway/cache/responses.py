@@ -8,7 +8,7 @@ import asyncio
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -21,7 +21,6 @@ from gateway.cache.similarity import Similar, apart, cosine, sketch
 from gateway.config.loader import Config
 from gateway.config.settings import Settings
 from gateway.database.connection import Database
-from gateway.database.directory_changes import installation_id
 
 MAX_REPLY_BYTES = 2**20
 MAX_WAIT_S = 120
@@ -189,17 +188,14 @@ class ResponseCache:
 async def open_cache(
     settings: Settings, config: Config, database: Database, is_down: Callable[[], bool]
 ) -> AsyncIterator[ResponseCache]:
-    script, size = None, config.cache.size
-    if settings.redis_url:
-        from gateway.budgets.redis_script import Script
+    async with AsyncExitStack() as stack:
+        shelf: Shelf = MemoryShelf(config.cache.size)
+        if settings.redis_url:
+            from gateway.budgets.redis_script import open_script
 
-        async with database.read() as connection:
-            namespace = await installation_id(connection)
-        script = Script(settings.redis_url.get_secret_value(), namespace, config.redis.timeout, LUA)
-    cache = ResponseCache(RedisShelf(script, size) if script else MemoryShelf(size), is_down)
-    try:
+            url = settings.redis_url.get_secret_value()
+            opening = open_script(url, database, config.redis.timeout, LUA)
+            shelf = RedisShelf(await stack.enter_async_context(opening), config.cache.size)
+        cache = ResponseCache(shelf, is_down)
+        stack.push_async_callback(cache.close)
         yield cache
-    finally:
-        await cache.close()
-        if script:
-            await script.close()

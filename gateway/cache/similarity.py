@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import msgspec
 
+from gateway.dialects.base import tolerant
+
 MAX_DIMENSIONS = 8_192
 
 
@@ -26,11 +28,13 @@ class _Reply(msgspec.Struct):
     data: tuple[_Embedding]
 
 
+_REPLY = msgspec.json.Decoder(_Reply)
+
+
 def vector_in(reply: bytes) -> bytes | None:
-    try:
-        parts = msgspec.json.decode(reply, type=_Reply).data[0].embedding
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+    if (found := tolerant(_REPLY, reply)) is None:
         return None
+    parts = found.data[0].embedding
     if len(parts) > MAX_DIMENSIONS or not 0 < (length := math.hypot(*parts)) < math.inf:
         return None
     return array("f", (part / length for part in parts)).tobytes()

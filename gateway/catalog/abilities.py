@@ -5,12 +5,10 @@ Only a translated request consults this: one in the provider's own dialect is th
 
 import re
 from dataclasses import dataclass, replace
-from typing import Literal, get_args
 
 from gateway.catalog.families import plain_name
+from policies.facts import EFFORTS, Effort
 
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-EFFORTS: tuple[Effort, ...] = get_args(Effort)
 USUAL_EFFORTS: tuple[Effort, ...] = ("low", "medium", "high")
 
 

@@ -16,13 +16,14 @@ from gateway.config.values import (
     Section,
     mistake,
 )
+from policies import facts
 from policies.levers import STRICT_SIMILARITY, USUAL_CHECKS, Check
 
 MAX_RULES = 1_000
 MAX_CACHE_DAYS = 30
 MAX_CASCADE_MODELS = 3
 
-Effort = Annotated[Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"], AnyCase]
+Effort = Annotated[facts.Effort, AnyCase]
 Api = Annotated[
     Literal["openai-chat", "openai-responses", "openai-embeddings", "anthropic-messages"], AnyCase
 ]

@@ -7,7 +7,6 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from gateway.catalog.abilities import Effort
 from gateway.dialects.neutral.conversation import (
     Conversation,
     Format,
@@ -22,6 +21,7 @@ from gateway.dialects.neutral.conversation import (
 from gateway.dialects.neutral.reading import Node, media_type_of, read_marker, read_sampling
 from gateway.dialects.neutral.toolbox import FREEFORM_SCHEMA, Declared, Toolbox, to_json
 from gateway.errors import Untranslatable, invalid_request
+from policies.facts import Effort
 
 SPELLINGS = {
     "one_call_at_a_time": "parallel_tool_calls",

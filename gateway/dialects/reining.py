@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from gateway.catalog.abilities import EFFORTS, USUAL_EFFORTS, Abilities, Effort
+from gateway.catalog.abilities import USUAL_EFFORTS, Abilities
 from gateway.catalog.models import ModelFacts
 from gateway.dialects import fields
 from gateway.dialects.anthropic.dialect import MESSAGES
@@ -11,6 +11,7 @@ from gateway.dialects.body import Body
 from gateway.dialects.neutral.conversation import Json
 from gateway.dialects.openai_chat.dialect import CHAT
 from gateway.dialects.wire import BUDGETS
+from policies.facts import EFFORTS, Effort
 from policies.rules import Decision
 
 _LEAST_BUDGET = 1_024

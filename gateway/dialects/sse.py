@@ -65,3 +65,8 @@ def data_of(event: bytes) -> bytes:
 def write_event(data: object, name: str | None = None) -> bytes:
     head = b"event: %b\n" % name.encode() if name else b""
     return b"%bdata: %b\n\n" % (head, msgspec.json.encode(data))
+
+
+def typed_event(kind: str, /, **parts: object) -> bytes:
+    """One whose name is its `type`, as in Messages and Responses."""
+    return write_event({"type": kind, **parts}, kind)

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from gateway.catalog.abilities import EFFORTS, USUAL_EFFORTS, Effort
+from gateway.catalog.abilities import USUAL_EFFORTS
 from gateway.catalog.models import ModelFacts
 from gateway.config.vendors import Vendor
 from gateway.dialects.base import Meter, Request
@@ -27,6 +27,7 @@ from gateway.dialects.neutral.seals import CLAUDE
 from gateway.dialects.neutral.toolbox import as_object, parse_object
 from gateway.dialects.sse import EventSplitter, Splitter
 from gateway.errors import Untranslatable, invalid_request
+from policies.facts import EFFORTS, Effort
 
 BUDGETS: dict[Effort, int] = {
     "none": 0,

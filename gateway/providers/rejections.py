@@ -7,13 +7,14 @@ from collections.abc import Mapping
 import msgspec
 
 from gateway.config.endpoints import HostedEndpoint
-from gateway.dialects.base import Dialect
+from gateway.dialects.base import Dialect, tolerant
 from gateway.dialects.provider_errors import read_complaint
 from gateway.errors import FINAL, ProviderError
 from gateway.text import as_label
 
 log = logging.getLogger(__name__)
 
+_OBJECT = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _SHORTEST_SECRET = 8
 _TOO_LONG = (400, 413, 422)
 _ABOUT_THE_ACCOUNT = re.compile(
@@ -63,7 +64,7 @@ def rejection(
         status,
         f"provider_http_{status}",
         f"Provider {endpoint.name} answered HTTP {status}: {as_label(' '.join(wording.split()))}",
-        content=content if _is_json_object(content) else None,
+        content=None if tolerant(_OBJECT, content) is None else content,
         headers=headers,
     )
     error.overflow = status in _TOO_LONG and read_complaint(content).overflow
@@ -121,11 +122,3 @@ def _is_about_the_account(status: int, content: bytes) -> bool:
     return status in (401, 402) or (
         status in (400, 429) and bool(_ABOUT_THE_ACCOUNT.search(content))
     )
-
-
-def _is_json_object(content: bytes) -> bool:
-    try:
-        msgspec.json.decode(content, type=dict[str, msgspec.Raw])
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        return False
-    return True

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from gateway.accounting.accountant import Answer, Ask
 from gateway.accounting.hold import Hold
 from gateway.budgets.budget import Amount, Budget, Standing, Unit, share_used
-from gateway.budgets.rate_limit import Rate, RateLimit
+from gateway.budgets.rate_limit import Rate, RateLimit, one_request
 from gateway.catalog.counting import PromptSize
 from gateway.catalog.models import ModelFacts
 from gateway.config.loader import Target
@@ -40,8 +40,7 @@ async def admit_for_nothing(services: Services, call: Call, target: Target) -> H
     """An answer that costs nothing is still a request, and a step of its run."""
     facts, directory = call.facts(target), services.directory
     limits = [] if call.trail.paced else directory.limits_for(facts)
-    wanted = {limit: 1 for limit in limits if limit.rate is Rate.REQUESTS}
-    ask = Ask(facts, directory.budgets_for(facts), Amount(steps=1), wanted)
+    ask = Ask(facts, directory.budgets_for(facts), Amount(steps=1), one_request(limits))
     answer, hold = await services.books.accountant.reserve(ask, datetime.now(UTC))
     if answer is Answer.GRANTED:
         return hold

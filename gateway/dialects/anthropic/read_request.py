@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Literal
 
-from gateway.catalog.abilities import Effort
 from gateway.dialects.anthropic.threads import no_threads
 from gateway.dialects.body import Body
 from gateway.dialects.neutral import seals
@@ -32,6 +31,7 @@ from gateway.dialects.neutral.reading import (
 from gateway.dialects.neutral.seals import CLAUDE, Seal
 from gateway.dialects.neutral.toolbox import Declared, to_json
 from gateway.errors import Untranslatable, invalid_request
+from policies.facts import Effort
 
 _SPELLINGS = {
     "format": "output_config.format",

@@ -6,7 +6,7 @@ import msgspec
 
 from gateway.dialects.neutral.conversation import Json
 from gateway.dialects.neutral.toolbox import to_json
-from gateway.dialects.sse import write_event
+from gateway.dialects.sse import typed_event
 
 _ENDING = ("stop_reason", "stop_sequence", "stop_details")
 _TEXTS = {"text": ("text",), "thinking": ("thinking", "signature")}
@@ -15,14 +15,16 @@ _TEXTS = {"text": ("text",), "thinking": ("thinking", "signature")}
 def as_stream(reply: Json) -> Iterator[bytes]:
     ending = {name: reply[name] for name in _ENDING if name in reply}
     start = {"content": [], "usage": reply["usage"] | {"output_tokens": 0}}
-    yield _event("message_start", message=reply | start | dict.fromkeys(ending))
+    yield typed_event("message_start", message=reply | start | dict.fromkeys(ending))
     for index, block in enumerate(reply["content"]):
         empty, deltas = _taken_apart(block)
-        yield _event("content_block_start", index=index, content_block=block | empty)
-        yield from (_event("content_block_delta", index=index, delta=delta) for delta in deltas)
-        yield _event("content_block_stop", index=index)
-    yield _event("message_delta", delta=ending, usage=reply["usage"])
-    yield _event("message_stop")
+        yield typed_event("content_block_start", index=index, content_block=block | empty)
+        yield from (
+            typed_event("content_block_delta", index=index, delta=delta) for delta in deltas
+        )
+        yield typed_event("content_block_stop", index=index)
+    yield typed_event("message_delta", delta=ending, usage=reply["usage"])
+    yield typed_event("message_stop")
 
 
 def assembled(events: Iterable[Json]) -> Json:
@@ -63,7 +65,3 @@ def _add(block: Json, delta: Json) -> None:
     else:
         name = delta["type"].removesuffix("_delta")
         block[name] = (block.get(name) or "") + delta[name]
-
-
-def _event(kind: str, **parts: object) -> bytes:
-    return write_event({"type": kind, **parts}, kind)

@@ -8,7 +8,7 @@ from gateway.dialects.neutral.events import Finished
 from gateway.dialects.neutral.seals import CLAUDE
 from gateway.dialects.neutral.toolbox import as_object
 from gateway.dialects.neutral.writer import Block, Writer
-from gateway.dialects.sse import write_event
+from gateway.dialects.sse import typed_event
 
 _REASONS = {
     "end": "end_turn",
@@ -27,26 +27,28 @@ _DELTAS = {
 
 class MessagesWriter(Writer):
     def _start(self, tokens: Tokens) -> bytes:
-        return _event("message_start", message=self._message([], None, tokens))
+        return typed_event("message_start", message=self._message([], None, tokens))
 
     def _open(self, block: Block) -> bytes:
         empty = _block(block) | ({"signature": ""} if _is_signed(block) else {})
-        return _event("content_block_start", index=block.index, content_block=empty)
+        return typed_event("content_block_start", index=block.index, content_block=empty)
 
     def _delta(self, block: Block, text: str) -> bytes:
         kind, name = _DELTAS[block.kind]
-        return _event("content_block_delta", index=block.index, delta={"type": kind, name: text})
+        return typed_event(
+            "content_block_delta", index=block.index, delta={"type": kind, name: text}
+        )
 
     def _close(self, block: Block) -> bytes:
-        closing = _event("content_block_stop", index=block.index)
+        closing = typed_event("content_block_stop", index=block.index)
         if not _is_signed(block):
             return closing
         delta = {"type": "signature_delta", "signature": _seal(block)}
-        return _event("content_block_delta", index=block.index, delta=delta) + closing
+        return typed_event("content_block_delta", index=block.index, delta=delta) + closing
 
     def _finish(self, end: Finished) -> bytes:
-        delta = _event("message_delta", delta=_stop(end), usage=_usage(end.tokens))
-        return delta + _event("message_stop")
+        delta = typed_event("message_delta", delta=_stop(end), usage=_usage(end.tokens))
+        return delta + typed_event("message_stop")
 
     def _whole(self, end: Finished) -> bytes:
         content = list(map(_block, self._blocks)) or [{"type": "text", "text": ""}]
@@ -75,10 +77,6 @@ def _is_signed(block: Block) -> bool:
 
 def _seal(block: Block) -> str:
     return block.seal.data if block.seal.issuer == CLAUDE else block.seal.wrapped()
-
-
-def _event(kind: str, **parts: object) -> bytes:
-    return write_event({"type": kind, **parts}, kind)
 
 
 def _stop(end: Finished | None) -> Json:

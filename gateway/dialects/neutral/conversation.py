@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from gateway.catalog.abilities import Effort
 from gateway.dialects.neutral.seals import Seal
 from gateway.dialects.neutral.toolbox import Toolbox
+from policies.facts import Effort
 
 Role = Literal["system", "developer", "user", "assistant"]
 Json = dict[str, Any]

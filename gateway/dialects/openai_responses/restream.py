@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from gateway.dialects.neutral.conversation import Json
-from gateway.dialects.sse import write_event
+from gateway.dialects.sse import typed_event
 
 _Event = tuple[str, Json]
 
@@ -18,8 +18,7 @@ def as_stream(reply: Json) -> Iterator[bytes]:
         events += ((kind, {"output_index": index} | parts) for kind, parts in _of_an_item(item))
     events.append((reply.get("status") or "completed", {"response": reply}))
     for number, (kind, parts) in enumerate(events):
-        name = f"response.{kind}"
-        yield write_event({"type": name, "sequence_number": number, **parts}, name)
+        yield typed_event(f"response.{kind}", sequence_number=number, **parts)
 
 
 def assembled(events: Iterable[Json]) -> Json:

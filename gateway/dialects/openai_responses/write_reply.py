@@ -12,7 +12,7 @@ from gateway.dialects.neutral.seals import own_id
 from gateway.dialects.neutral.toolbox import as_object, freeform_input
 from gateway.dialects.neutral.writer import Block, Heading, Writer
 from gateway.dialects.openai_writing import write_odds
-from gateway.dialects.sse import write_event
+from gateway.dialects.sse import typed_event
 from gateway.dialects.wire import present
 
 _INCOMPLETE = {
@@ -160,8 +160,7 @@ class ResponsesWriter(Writer):
         return self._event(kind, item_id=self._id(block), output_index=block.index, **parts)
 
     def _event(self, kind: str, **parts: object) -> bytes:
-        name = f"response.{kind}"
-        return write_event({"type": name, "sequence_number": next(self._numbers), **parts}, name)
+        return typed_event(f"response.{kind}", sequence_number=next(self._numbers), **parts)
 
 
 def _kind(block: Block) -> str:

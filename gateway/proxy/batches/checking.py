@@ -49,7 +49,6 @@ class Checker:
         self, services: Services, http: web.Request, request_id: str, key: Key, form: Form
     ) -> None:
         self.started_at = datetime.now(UTC)
-        self.provider: str | None = None
         self.first: Call | None = None
         self.headers: Mapping[str, str] = {}
         """For the provider."""
@@ -61,6 +60,11 @@ class Checker:
         self._form = form
         self._first_target: Target | None = None
         self._numbers: dict[str, int] = {}
+
+    @property
+    def provider(self) -> str | None:
+        """That of the first line, and so of all."""
+        return self._first_target.provider if self._first_target else None
 
     async def check(self, lines: Iterable[tuple[int, bytes]]) -> AsyncIterator[Checked]:
         """Raises at the first line that cannot go, with its number."""
@@ -78,7 +82,8 @@ class Checker:
             raise invalid_request("The batch has no requests.")
 
     async def _checked(self, number: int, line: Line) -> Checked:
-        if (earlier := self._numbers.setdefault(line_key(line.custom_id), number)) != number:
+        key = line_key(line.custom_id)
+        if (earlier := self._numbers.setdefault(key, number)) != number:
             message = f"Its `custom_id` is that of {self._form.unit.lower()} {earlier}. Change one."
             raise invalid_request(message, "custom_id")
         if len(self._numbers) > MAX_LINES:
@@ -96,7 +101,7 @@ class Checker:
                 raise invalid_request("All lines must have the same `url`.", "url")
             await allow_batches(self._services, call)
             await check_file_ids(self._services, call)
-            return await self._priced(call, line, self._target(call))
+            return await self._priced(call, key, line, self._target(call))
 
     def _target(self, call: Call) -> Target:
         """There is no falling back, and all lines go to one provider."""
@@ -116,10 +121,10 @@ class Checker:
             raise CallError(400, "batch_unsupported", f"{where} Put it in a batch of its own.")
         target = first if first and first in there else there[0]
         check_side_models(services, call, Targets([target], []))
-        self.provider, self._first_target = target.provider, first or target
+        self._first_target = first or target
         return target
 
-    async def _priced(self, call: Call, line: Line, target: Target) -> Checked:
+    async def _priced(self, call: Call, key: str, line: Line, target: Target) -> Checked:
         services, config, facts = self._services, self._services.config, call.facts(target)
         model = services.catalog.facts(target)
         request, changed = reined(call.request, call.decision, model, call.envelope.headers)
@@ -154,7 +159,7 @@ class Checker:
             **usage_fields(*quote.worst(cap)),
         )
         written = self._form.write_line(line, body)
-        return Checked(line_key(line.custom_id), written, in_doubt, facts, quote.amount(cap))
+        return Checked(key, written, in_doubt, facts, quote.amount(cap))
 
 
 async def allow_batches(services: Services, call: Call) -> None:

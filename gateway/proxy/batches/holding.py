@@ -10,7 +10,7 @@ from gateway.accounting.accountant import Answer, Ask
 from gateway.accounting.hold import Hold
 from gateway.budgets.budget import Amount
 from gateway.budgets.meter import Counter, Meter
-from gateway.budgets.rate_limit import Rate
+from gateway.budgets.rate_limit import one_request
 from gateway.budgets.scope import Facts, facts_in
 from gateway.dialects.base import Dialect
 from gateway.errors import CallError
@@ -60,8 +60,7 @@ def _asks(
         counters = frozenset(c for b in hard if (c := Meter.of(b, zone).counter(facts, at)))
         totals.update({counter: amount.of(counter.meter.unit) for counter in counters})
         limits = [] if asks else directory.limits_for(facts)
-        wanted = {limit: 1 for limit in limits if limit.rate is Rate.REQUESTS}
-        ask = asks.get(counters) or Ask(facts, hard, Amount(), wanted)
+        ask = asks.get(counters) or Ask(facts, hard, Amount(), one_request(limits))
         asks[counters] = ask._replace(amount=_sum(ask.amount, amount))
     return list(asks.values()), totals
 
