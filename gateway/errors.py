@@ -14,6 +14,10 @@ class OperatorError(Exception):
     """A command cannot go on. The message names the cause and the fix, and is all that is shown."""
 
 
+class StoreUnavailable(OperatorError):
+    """Redis did not answer. The operation may or may not have happened."""
+
+
 class CallError(Exception):
     """A call cannot be answered. It reaches the client in the client's own dialect.
 

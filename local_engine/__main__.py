@@ -70,7 +70,7 @@ class Engine:
             except Exception as error:  # One call's fault spares the rest.
                 self._report([Failed(command.id, "fault", type(error).__name__)])
 
-    def _report(self, reports: Iterable[protocol.Report]) -> None:
+    def _report(self, reports: Iterable[protocol.EngineEvent]) -> None:
         lines = b"".join(map(protocol.to_line, reports))
         with self._pipe_lock:
             try:

@@ -6,14 +6,22 @@ from typing import Literal
 from local_engine.checkpoint import Tensor
 from local_engine.decoder import Decoder
 from local_engine.grammar import Constraint
-from local_engine.protocol import Arguments, Calling, Finished, Generate, Odds, Said, Text
+from local_engine.protocol import (
+    Arguments,
+    Calling,
+    Completed,
+    Generate,
+    GeneratedText,
+    Logprobs,
+    Output,
+)
 from local_engine.sampling import Sampler, log_odds
 from local_engine.scheduler import Sequence
 from local_engine.text_stream import TextStream
-from local_engine.tool_calls import CallReader, Part
+from local_engine.tool_calls import CallPart, CallReader
 
 
-class Answer:
+class Generation:
     def __init__(
         self, job: Generate, index: int, decoder: Decoder, constraint: Constraint | None
     ) -> None:
@@ -31,9 +39,9 @@ class Answer:
         )
         self._calls = CallReader(job.grammar.calls if job.grammar else "never")
         self._text = TextStream(job.stop)
-        self._odds: list[Odds] = []
+        self._odds: list[Logprobs] = []
 
-    def advance(self, logits: Tensor) -> Iterator[Said]:
+    def advance(self, logits: Tensor) -> Iterator[Output]:
         constraint = self._constraint
         token = self._sampler.pick(logits, constraint.allowed() if constraint else None)
         self.sequence.tokens.append(token)
@@ -47,7 +55,7 @@ class Answer:
         if ended or self._text.stopped_by or self._written >= self.job.max_tokens:
             yield from self.finish("end" if ended else "length")
 
-    def finish(self, reason: Literal["end", "length"]) -> Iterator[Said]:
+    def finish(self, reason: Literal["end", "length"]) -> Iterator[Output]:
         """Half a character is dropped."""
         self.is_finished = True
         yield from self._say(self._calls.flush())
@@ -55,7 +63,7 @@ class Answer:
         if not stop:
             yield from self._show(self._text.flush(), always=bool(self._odds))
         why: Literal["end", "length", "stop_sequence"] = "stop_sequence" if stop else reason
-        yield Finished(self.job.id, self._index, why, self._written, stop)
+        yield Completed(self.job.id, self._index, why, self._written, stop)
 
     @property
     def _written(self) -> int:
@@ -66,9 +74,9 @@ class Answer:
         if self.job.logprobs is not None and self._calls.part == "text":
             spelt = self._decoder.vocabulary.tokens
             picked, *top = ((spelt[t], p) for t, p in log_odds(logits, token, self.job.logprobs))
-            self._odds.append(Odds(*picked, tuple(top)))
+            self._odds.append(Logprobs(*picked, tuple(top)))
 
-    def _say(self, parts: Iterable[tuple[Part, str]]) -> Iterator[Said]:
+    def _say(self, parts: Iterable[tuple[CallPart, str]]) -> Iterator[Output]:
         for part, text in parts:
             if self._text.stopped_by:
                 return
@@ -81,7 +89,7 @@ class Answer:
             else:
                 yield Arguments(self.job.id, self._index, text)
 
-    def _show(self, text: str, always: bool = False) -> Iterator[Text]:
+    def _show(self, text: str, always: bool = False) -> Iterator[GeneratedText]:
         if text or always:
             odds, self._odds = tuple(self._odds), []
-            yield Text(self.job.id, self._index, text, odds)
+            yield GeneratedText(self.job.id, self._index, text, odds)

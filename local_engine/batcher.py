@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from local_engine.answer import Answer
+from local_engine.answer import Generation
 from local_engine.checkpoint import Tensor
 from local_engine.decoder import Decoder
 from local_engine.grammar import Constraint
 from local_engine.pages import Pages
-from local_engine.protocol import Accepted, Failed, Generate, Load, Prefilled, Progress, Unservable
+from local_engine.protocol import Accepted, Failed, Generate, JobEvent, Load, Prefilled, Unservable
 from local_engine.scheduler import Scheduler, Sequence
 
 
@@ -19,7 +19,7 @@ class Batcher:
         self._decoder = decoder
         self._scheduler = Scheduler(self.pages, decoder.options.max_active)
         self._jobs: dict[int, list[Sequence]] = {}
-        self._answers: dict[Sequence, Answer] = {}
+        self._answers: dict[Sequence, Generation] = {}
         self._prefilling: set[int] = set()
 
     @property
@@ -30,7 +30,7 @@ class Batcher:
     def load(self) -> Load:
         return Load(self.pages.census, self._scheduler.census)
 
-    def add(self, job: Generate) -> Iterator[Progress]:
+    def add(self, job: Generate) -> Iterator[JobEvent]:
         decoder, options = self._decoder, self._decoder.options
         if len(self._jobs) >= options.max_active + options.max_waiting:
             yield Failed(job.id, "busy", f"has {len(self._jobs)} calls under way or waiting")
@@ -39,7 +39,7 @@ class Batcher:
         room = decoder.context_window - len(job.prompt) if job.prompt else 0
         job = replace(job, max_tokens=min(job.max_tokens, room))
         start = Constraint.start(job.grammar, decoder.vocabulary) if job.grammar else None
-        answers = [Answer(job, i, decoder, start and start.copy()) for i in range(job.answers)]
+        answers = [Generation(job, i, decoder, start and start.copy()) for i in range(job.answers)]
         if job.max_tokens <= 0:
             yield Prefilled(job.id, 0)
             yield from (said for answer in answers for said in answer.finish("length"))
@@ -54,7 +54,7 @@ class Batcher:
         for sequence in list(self._jobs.get(job_id, ())):
             self._remove(sequence)
 
-    def step(self) -> Iterator[Progress]:
+    def step(self) -> Iterator[JobEvent]:
         step = self._scheduler.plan()
         logits = self._decoder.runner.run(list(step.values()))
         self._scheduler.commit(step)
@@ -68,7 +68,7 @@ class Batcher:
                     self.cancel(answer.job.id)
                     yield Failed(answer.job.id, "fault", reason)
 
-    def _advance(self, answer: Answer, logits: Tensor) -> Iterator[Progress]:
+    def _advance(self, answer: Generation, logits: Tensor) -> Iterator[JobEvent]:
         if (job_id := answer.job.id) in self._prefilling:
             self._prefilling.remove(job_id)
             # The first answer reads the prompt for all. What they take from it was no hit.

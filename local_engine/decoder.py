@@ -13,7 +13,7 @@ from local_engine.float_runner import FloatRunner
 from local_engine.grammar import compile_demands
 from local_engine.pages import PAGE_TOKENS, pages_for
 from local_engine.protocol import Encode, Encoded, Options, Ready, Unservable
-from local_engine.scheduler import Piece
+from local_engine.scheduler import StepSlice
 from local_engine.tensors import Tensors
 
 _MB = 2**20
@@ -25,7 +25,7 @@ _MOST_USUAL_THREADS = 8
 class Runner(Protocol):
     description: str
 
-    def run(self, pieces: Sequence[Piece]) -> Tensor:
+    def run(self, pieces: Sequence[StepSlice]) -> Tensor:
         """Fill the pieces' pages. Returns a row for each piece that wants logits."""
 
 

@@ -9,7 +9,7 @@ from local_engine.checkpoint import Tensor
 from local_engine.kv_cache import KVCache
 from local_engine.model import Model
 from local_engine.pages import PAGE_TOKENS
-from local_engine.scheduler import Piece
+from local_engine.scheduler import StepSlice
 from local_engine.tensors import Tensors
 
 
@@ -21,11 +21,11 @@ class FloatRunner:
         token = architecture.layers, 2, architecture.kv_heads, architecture.head_size
         self._kv = np.zeros((pages * PAGE_TOKENS, *token), np.float32)
 
-    def run(self, pieces: Sequence[Piece]) -> Tensor:
+    def run(self, pieces: Sequence[StepSlice]) -> Tensor:
         last = [(self._read(piece), piece.wants_logits) for piece in pieces]
         return np.array([self._model.logits(hidden) for hidden, wanted in last if wanted])
 
-    def _read(self, piece: Piece) -> Tensor:
+    def _read(self, piece: StepSlice) -> Tensor:
         pages, places = np.divmod(np.arange(piece.start + len(piece.tokens)), PAGE_TOKENS)
         slots = np.array(piece.pages)[pages] * PAGE_TOKENS + places
         cache = KVCache(self._kv[slots], piece.start)

@@ -6,7 +6,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits
 from numpy.typing import NDArray
 
-from local_engine.protocol import Demands, Grammar, Tool, Unservable
+from local_engine.protocol import Demands, Grammar, ToolSpec, Unservable
 from local_engine.tool_calls import AFTER_ARGUMENTS, AFTER_NAME, BEFORE_NAME, OPEN, to_json
 from local_engine.vocabulary import Vocabulary
 
@@ -48,7 +48,7 @@ def compile_demands(demands: Demands, vocabulary: Vocabulary) -> Grammar | None:
     return Grammar(lark, calls, is_loose)
 
 
-def _call_rules(tools: list[Tool], one_call: bool) -> list[str]:
+def _call_rules(tools: list[ToolSpec], one_call: bool) -> list[str]:
     named = (f"{to_json(t.name + AFTER_NAME)} arguments_{i}" for i, t in enumerate(tools))
     separator = to_json("\n" + OPEN)
     return [
@@ -57,7 +57,7 @@ def _call_rules(tools: list[Tool], one_call: bool) -> list[str]:
     ]
 
 
-def _arguments(tool: Tool, vocabulary: Vocabulary) -> tuple[str, bool]:
+def _arguments(tool: ToolSpec, vocabulary: Vocabulary) -> tuple[str, bool]:
     """A tool that is not strict promises no more than JSON, so a keyword may go unenforced."""
     for options in (_EXACT,) if tool.strict else (_EXACT, _LOOSE):
         arguments = _json(tool.parameters | _OBJECT, options)

@@ -23,14 +23,14 @@ class Options(msgspec.Struct, frozen=True):
     """Calls that may queue behind as many calls as that."""
 
 
-class Tool(msgspec.Struct, frozen=True):
+class ToolSpec(msgspec.Struct, frozen=True):
     name: str
     description: str
     parameters: dict[str, Any]
     strict: bool = False
 
 
-class Call(msgspec.Struct, frozen=True):
+class FunctionCall(msgspec.Struct, frozen=True):
     name: str
     arguments: dict[str, Any]
 
@@ -39,13 +39,13 @@ class Turn(msgspec.Struct, frozen=True):
     role: str
     """`tool` for the result of a call."""
     content: str
-    calls: tuple[Call, ...] = ()
+    calls: tuple[FunctionCall, ...] = ()
 
 
 class Demands(msgspec.Struct, frozen=True):
     """What an answer may be. By default, any text."""
 
-    tools: tuple[Tool, ...] = ()
+    tools: tuple[ToolSpec, ...] = ()
     """All that the model is told of."""
     callable: tuple[str, ...] = ()
     must_call: bool = False
@@ -143,17 +143,17 @@ class Prefilled(msgspec.Struct, tag=True):
     cached_tokens: int
 
 
-class Odds(msgspec.Struct, frozen=True, array_like=True):
+class Logprobs(msgspec.Struct, frozen=True, array_like=True):
     token: bytes
     logprob: float
     likeliest: tuple[tuple[bytes, float], ...]
 
 
-class Text(msgspec.Struct, tag=True):
+class GeneratedText(msgspec.Struct, tag=True):
     id: int
     answer: int
     text: str
-    odds: tuple[Odds, ...] = ()
+    odds: tuple[Logprobs, ...] = ()
 
 
 class Calling(msgspec.Struct, tag=True):
@@ -168,7 +168,7 @@ class Arguments(msgspec.Struct, tag=True):
     text: str
 
 
-class Finished(msgspec.Struct, tag=True):
+class Completed(msgspec.Struct, tag=True):
     id: int
     answer: int
     reason: Literal["end", "length", "stop_sequence"]
@@ -176,30 +176,30 @@ class Finished(msgspec.Struct, tag=True):
     stop_sequence: str | None = None
 
 
-Failure = Literal["conversation", "format", "tools", "busy", "fault"]
+FailureCause = Literal["conversation", "format", "tools", "busy", "fault"]
 """The first three name the part of a request that cannot be served."""
 
 
 class Failed(msgspec.Struct, tag=True):
     id: int
-    kind: Failure
+    kind: FailureCause
     reason: str
 
 
 class Unservable(Exception):
-    def __init__(self, kind: Failure, reason: str) -> None:
+    def __init__(self, kind: FailureCause, reason: str) -> None:
         super().__init__(reason)
         self.kind = kind
 
 
 Command = Encode | Generate | Cancel
-Said = Text | Calling | Arguments | Finished
-Progress = Encoded | Accepted | Prefilled | Said | Failed
-Report = Ready | LoadFailed | Load | Progress
+Output = GeneratedText | Calling | Arguments | Completed
+JobEvent = Encoded | Accepted | Prefilled | Output | Failed
+EngineEvent = Ready | LoadFailed | Load | JobEvent
 
 decode_command = msgspec.json.Decoder(Command).decode
-decode_report = msgspec.json.Decoder(Report).decode
+decode_report = msgspec.json.Decoder(EngineEvent).decode
 
 
-def to_line(message: Command | Report) -> bytes:
+def to_line(message: Command | EngineEvent) -> bytes:
     return msgspec.json.encode(message) + b"\n"

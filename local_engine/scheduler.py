@@ -15,7 +15,7 @@ PREFILL_BESIDE_ANSWERS = 48
 MAX_STEP_TOKENS = PREFILL_ALONE + MOST_ACTIVE
 
 
-class Piece(NamedTuple):
+class StepSlice(NamedTuple):
     """One sequence's part of a step."""
 
     tokens: list[int]
@@ -90,7 +90,7 @@ class Scheduler:
         (self._active if sequence in self._active else self._waiting).remove(sequence)
         self._empty(sequence)
 
-    def plan(self) -> dict[Sequence, Piece]:
+    def plan(self) -> dict[Sequence, StepSlice]:
         """The next step: a token of every answer under way, and a chunk of the prompts."""
         for sequence in self._active:
             self._share_pages(sequence)
@@ -103,7 +103,7 @@ class Scheduler:
         counts |= _chunks(prompts, PREFILL_BESIDE_ANSWERS if counts else PREFILL_ALONE)
         return {sequence: self._piece(sequence, count) for sequence, count in counts.items()}
 
-    def commit(self, step: dict[Sequence, Piece]) -> None:
+    def commit(self, step: dict[Sequence, StepSlice]) -> None:
         """The model has run the step."""
         for sequence, piece in step.items():
             sequence.advance(len(piece.tokens))
@@ -132,11 +132,13 @@ class Scheduler:
         self._pages.release(sequence.pages)
         sequence.pages, sequence.read = [], 0
 
-    def _piece(self, sequence: Sequence, count: int) -> Piece:
+    def _piece(self, sequence: Sequence, count: int) -> StepSlice:
         start, end = sequence.read, sequence.read + count
         while len(sequence.pages) < pages_for(end):
             sequence.pages.append(self._pages.take())
-        return Piece(sequence.tokens[start:end], start, sequence.pages, count == sequence.unread)
+        return StepSlice(
+            sequence.tokens[start:end], start, sequence.pages, count == sequence.unread
+        )
 
 
 def _chunks(prompts: Iterable[Sequence], budget: int) -> dict[Sequence, int]:

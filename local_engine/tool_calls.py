@@ -5,16 +5,16 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any, Literal
 
-from local_engine.protocol import Tool, Turn
+from local_engine.protocol import ToolSpec, Turn
 from local_engine.text_stream import split_at
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 BEFORE_NAME, AFTER_NAME, AFTER_ARGUMENTS = '\n{"name": "', '", "arguments": ', "}\n" + CLOSE
 """The grammar allows no line break in the arguments, so nothing in them can pass for their end."""
 
-Part = Literal["text", "opening", "name", "arguments", "between"]
+CallPart = Literal["text", "opening", "name", "arguments", "between"]
 
-_NEXT: dict[Part, tuple[str, Part]] = {
+_NEXT: dict[CallPart, tuple[str, CallPart]] = {
     "text": (OPEN, "opening"),
     "opening": (BEFORE_NAME, "name"),
     "name": (AFTER_NAME, "arguments"),
@@ -31,11 +31,11 @@ def is_native(template: str) -> bool:
     return OPEN in template and "<function=" not in template
 
 
-def as_function(tool: Tool) -> dict[str, Any]:
+def as_function(tool: ToolSpec) -> dict[str, Any]:
     return {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
 
 
-def instructions(tools: Sequence[Tool]) -> str:
+def instructions(tools: Sequence[ToolSpec]) -> str:
     """For a model whose own template has no tools, or has them in another style."""
     listed = "\n".join(to_json(as_function(tool)) for tool in tools)
     return (
@@ -68,11 +68,11 @@ class CallReader:
     """Parts an answer into text and calls as it comes. A grammar has made it well formed."""
 
     def __init__(self, calls: Literal["never", "first", "anywhere"]) -> None:
-        self.part: Part = "text"
+        self.part: CallPart = "text"
         self._calls = calls
         self._held = ""
 
-    def push(self, text: str) -> Iterator[tuple[Part, str]]:
+    def push(self, text: str) -> Iterator[tuple[CallPart, str]]:
         """A name comes whole."""
         self._held += text
         if self._calls == "first" and self._held:
@@ -91,7 +91,7 @@ class CallReader:
                 return
             self.part = following
 
-    def flush(self) -> Iterator[tuple[Part, str]]:
+    def flush(self) -> Iterator[tuple[CallPart, str]]:
         """The answer has ended. A call that was cut before its arguments is dropped."""
         held, self._held = self._held, ""
         if self.part == "arguments":  # A brace that was held back may be their own.

@@ -1,4 +1,4 @@
-"""Runs the migrations on the connection that `gateway.database.schema` hands over."""
+"""Runs the migrations on the connection that `gateway.storage.schema` hands over."""
 
 from alembic import context
 

@@ -22,7 +22,7 @@ _REFUSAL = re.compile(
 )
 
 
-class Answer(NamedTuple):
+class ModelAnswer(NamedTuple):
     text: str = ""
     calls: Sequence[tuple[str, str]] = ()
     """Each tool's name, and its arguments as the model wrote them."""
@@ -37,7 +37,7 @@ class Answer(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Expected:
+class AnswerRequirements:
     """What the request itself asks of an answer."""
 
     json: bool = False
@@ -46,37 +46,41 @@ class Expected:
     a_call: bool = False
 
 
-class Failure(NamedTuple):
+class CheckFailure(NamedTuple):
     check: str
     complaint: str = ""
     """What to tell the model, if it could mend it. It may quote the answer."""
 
 
-def first_failure(cascade: Cascade, expected: Expected, answer: Answer) -> Failure | None:
+def first_failure(
+    cascade: Cascade, expected: AnswerRequirements, answer: ModelAnswer
+) -> CheckFailure | None:
     failure = next(_failures(cascade, expected, answer), None)
     return failure and failure._replace(complaint=failure.complaint[:_MAX_COMPLAINT_CHARS])
 
 
-def _failures(cascade: Cascade, expected: Expected, answer: Answer) -> Iterator[Failure]:
+def _failures(
+    cascade: Cascade, expected: AnswerRequirements, answer: ModelAnswer
+) -> Iterator[CheckFailure]:
     """A turn of tool calls is not the answer that a format is for."""
     checks, (value, not_json) = cascade.checks, parsed(answer.text)
     if "complete" in checks and not answer.is_complete:
-        yield Failure("complete")
+        yield CheckFailure("complete")
     if "no_refusal" in checks and is_a_refusal(answer):
-        yield Failure("no_refusal")
+        yield CheckFailure("no_refusal")
     if not answer.calls:
         if not_json and ("json" in checks or ("schema" in checks and expected.json)):
-            yield Failure("json", f"The answer is not JSON: {not_json}")
+            yield CheckFailure("json", f"The answer is not JSON: {not_json}")
         if "schema" in checks and expected.schema and (why := expected.schema.complaint(value)):
-            yield Failure("schema", f"The answer does not match the schema: {why}")
+            yield CheckFailure("schema", f"The answer does not match the schema: {why}")
     if "tool_arguments" in checks:
-        yield from (Failure("tool_arguments", why) for why in _about_calls(expected, answer))
+        yield from (CheckFailure("tool_arguments", why) for why in _about_calls(expected, answer))
     names = [name for name, _ in answer.calls]
     if cascade.condition and not holds_for_answer(cascade.condition, answer.text, value, names):
-        yield Failure("condition")
+        yield CheckFailure("condition")
 
 
-def _about_calls(expected: Expected, answer: Answer) -> Iterator[str]:
+def _about_calls(expected: AnswerRequirements, answer: ModelAnswer) -> Iterator[str]:
     if expected.a_call and not answer.calls:
         yield "The answer must call a tool."
     for name, arguments in answer.calls:
@@ -87,7 +91,7 @@ def _about_calls(expected: Expected, answer: Answer) -> Iterator[str]:
             yield f"The arguments of {name!r} are wrong: {why}"
 
 
-def is_a_refusal(answer: Answer) -> bool:
+def is_a_refusal(answer: ModelAnswer) -> bool:
     opening = answer.text[:300].lower().replace("\u2019", "'")
     return answer.refused or bool(_REFUSAL.match(opening))
 

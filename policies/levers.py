@@ -4,9 +4,9 @@ from typing import Literal
 
 import msgspec
 
-Check = Literal["complete", "no_refusal", "json", "schema", "tool_arguments"]
+CheckName = Literal["complete", "no_refusal", "json", "schema", "tool_arguments"]
 
-USUAL_CHECKS: tuple[Check, ...] = ("complete", "no_refusal", "schema", "tool_arguments")
+USUAL_CHECKS: tuple[CheckName, ...] = ("complete", "no_refusal", "schema", "tool_arguments")
 STRICT_SIMILARITY = 0.92
 
 
@@ -20,7 +20,7 @@ class Caching(msgspec.Struct, frozen=True, omit_defaults=True):
 class Cascade(msgspec.Struct, frozen=True, omit_defaults=True):
     first: tuple[str, ...]
     """The models to try before the call's own."""
-    checks: tuple[Check, ...] = USUAL_CHECKS
+    checks: tuple[CheckName, ...] = USUAL_CHECKS
     condition: str | None = None
     retry: bool = False
     check_last: bool = True

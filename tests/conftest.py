@@ -12,8 +12,8 @@ from hypothesis import settings as hypothesis_settings
 from gateway.config.endpoints import DEFAULT_LOCAL_MODEL
 from gateway.config.settings import Settings
 from gateway.config.vendors import VENDORS
-from gateway.database.connection import Database
-from gateway.database.schema import upgrade
+from gateway.storage.database import Database
+from gateway.storage.schema import upgrade
 from local_engine.checkpoint import Checkpoint, CheckpointError
 from tests.support import postgres, redis_server
 from tests.support.command import Command

@@ -9,9 +9,9 @@ import msgspec
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncConnection
 
-from gateway.database.audit_log import record
-from gateway.database.connection import upsert
-from gateway.database.tables import cost_centres
+from gateway.storage.audit_log import record
+from gateway.storage.database import upsert
+from gateway.storage.tables import cost_centres
 
 
 class Assignment(msgspec.Struct, frozen=True):

@@ -8,10 +8,10 @@ import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from gateway.access.teams import checked_name, find_team
-from gateway.database.audit_log import record
-from gateway.database.connection import upsert
-from gateway.database.tables import grants
 from gateway.errors import OperatorError
+from gateway.storage.audit_log import record
+from gateway.storage.database import upsert
+from gateway.storage.tables import grants
 from gateway.text import as_label, suggest
 
 

@@ -11,9 +11,9 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 
 from gateway.access.roles import Role
 from gateway.access.teams import checked_name, find_team
-from gateway.database.audit_log import record
-from gateway.database.tables import keys
 from gateway.errors import CallError, OperatorError
+from gateway.storage.audit_log import record
+from gateway.storage.tables import keys
 
 PREFIX = "tg-"
 

@@ -6,9 +6,9 @@ from datetime import UTC, datetime
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncConnection
 
-from gateway.database.audit_log import record
-from gateway.database.tables import teams
 from gateway.errors import OperatorError
+from gateway.storage.audit_log import record
+from gateway.storage.tables import teams
 from gateway.text import MAX_LABEL_CHARS, as_label, is_label, suggest
 
 PROBES_TEAM = "probe"

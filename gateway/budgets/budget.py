@@ -113,7 +113,7 @@ def share_used(spending: Iterable[tuple[Budget, int]]) -> float:
     return max((spent / b.amount if b.amount else 1.0 for b, spent in spending), default=0.0)
 
 
-class Standing(NamedTuple):
+class BudgetStatus(NamedTuple):
     """Where a budget stands in its current period, in its own unit."""
 
     budget: Budget

@@ -10,10 +10,10 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 from gateway.budgets.budget import Budget, Unit
 from gateway.budgets.rate_limit import Rate, RateLimit
 from gateway.budgets.scope import SCOPE_FIELDS, Scope
-from gateway.database.audit_log import record
-from gateway.database.directory_changes import current_version
-from gateway.database.tables import budgets, rate_limits
 from gateway.periods import Period
+from gateway.storage.audit_log import record
+from gateway.storage.directory_changes import current_version
+from gateway.storage.tables import budgets, rate_limits
 
 
 def budget_id(budget: Budget) -> str:

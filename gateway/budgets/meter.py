@@ -10,7 +10,7 @@ from functools import cache, cached_property, lru_cache
 from typing import NamedTuple
 
 from gateway.budgets.budget import Budget, Unit
-from gateway.budgets.scope import Facts, Scope
+from gateway.budgets.scope import Attribution, Scope
 from gateway.periods import Period, Window, window_at
 
 RUN_IDLE = timedelta(days=7)
@@ -46,22 +46,22 @@ class Meter:
     def window(self, at: datetime) -> Window:
         return _window(int(at.timestamp()) // _QUARTER_HOUR_S, self.period, self.zone)
 
-    def counter(self, facts: Facts, at: datetime) -> "Counter | None":
+    def counter(self, attribution: Attribution, at: datetime) -> "BudgetCounter | None":
         """None for a call that lacks one of the dimensions, such as a user."""
-        values = tuple(map(facts.__getitem__, self.dimensions))
-        return Counter(self, self.window(at), values) if all(values) else None
+        values = tuple(map(attribution.__getitem__, self.dimensions))
+        return BudgetCounter(self, self.window(at), values) if all(values) else None
 
     def prefix(self, generation: str) -> str:
         return f"count:{self.name}:{generation}:"
 
 
-class Counter(NamedTuple):
+class BudgetCounter(NamedTuple):
     meter: Meter
     window: Window
     values: tuple[str, ...]
 
     @property
-    def facts(self) -> dict[str, str]:
+    def attribution(self) -> dict[str, str]:
         return dict(zip(self.meter.dimensions, self.values, strict=True))
 
     @property
@@ -84,14 +84,14 @@ _meter = cache(Meter)
 
 
 @lru_cache(maxsize=4096)
-def _key(counter: Counter, generation: str) -> str:
+def _key(counter: BudgetCounter, generation: str) -> str:
     start = int(counter.window.start.timestamp())
     return "\t".join([f"{counter.meter.prefix(generation)}{start}", *counter.values])
 
 
 @lru_cache(maxsize=4096)
-def _scope(counter: Counter) -> Scope:
-    return Scope(**counter.facts)
+def _scope(counter: BudgetCounter) -> Scope:
+    return Scope(**counter.attribution)
 
 
 @lru_cache(maxsize=64)

@@ -38,7 +38,7 @@ def one_request(limits: Iterable[RateLimit]) -> dict[RateLimit, int]:
     return {limit: 1 for limit in limits if limit.rate is Rate.REQUESTS}
 
 
-class Pace(NamedTuple):
+class RateLimitStatus(NamedTuple):
     """Where a rate limit stands. What is `used` of a minute's worth drains away evenly."""
 
     limit: RateLimit

@@ -8,7 +8,7 @@ from typing import Generic, Protocol, TypeVar
 
 from policies.model_names import undated
 
-Facts = Mapping[str, str]
+Attribution = Mapping[str, str]
 """What a call has for each dimension of a scope. An empty string is no value."""
 
 COLUMNS = {
@@ -24,16 +24,16 @@ COLUMNS = {
 """The ledger column that each dimension is read from."""
 
 
-def facts_of(columns: Mapping[str, str]) -> Facts:
-    return facts_in(*(columns.get(column, "") for column in COLUMNS.values()))
+def attribution_of(columns: Mapping[str, str]) -> Attribution:
+    return attribution_in(*(columns.get(column, "") for column in COLUMNS.values()))
 
 
-def facts_in(*values: str) -> Facts:
+def attribution_in(*values: str) -> Attribution:
     """In the order of COLUMNS. Another letter case, or a dated name, is no way round a budget."""
-    facts = dict(zip(COLUMNS, values, strict=True))
-    facts["model"] = undated(facts["model"])
-    facts["alias"] = facts["alias"].lower()
-    return facts
+    attribution = dict(zip(COLUMNS, values, strict=True))
+    attribution["model"] = undated(attribution["model"])
+    attribution["alias"] = attribution["alias"].lower()
+    return attribution
 
 
 @dataclass(frozen=True)
@@ -88,10 +88,10 @@ class ScopeIndex(Generic[_T]):
             fixed = item.scope.fixed
             self._tables[tuple(fixed)].setdefault(tuple(fixed.values()), []).append(item)
 
-    def matching(self, facts: Facts) -> list[_T]:
+    def matching(self, attribution: Attribution) -> list[_T]:
         return [
             item
             for names, table in self._tables.items()
-            for item in table.get(tuple(map(facts.__getitem__, names)), ())
-            if not item.scope.each or facts[item.scope.each]
+            for item in table.get(tuple(map(attribution.__getitem__, names)), ())
+            if not item.scope.each or attribution[item.scope.each]
         ]

@@ -13,7 +13,7 @@ from gateway.cache.wording import telling_words
 from gateway.dialects import fields
 from gateway.dialects.base import Request
 from gateway.dialects.known import prompt_field
-from gateway.dialects.openai_responses.dialect import RESPONSES
+from gateway.dialects.openai.responses.dialect import RESPONSES
 from gateway.errors import CallError
 
 MAX_QUESTION_CHARS = 1_000
@@ -24,7 +24,7 @@ _LABELS = ("user", "safety_identifier", "prompt_cache_key", "metadata")
 _SHAPING_HEADERS = ("anthropic-", "openai-beta")
 
 
-class Question(NamedTuple):
+class SemanticQuery(NamedTuple):
     text: str
     group: str
     """Only questions of one group can stand for each other."""
@@ -32,15 +32,17 @@ class Question(NamedTuple):
 
 def is_repeatable(request: Request) -> bool:
     """Not if the provider acts on it, or reads state of its own for it."""
-    survey = request.survey
-    return not (request.background or survey.stored_context or survey.tools)
+    features = request.features
+    return not (request.background or features.stored_context or features.tools)
 
 
 def exact_key(setting: object, request: Request, headers: Mapping[str, str]) -> str:
     return _digest(setting, request, headers)
 
 
-def question_in(setting: object, request: Request, headers: Mapping[str, str]) -> Question | None:
+def question_in(
+    setting: object, request: Request, headers: Mapping[str, str]
+) -> SemanticQuery | None:
     """None unless it is one short text from the user, after any instructions, with no tools."""
     if request.tools or not request.answers:
         return None
@@ -55,7 +57,7 @@ def question_in(setting: object, request: Request, headers: Mapping[str, str]) -
             {"role": "user", "content": str(text) | [{"text": str(text)}], **rest},
         ] if 0 < len(text) <= MAX_QUESTION_CHARS and all(map(_instructs, before)):
             around = setting, before, rest, telling_words(text)
-            return Question(text, _digest(around, request, headers, field))
+            return SemanticQuery(text, _digest(around, request, headers, field))
     return None
 
 

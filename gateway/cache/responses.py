@@ -15,13 +15,13 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from gateway.budgets.store import StoreUnavailable
-from gateway.cache.shelves import LUA, MemoryShelf, RedisShelf, Shelf
+from gateway.cache.backends import LUA, CacheBackend, MemoryBackend, RedisBackend
 from gateway.cache.similarity import Similar, apart, cosine, sketch
 from gateway.config.loader import Config
 from gateway.config.settings import Settings
-from gateway.database.connection import Database
-from gateway.database.secret import read_secret
+from gateway.errors import StoreUnavailable
+from gateway.storage.database import Database
+from gateway.storage.secret import read_secret
 
 MAX_REPLY_BYTES = 2**20
 MAX_WAIT_S = 120
@@ -37,7 +37,7 @@ _HANDOVER_S = 5
 _COMPARED = 3
 
 
-class Kept(msgspec.Struct, frozen=True):
+class CachedReply(msgspec.Struct, frozen=True):
     reply: str
     """Unstreamed, and in the caller's dialect."""
     answered_by: tuple[str, str]
@@ -54,36 +54,36 @@ class Kept(msgspec.Struct, frozen=True):
 
 
 @dataclass
-class Flight:
+class SingleFlight:
     """One call's turn at a key. If it comes with no answer, the call may give it one."""
 
     key: str
     ttl_s: float
     max_age_s: float
-    answer: Kept | None = None
+    answer: CachedReply | None = None
     is_to_be_kept: bool = False
     similar: Similar | None = None
     id: str = field(default_factory=lambda: secrets.token_hex(8))
     lease: asyncio.Task[None] | None = None
 
-    def takes(self, kept: Kept | None) -> bool:
+    def takes(self, kept: CachedReply | None) -> bool:
         return kept is not None and kept.age_s < self.max_age_s
 
 
 class ResponseCache:
-    def __init__(self, shelf: Shelf, is_down: Callable[[], bool]) -> None:
-        self.shelf = shelf
+    def __init__(self, backend: CacheBackend, is_down: Callable[[], bool]) -> None:
+        self.backend = backend
         self._is_down = is_down
-        self._leaders: dict[str, asyncio.Future[Kept | None]] = {}
+        self._leaders: dict[str, asyncio.Future[CachedReply | None]] = {}
         self._landings: set[asyncio.Task[None]] = set()
 
     @asynccontextmanager
-    async def flight(self, key: str, ttl_s: float, max_age_s: float) -> AsyncIterator[Flight]:
-        flight = Flight(key, ttl_s, max_age_s)
+    async def flight(self, key: str, ttl_s: float, max_age_s: float) -> AsyncIterator[SingleFlight]:
+        flight = SingleFlight(key, ttl_s, max_age_s)
         if max_age_s:
             await self._follow(flight)
         leads = not flight.answer and key not in self._leaders
-        shared: asyncio.Future[Kept | None] = asyncio.get_running_loop().create_future()
+        shared: asyncio.Future[CachedReply | None] = asyncio.get_running_loop().create_future()
         if leads or not max_age_s:
             self._leaders[key] = shared
         try:
@@ -98,12 +98,12 @@ class ResponseCache:
             if flight.is_to_be_kept or flight.lease:
                 self._in_background(self._land(flight, shared))
 
-    async def find_similar(self, flight: Flight, similar: Similar, threshold: float) -> None:
+    async def find_similar(self, flight: SingleFlight, similar: Similar, threshold: float) -> None:
         flight.similar, wanted = similar, sketch(similar.vector)
         with suppress(StoreUnavailable):
             group = await self._get(similar.group, _Group) or [] if flight.max_age_s else []
             for key, _ in sorted(group, key=lambda each: apart(each[1], wanted))[:_COMPARED]:
-                kept = await self._get(key, Kept)
+                kept = await self._get(key, CachedReply)
                 nearness = cosine(kept.vector, similar.vector) if kept else 0
                 if kept and flight.takes(kept) and nearness >= threshold:
                     flight.answer, threshold = replace(kept, is_similar=True), nearness
@@ -111,7 +111,7 @@ class ResponseCache:
     async def close(self) -> None:
         await asyncio.gather(*self._landings)
 
-    async def _follow(self, flight: Flight) -> None:
+    async def _follow(self, flight: SingleFlight) -> None:
         deadline = time.monotonic() + MAX_WAIT_S
         for _ in range(MAX_LEADERS):
             if leader := self._leaders.get(flight.key):
@@ -120,41 +120,41 @@ class ResponseCache:
                     flight.answer = leader.result()
                     return
 
-    async def _find_or_claim(self, flight: Flight) -> None:
+    async def _find_or_claim(self, flight: SingleFlight) -> None:
         began, awaited = time.monotonic(), list[str]()
         while not self._is_down():
             for key in (flight.key, *(f"{flight.key}:{each}" for each in awaited[-1:])):
-                if flight.takes(kept := await self._get(key, Kept)):
+                if flight.takes(kept := await self._get(key, CachedReply)):
                     flight.answer = kept
                     return
             waited_s = time.monotonic() - began
             if flight.lease or waited_s > MAX_WAIT_S or len(set(awaited)) > MAX_LEADERS:
                 return
-            holder = await self.shelf.claim(flight.key, flight.id, _LEASE_S)
+            holder = await self.backend.claim(flight.key, flight.id, _LEASE_S)
             if holder == flight.id:  # It looks once more, since another may just have landed.
                 flight.lease = asyncio.create_task(self._renew(flight))
             else:
                 awaited.append(holder)
                 await asyncio.sleep(min(0.02 + waited_s / 10, 0.25))
 
-    async def _renew(self, flight: Flight) -> None:
+    async def _renew(self, flight: SingleFlight) -> None:
         while True:
             await asyncio.sleep(_LEASE_S / 3)
             with suppress(StoreUnavailable):
-                await self.shelf.claim(flight.key, flight.id, _LEASE_S)
+                await self.backend.claim(flight.key, flight.id, _LEASE_S)
 
-    async def _land(self, flight: Flight, shared: asyncio.Future[Kept | None]) -> None:
+    async def _land(self, flight: SingleFlight, shared: asyncio.Future[CachedReply | None]) -> None:
         if flight.lease:
             flight.lease.cancel()
         with suppress(StoreUnavailable):
             if flight.answer and flight.is_to_be_kept:
                 await self._keep(flight, flight.answer)
-            elif flight.answer and isinstance(self.shelf, RedisShelf):
+            elif flight.answer and isinstance(self.backend, RedisBackend):
                 await self._put(f"{flight.key}:{flight.id}", flight.answer, _HANDOVER_S)
-            await self.shelf.release(flight.key, flight.id)
+            await self.backend.release(flight.key, flight.id)
         self._step_down(flight.key, shared)
 
-    async def _keep(self, flight: Flight, answer: Kept) -> None:
+    async def _keep(self, flight: SingleFlight, answer: CachedReply) -> None:
         """Two gateways that add to a group at once may lose an entry, which is only a miss."""
         if flight.similar is None:
             await self._put(flight.key, answer, flight.ttl_s)
@@ -168,15 +168,15 @@ class ResponseCache:
 
     async def _get(self, key: str, kind: type[_T]) -> _T | None:
         """A value that another release wrote in another shape is a miss."""
-        if not self._is_down() and (text := await self.shelf.get(key)):
+        if not self._is_down() and (text := await self.backend.get(key)):
             with suppress(msgspec.DecodeError):
                 return msgspec.json.decode(text, type=kind)
         return None
 
     async def _put(self, key: str, value: object, ttl_s: float) -> None:
-        await self.shelf.put(key, msgspec.json.encode(value).decode(), ttl_s)
+        await self.backend.put(key, msgspec.json.encode(value).decode(), ttl_s)
 
-    def _step_down(self, key: str, shared: asyncio.Future[Kept | None]) -> None:
+    def _step_down(self, key: str, shared: asyncio.Future[CachedReply | None]) -> None:
         if self._leaders.get(key) is shared:
             del self._leaders[key]
 
@@ -190,14 +190,14 @@ async def open_cache(
     settings: Settings, config: Config, database: Database, is_down: Callable[[], bool]
 ) -> AsyncIterator[ResponseCache]:
     async with AsyncExitStack() as stack:
-        shelf: Shelf = MemoryShelf(config.cache.size)
+        backend: CacheBackend = MemoryBackend(config.cache.size)
         if settings.redis_url:
-            from gateway.budgets.redis_script import open_script
+            from gateway.storage.redis_script import open_script
 
             url = settings.redis_url.get_secret_value()
             opening = open_script(url, database, config.redis.timeout, LUA)
             script, secret = await stack.enter_async_context(opening), await read_secret(database)
-            shelf = RedisShelf(script, config.cache.size, secret)
-        cache = ResponseCache(shelf, is_down)
+            backend = RedisBackend(script, config.cache.size, secret)
+        cache = ResponseCache(backend, is_down)
         stack.push_async_callback(cache.close)
         yield cache

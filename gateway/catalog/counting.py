@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 
-from gateway.catalog.media import Media, PictureRule
-from gateway.catalog.models import ModelFacts
-from gateway.catalog.prompt import Position, Prompt, Survey
+from gateway.catalog.media import PictureRule, PromptMedia
+from gateway.catalog.models import ModelInfo
+from gateway.catalog.prompt import Position, Prompt, RequestFeatures
 from gateway.catalog.vocabularies import Vocabularies
 from gateway.config.loader import Target
 from gateway.config.schema import Allowances
@@ -95,35 +95,37 @@ class TokenCounter:
         self._calibrations: dict[Target, _Calibration] = {}
         self._remembered: dict[tuple[str, int, int], tuple[int, int]] = {}  # By hash, not text.
 
-    def bound(self, survey: Survey, model: ModelFacts) -> PromptSize:
+    def bound(self, features: RequestFeatures, model: ModelInfo) -> PromptSize:
         """Text never has more tokens than bytes."""
         picture = self._picture_rule(model).most
-        allowed = self._unseen(survey, model) + survey.media * picture
-        allowed += survey.documents * self._unknown_document(model)
-        most = survey.body_bytes + allowed + self._preamble(model)
-        return PromptSize(most, math.ceil(survey.body_bytes / BYTES_PER_TOKEN))
+        allowed = self._unseen(features, model) + features.media * picture
+        allowed += features.documents * self._unknown_document(model)
+        most = features.body_bytes + allowed + self._preamble(model)
+        return PromptSize(most, math.ceil(features.body_bytes / BYTES_PER_TOKEN))
 
-    def estimate(self, prompt: Prompt, survey: Survey, model: ModelFacts) -> int:
+    def estimate(self, prompt: Prompt, features: RequestFeatures, model: ModelInfo) -> int:
         """The input of a call that reports none. It errs high, and runs no tokenizer."""
         text = _text_bytes(prompt) / BYTES_PER_TOKEN * self._worst_ratio(model)
-        allowed = self._unseen(survey, model) + self._media(prompt, survey, model)
+        allowed = self._unseen(features, model) + self._media(prompt, features, model)
         return math.ceil(text) + _framing(prompt) + allowed + self._preamble(model)
 
     def counting(
         self,
         read_prompt: Callable[[], Prompt],
-        survey: Survey,
-        model: ModelFacts,
+        features: RequestFeatures,
+        model: ModelInfo,
         earlier: EarlierTurn | None = None,
     ) -> Callable[[], PromptSize]:
         """The work of counting a prompt, for a thread to do."""
         vocabulary = model.family.vocabulary
         encoding = self.vocabularies.get(vocabulary) if vocabulary else None
-        return lambda: self._count(read_prompt(), survey, model, encoding, earlier)
+        return lambda: self._count(read_prompt(), features, model, encoding, earlier)
 
-    def learn(self, survey: Survey, model: ModelFacts, size: PromptSize, reported: int) -> None:
+    def learn(
+        self, features: RequestFeatures, model: ModelInfo, size: PromptSize, reported: int
+    ) -> None:
         """Raise an estimate at once when it fell short, and lower it slowly."""
-        if survey.hides_input:
+        if features.hides_input:
             return
         if size.counted and size.counted >= _CALIBRATE_FROM_TOKENS:
             known, seen = self._calibration(model), min(max(reported / size.counted, 0.5), 4.0)
@@ -132,41 +134,43 @@ class TokenCounter:
             known = self._calibration(model)
             known.preamble = min(known.preamble + reported - size.most, _MAX_LEARNT_PREAMBLE)
 
-    def _calibration(self, model: ModelFacts) -> _Calibration:
+    def _calibration(self, model: ModelInfo) -> _Calibration:
         if len(self._calibrations) >= _MAX_REMEMBERED:
             self._calibrations.clear()
         return self._calibrations.setdefault(model.target, _Calibration(model.family.token_ratio))
 
-    def _preamble(self, model: ModelFacts) -> int:
+    def _preamble(self, model: ModelInfo) -> int:
         known = self._calibrations.get(model.target)
         return known.preamble if known else 0
 
-    def _worst_ratio(self, model: ModelFacts) -> float:
+    def _worst_ratio(self, model: ModelInfo) -> float:
         """One team's cheap-to-count text must never make the holds of another too small."""
         return max(self._calibration(model).ratio, model.family.token_ratio) * ESTIMATE_MARGIN
 
-    def _unseen(self, survey: Survey, model: ModelFacts) -> int:
+    def _unseen(self, features: RequestFeatures, model: ModelInfo) -> int:
         """What the provider adds to the prompt before its model first reads it."""
         allowed = self.allowances
-        tokens = survey.preambles * allowed.preamble + survey.stored_items * allowed.provider_tool
-        if survey.stored_context:
-            tokens += survey.stored_tokens or _or_window(allowed.stored_context, model)
+        tokens = (
+            features.preambles * allowed.preamble + features.stored_items * allowed.provider_tool
+        )
+        if features.stored_context:
+            tokens += features.stored_tokens or _or_window(allowed.stored_context, model)
         return tokens
 
-    def _picture_rule(self, model: ModelFacts) -> PictureRule:
+    def _picture_rule(self, model: ModelInfo) -> PictureRule:
         return model.pictures or PictureRule(self.allowances.media, base=_UNKNOWN_PICTURE_BASE)
 
-    def _unknown_document(self, model: ModelFacts) -> int:
+    def _unknown_document(self, model: ModelInfo) -> int:
         return _or_window(self.allowances.document, model)
 
-    def _media(self, prompt: Prompt, survey: Survey, model: ModelFacts) -> int:
-        return sum(self._one_medium(media, survey, model) for media in prompt.media)
+    def _media(self, prompt: Prompt, features: RequestFeatures, model: ModelInfo) -> int:
+        return sum(self._one_medium(media, features, model) for media in prompt.media)
 
-    def _one_medium(self, media: Media, survey: Survey, model: ModelFacts) -> int:
+    def _one_medium(self, media: PromptMedia, features: RequestFeatures, model: ModelInfo) -> int:
         rule = self._picture_rule(model)
         if media.kind == "picture":
             return rule.tokens(media.dimensions)
-        if (size := media.size or survey.files.get(media.reference)) is None:
+        if (size := media.size or features.files.get(media.reference)) is None:
             return self._unknown_document(model)
         if media.kind == "sound":
             return size.bytes // _SOUND_BYTES_PER_TOKEN + self.allowances.preamble
@@ -178,8 +182,8 @@ class TokenCounter:
     def _count(
         self,
         prompt: Prompt,
-        survey: Survey,
-        model: ModelFacts,
+        features: RequestFeatures,
+        model: ModelInfo,
         encoding: "Encoding | None",
         earlier: EarlierTurn | None,
     ) -> PromptSize:
@@ -188,19 +192,19 @@ class TokenCounter:
 
         worth = max(_COUNTED_CHARS, _CHARS_TO_FILL * (model.overflows_past or _USUAL_WINDOW))
         if sum(map(len, (*prompt.certain, *prompt.possible))) > worth:
-            return self._count_start(prompt, survey, model, encoding, worth)
+            return self._count_start(prompt, features, model, encoding, worth)
         text, new = tokens_of(prompt), prompt.after(earlier.end) if earlier else prompt
         ratio = 1.0 if encoding else self._calibration(model).ratio
         worst_ratio = 1.0 if encoding else self._worst_ratio(model)
-        visible = min(math.ceil(tokens_of(new) * worst_ratio) + _framing(new), survey.body_bytes)
-        allowed = self._media(new, survey, model)
+        visible = min(math.ceil(tokens_of(new) * worst_ratio) + _framing(new), features.body_bytes)
+        allowed = self._media(new, features, model)
         likely = math.ceil(tokens_of(new) * ratio) + _besides_text(new)
         if earlier:  # Its answer is in this prompt, and may stand for reasoning that does not show.
             before = earlier.input_tokens + earlier.output_tokens + _RETEMPLATING_TOKENS
             likely += earlier.input_tokens
         else:
             before = self._preamble(model)
-            allowed += self._unseen(survey, model)
+            allowed += self._unseen(features, model)
         floors = [
             *(self._measure(each, encoding)[0] for each in prompt.certain),
             *prompt.token_arrays,
@@ -210,15 +214,15 @@ class TokenCounter:
             likely=likely,
             least=max(floors, default=0) if prompt.separate else sum(floors),
             counted=text + _framing(prompt),
-            precise=encoding is not None and not survey.hides_input,
+            precise=encoding is not None and not features.hides_input,
             allowed=allowed,
         )
 
     def _count_start(
         self,
         prompt: Prompt,
-        survey: Survey,
-        model: ModelFacts,
+        features: RequestFeatures,
+        model: ModelInfo,
         encoding: "Encoding | None",
         chars: int,
     ) -> PromptSize:
@@ -229,7 +233,7 @@ class TokenCounter:
                 floors.append(self._measure(text[:chars], encoding)[0])
             chars -= len(text)
         least = max(floors, default=0) if prompt.separate else sum(floors)
-        bound = self.bound(survey, model)
+        bound = self.bound(features, model)
         return PromptSize(bound.most, max(least, bound.likely), least, counted=0)
 
     def _measure(self, text: str, encoding: "Encoding | None") -> tuple[int, int]:
@@ -282,7 +286,7 @@ def _fewest_tokens(text: str) -> int:
     return max(words, len(data.translate(None, _NOT_ALPHANUMERIC)) // 16)
 
 
-def _or_window(allowance: int | None, model: ModelFacts) -> int:
+def _or_window(allowance: int | None, model: ModelInfo) -> int:
     """Input of unknown size can fill the model's window, unless the operator says otherwise."""
     unknown = _LARGEST_WINDOW if model.family.vendor else _USUAL_WINDOW
     return (model.overflows_past or unknown) if allowance is None else allowance

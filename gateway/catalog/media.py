@@ -25,7 +25,7 @@ class FileSize(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Media:
+class PromptMedia:
     kind: Literal["picture", "document", "sound"]
     data: str = field(default="", repr=False)
     """In base64, if it is in the request."""

@@ -10,7 +10,7 @@ import msgspec
 from gateway.catalog.abilities import USUAL_EFFORTS, Abilities, abilities_of
 from gateway.catalog.families import Family, family_of
 from gateway.catalog.media import PictureRule, picture_rule
-from gateway.catalog.price_list import Listing, PriceList
+from gateway.catalog.price_list import ListedModel, PriceList
 from gateway.catalog.price_rules import listed_as, rules_for
 from gateway.catalog.pricing import Bill, Item, Rates, price, restate
 from gateway.catalog.tariff import Tariff
@@ -19,7 +19,7 @@ from gateway.config.endpoints import HostedEndpoint
 from gateway.config.loader import Config, Target
 from gateway.config.schema import CatalogEntry, Price
 from gateway.text import as_label
-from policies.lint.caches import BUILT_IN, Cache, cache_of
+from policies.lint.caches import BUILT_IN, CacheBehaviour, cache_of
 from policies.model_names import plain_name, undated
 
 _LISTED_WINDOW_SLACK = 1.05  # The list rounds some windows down: 1,047,576 to a million.
@@ -27,7 +27,7 @@ _MAX_SERVED, _MAX_TERMS = 10_000, 8
 
 
 @dataclass(frozen=True)
-class ModelFacts:
+class ModelInfo:
     target: Target
     family: Family
     pictures: PictureRule | None
@@ -40,7 +40,7 @@ class ModelFacts:
     reasoning: bool
     overflows_past: int | None
     """A prompt longer than this is sure not to fit."""
-    cache: Cache | None
+    cache: CacheBehaviour | None
     resold: bool = False
     """Its provider chooses among hosts, and states what each call cost."""
 
@@ -66,7 +66,7 @@ class Catalog:
             name: endpoint.vendor.price_list or price_list.vendor_at(endpoint.base_url)
             for name, endpoint in self._hosted.items()
         }
-        self.facts = lru_cache(maxsize=4096)(self._gather)
+        self.model = lru_cache(maxsize=4096)(self._gather)
         # Naming the models loads the price list now, rather than under the first call.
         self.listed = {
             name: price_list.model_names(vendor_id)
@@ -75,13 +75,13 @@ class Catalog:
         }
 
     def price(
-        self, asked: ModelFacts, usage: Usage, at: datetime, stand_in: Rates | None = None
+        self, asked: ModelInfo, usage: Usage, at: datetime, stand_in: Rates | None = None
     ) -> Priced:
         """The bill for an attempt that started at `at`. `stand_in` is for what has no rate."""
 
-        def item(facts: ModelFacts, tokens: Tokens, terms: Terms) -> Item:
-            rates = facts.tariff.rates(at, terms, tokens.input)
-            return Item(as_label(facts.target.model), tokens, rates)
+        def item(model_info: ModelInfo, tokens: Tokens, terms: Terms) -> Item:
+            rates = model_info.tariff.rates(at, terms, tokens.input)
+            return Item(as_label(model_info.target.model), tokens, rates)
 
         answered, tokens, guessed = self._answering(asked, usage, at), usage.tokens, usage.guessed
         if answered.family.searches and tokens.input and not tokens.web_searches:
@@ -102,25 +102,25 @@ class Catalog:
             bill = price(each._replace(rates={**stand_in, **each.rates}) for each in items)
         return Priced(answered.target.model, bill, guessed and bill.cost_nanos is not None)
 
-    def beside(self, model: ModelFacts, name: str) -> ModelFacts:
+    def beside(self, model: ModelInfo, name: str) -> ModelInfo:
         """Another model at the same provider."""
-        return self.facts(Target(model.target.provider, name))
+        return self.model(Target(model.target.provider, name))
 
-    def side_terms(self, model: ModelFacts, terms: Terms, at: datetime) -> Terms:
+    def side_terms(self, model: ModelInfo, terms: Terms, at: datetime) -> Terms:
         """A second model shares the call's tier only if it has that tier."""
         return terms if model.tariff.rates(at, terms, 0) else Terms(region=terms.region)
 
-    def note_served(self, model: ModelFacts, asked: Terms, served: Terms) -> None:
+    def note_served(self, model: ModelInfo, asked: Terms, served: Terms) -> None:
         """Remember what an account serves where a request does not say."""
         if asked.normal() != STANDARD or len(self._served) >= _MAX_SERVED:
             return
         if len(seen := self._served.setdefault(model.target, set())) < _MAX_TERMS:
             seen.add(served.normal())
 
-    def served(self, model: ModelFacts) -> Collection[Terms]:
+    def served(self, model: ModelInfo) -> Collection[Terms]:
         return self._served.get(model.target, ())
 
-    def _answering(self, asked: ModelFacts, usage: Usage, at: datetime) -> ModelFacts:
+    def _answering(self, asked: ModelInfo, usage: Usage, at: datetime) -> ModelInfo:
         """A reply may name another model than was asked for, and is then priced as that one."""
         if not usage.model or usage.model == asked.target.model:
             return asked
@@ -131,7 +131,7 @@ class Catalog:
         stands = other.price_id in (None, asked.price_id) or asked.tariff.is_configured(at)
         return asked if stands else other
 
-    def _listing(self, target: Target) -> Listing | None:
+    def _listing(self, target: Target) -> ListedModel | None:
         if not (vendor_id := self._vendor_ids.get(target.provider)):
             return None
         places = [(vendor_id, target.model), (vendor_id, listed_as(target.model))]
@@ -141,7 +141,7 @@ class Catalog:
         found = (self._price_list.find(vendor, name) for vendor, name in places if name)
         return next(filter(None, found), None)
 
-    def _entry(self, target: Target, listing: Listing | None) -> CatalogEntry:
+    def _entry(self, target: Target, listing: ListedModel | None) -> CatalogEntry:
         """A dated name shares its model's entry, unless the list prices the two apart."""
         if entry := self._entries.get(str(target).lower()):
             return entry
@@ -152,7 +152,7 @@ class Catalog:
                 return entry
         return CatalogEntry()
 
-    def _gather(self, target: Target) -> ModelFacts:
+    def _gather(self, target: Target) -> ModelInfo:
         listing = self._listing(target)
         entry = self._entry(target, listing)
         if entry.base_model:
@@ -164,7 +164,7 @@ class Catalog:
         prices, endpoint = entry.prices, self._hosted.get(target.provider)
         if endpoint is None and all(price.since for price in prices):
             prices = [Price.model_validate({"input": 0}), *prices]
-        return ModelFacts(
+        return ModelInfo(
             target=target,
             family=family,
             pictures=picture_rule(name),
@@ -186,7 +186,7 @@ class Catalog:
             resold=endpoint is not None and endpoint.vendor.states_cost,
         )
 
-    def _cache(self, target: Target, name: str) -> Cache | None:
+    def _cache(self, target: Target, name: str) -> CacheBehaviour | None:
         cache, endpoint = cache_of(plain_name(name)), self._hosted.get(target.provider)
         if target.provider in self._local:
             return BUILT_IN

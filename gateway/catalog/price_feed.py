@@ -25,7 +25,7 @@ _MALFORMED = (ValueError, LookupError, TypeError, AssertionError, RecursionError
 
 
 @dataclass(frozen=True)
-class Feed:
+class PriceFeed:
     content: str
     """JSON, in the shape that genai-prices publishes."""
     fetched_with: str
@@ -52,19 +52,19 @@ def predates_package(fetched_with: str) -> bool:
     return list(map(int, theirs)) < list(map(int, ours))
 
 
-def read_saved(file: Path) -> Feed | None:
+def read_saved(file: Path) -> PriceFeed | None:
     try:
         heading, _, content = file.read_text(errors="replace").partition("\n")
     except FileNotFoundError:
         return None
     fetched_with, _, digest = heading.partition(" ")
-    if (feed := Feed(content, fetched_with)).version != digest:
+    if (feed := PriceFeed(content, fetched_with)).version != digest:
         log.warning("Ignoring %s, which is damaged. Run `tallygate prices update`.", file)
         return None
     return None if predates_package(fetched_with) else feed
 
 
-def fetch_feed(url: str | None) -> Feed:
+def fetch_feed(url: str | None) -> PriceFeed:
     """Blocks. Raises OperatorError, which never quotes the address: that may hold a password."""
     import httpx2
     from genai_prices.update_prices import DEFAULT_UPDATE_URL, UpdatePrices
@@ -79,7 +79,7 @@ def fetch_feed(url: str | None) -> Feed:
             vendors = snapshot.providers if snapshot else []
         if not any(vendor.models for vendor in vendors):
             raise ValueError("The list is empty.")
-        feed = Feed(json.dumps(vendors, default=_plain), version("genai-prices"))
+        feed = PriceFeed(json.dumps(vendors, default=_plain), version("genai-prices"))
         feed.vendors()
     except httpx2.HTTPStatusError as error:
         raise OperatorError(f"Its server answered HTTP {error.response.status_code}.") from None

@@ -8,7 +8,7 @@ from functools import cached_property
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
-from gateway.catalog.price_feed import Feed, read_saved
+from gateway.catalog.price_feed import PriceFeed, read_saved
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -36,7 +36,7 @@ _CLASSES = {
 _REROUTED = re.compile(r"From (\d{4}-\d\d-\d\d) the Gemini API routes")
 
 
-class Listing:
+class ListedModel:
     """One model in the list."""
 
     def __init__(self, model: "ModelInfo") -> None:
@@ -90,7 +90,7 @@ class Listing:
 
 
 class PriceList:
-    def __init__(self, fetched: Feed | None = None) -> None:
+    def __init__(self, fetched: PriceFeed | None = None) -> None:
         self.fetched = fetched
         self.version = fetched.version if fetched else f"genai-prices {version('genai-prices')}"
 
@@ -99,10 +99,10 @@ class PriceList:
         """For a command that needs no database: the list that a gateway last used here."""
         return cls(read_saved(file))
 
-    def find(self, vendor_id: str, model: str) -> Listing | None:
+    def find(self, vendor_id: str, model: str) -> ListedModel | None:
         """A fetched list cannot drop a model's price, nor make it free."""
         found = [
-            Listing(listed)
+            ListedModel(listed)
             for vendors in self._lists
             if (vendor := vendors.get(vendor_id))
             and (listed := vendor.find_model(model, all_providers=list(vendors.values())))

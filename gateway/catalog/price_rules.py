@@ -13,7 +13,7 @@ from decimal import Decimal
 from yarl import URL
 
 from gateway.catalog.families import family_of
-from gateway.catalog.price_list import DollarRates, Listing
+from gateway.catalog.price_list import DollarRates, ListedModel
 from gateway.catalog.usage import BACKGROUND, BATCH, STANDARD, TOOL, Terms
 from gateway.config.endpoints import HostedEndpoint
 from policies.model_names import plain_name
@@ -77,7 +77,9 @@ def listed_as(model: str) -> str | None:
     return next((name for pattern, name in _LISTED_AS.items() if pattern.match(model)), None)
 
 
-def rules_for(endpoint: HostedEndpoint | None, model: str, listing: Listing | None) -> PriceRules:
+def rules_for(
+    endpoint: HostedEndpoint | None, model: str, listing: ListedModel | None
+) -> PriceRules:
     name, is_claude = plain_name(model), family_of(model).vendor == "anthropic"
     rules = PriceRules(proportions=_decimals(_CLAUDES_CACHE) if is_claude else {})
     if endpoint is None:
@@ -128,7 +130,7 @@ def _at_anthropic(rules: PriceRules, endpoint: HostedEndpoint, claude: str | Non
 
 
 def _at_vertex(
-    rules: PriceRules, endpoint: HostedEndpoint, name: str, listing: Listing | None
+    rules: PriceRules, endpoint: HostedEndpoint, name: str, listing: ListedModel | None
 ) -> PriceRules:
     has_premium = name.startswith(("claude-", "gemini-")) and not _BEFORE_VERTEXS_PREMIUM.match(
         name

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from gateway.catalog.media import FileSize, Media
+from gateway.catalog.media import FileSize, PromptMedia
 from gateway.catalog.usage import STANDARD, Terms
 
 LOOP_LIMIT = 10
@@ -47,7 +47,7 @@ class Fallback(msgspec.Struct, frozen=True):
     """The attempt before it may be billed too."""
 
 
-class Survey(msgspec.Struct, frozen=True):
+class RequestFeatures(msgspec.Struct, frozen=True):
     """What a glance at the body shows. It is taken for every call, so it decodes no text."""
 
     body_bytes: int
@@ -121,7 +121,7 @@ class Prompt:
     """Text that the model is sure to read."""
     possible: list[str] = field(default_factory=list)
     """Text that the provider may drop or respell: schemas, tool calls, earlier reasoning."""
-    media: list[Media] = field(default_factory=list)
+    media: list[PromptMedia] = field(default_factory=list)
     messages: int = 0
     ends: list[Position] = field(default_factory=list)
     """Of each message of a conversation."""

@@ -10,7 +10,7 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import Protocol, TypeVar
 
-from gateway.catalog.price_list import DollarRates, Listing
+from gateway.catalog.price_list import DollarRates, ListedModel
 from gateway.catalog.price_rules import PriceRules
 from gateway.catalog.pricing import ANY_OTHER, LISTED, Rates, is_fee
 from gateway.catalog.usage import Terms
@@ -23,7 +23,7 @@ _WRITTEN = ("output", "reasoning", "output_audio", "output_image")
 class Tariff:
     def __init__(
         self,
-        listing: Listing | None,
+        listing: ListedModel | None,
         prices: Sequence[Price],
         rules: PriceRules,
         discounts: Sequence[DatedPercent] = (),

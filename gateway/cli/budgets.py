@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gateway.budgets.budget import Budget, Standing, Unit
+from gateway.budgets.budget import Budget, BudgetStatus, Unit
 from gateway.cli import scopes
 from gateway.cli.options import ConfigOption, change, load_settings, parsed, query
 from gateway.cli.output import ListFormat, ListFormatOption, note, print_list
@@ -79,18 +79,18 @@ def list_all(
 ) -> None:
     """List the budgets and what is spent. One for each user or run shows its top spender."""
     from gateway.access.teams import find_team
-    from gateway.accounting.standings import ledger_standings
     from gateway.budgets.definitions import list_budgets
+    from gateway.budgets.statuses import ledger_statuses
     from gateway.config.loader import load_outline
 
     zone = load_outline(load_settings(config).config_file).timezone
 
-    async def work(connection: "AsyncConnection") -> list[Standing]:
+    async def work(connection: "AsyncConnection") -> list[BudgetStatus]:
         name = team and await find_team(connection, team)
         budgets = [b for b in await list_budgets(connection) if name in (None, b.scope.team)]
-        return await ledger_standings(connection, budgets, zone)
+        return await ledger_statuses(connection, budgets, zone)
 
-    records = [_record(standing, form) for standing in query(work)]
+    records = [_record(status, form) for status in query(work)]
     print_list(records, form, "There are no budgets. Set one with `tallygate budget set`.")
 
 
@@ -144,18 +144,18 @@ def remove(
     note(f"Removed the {change(work)}.")
 
 
-def _record(standing: Standing, form: ListFormat) -> dict[str, object]:
-    budget, record = standing.budget, standing.for_json()
-    top = standing.subject if budget.scope.each and standing.spent else None
+def _record(status: BudgetStatus, form: ListFormat) -> dict[str, object]:
+    budget, record = status.budget, status.for_json()
+    top = status.subject if budget.scope.each and status.spent else None
     if form is ListFormat.JSON:
         return record | {"scope": budget.scope.fixed, "top_spender": top and top.fixed}
     figures = {
         "limit": budget.amount,
-        "spent": standing.spent - standing.doubt,
-        "left": standing.left,
+        "spent": status.spent - status.doubt,
+        "left": status.left,
     }
     if record.pop("in_doubt", None):
-        note(f"{budget.unit.show(standing.doubt)} of the {standing} is in doubt, and not left.")
+        note(f"{budget.unit.show(status.doubt)} of the {status} is in doubt, and not left.")
     del record["each"]
     return record | {
         "scope": f"{budget.scope}{f' (most: {top})' if top else ''}",

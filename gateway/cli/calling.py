@@ -9,7 +9,7 @@ import typer
 
 from gateway.cli.options import actor, load_settings
 
-TeamOption = Annotated[
+PayerOption = Annotated[
     str | None, typer.Option(metavar="NAME", help="Who pays. Default: a team named probe.")
 ]
 UrlOption = Annotated[

@@ -28,15 +28,15 @@ def demo(
     import asyncio
 
     from gateway.demo import server
-    from gateway.proxy.listener import Listener
+    from gateway.server.listener import Listener
 
     async def run() -> None:
         task, listener = asyncio.current_task(), Listener("127.0.0.1", port)
         assert task is not None
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, task.cancel)
-        async with server.demo(listener) as (office, bill):
-            typer.echo(_READY.format(url=listener.url, bill=bill, key=office.demo_keys["admin"]))
+        async with server.demo(listener) as (console, bill):
+            typer.echo(_READY.format(url=listener.url, bill=bill, key=console.demo_keys["admin"]))
             await asyncio.Event().wait()
 
     note("Making up three months of traffic ...")

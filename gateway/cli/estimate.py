@@ -14,7 +14,7 @@ from gateway.cli.options import (
     read_input,
 )
 from gateway.cli.output import ListFormat, ListFormatOption, duration, print_json, print_table
-from gateway.cli.policy import load_stage
+from gateway.cli.policy import load_simulator
 from gateway.money import for_people
 
 if TYPE_CHECKING:
@@ -55,13 +55,13 @@ def estimate(
 
     from gateway.dialects.body import Body
     from gateway.estimates.question import read_question
-    from gateway.rehearsal.estimating import estimates
     from gateway.reports.formats import plain
+    from gateway.simulation.estimating import estimates
 
     if request is None and input_tokens is None:
         raise typer.BadParameter("Give a request, or --input-tokens.")
-    stage = load_stage(config, None, every_vendor=True)
-    body = Body(_content(request, stage.config.limits.body) if request else b"{}")
+    simulator = load_simulator(config, None, every_vendor=True)
+    body = Body(_content(request, simulator.config.limits.body) if request else b"{}")
     if not listed(models) and "model" not in body and "models" not in body:
         raise typer.BadParameter("Name a model, or several.", param_hint="--model")
     given = {
@@ -73,7 +73,7 @@ def estimate(
         "calls_per_month": calls_per_month,
     }
     question = read_question(Body(body.rewrite({k: v for k, v in given.items() if v is not None})))
-    answers = asyncio.run(estimates(load_settings(config), stage, question))
+    answers = asyncio.run(estimates(load_settings(config), simulator, question))
     if form is ListFormat.JSON:
         print_json({"estimates": plain(answers)})
     else:

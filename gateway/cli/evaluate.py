@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gateway.cli.calling import TeamOption, UrlOption, gateway_access
+from gateway.cli.calling import PayerOption, UrlOption, gateway_access
 from gateway.cli.options import ConfigOption, parsed, read_bytes
 from gateway.cli.output import ListFormat, ListFormatOption, duration, note, print_json, print_table
 from gateway.errors import OperatorError
@@ -17,7 +17,7 @@ from gateway.text import as_label, is_label
 
 if TYPE_CHECKING:
     from gateway.evaluation.case import Case
-    from gateway.evaluation.comparison import Comparison, Score
+    from gateway.evaluation.comparison import RouteComparison, Score
 
 app = typer.Typer()
 
@@ -47,7 +47,7 @@ def evaluate(
     feature: Annotated[
         str, typer.Option(metavar="NAME", help="What rules and the ledger see the calls as.")
     ] = "eval",
-    team: TeamOption = None,
+    team: PayerOption = None,
     url: UrlOption = None,
     form: ListFormatOption = ListFormat.TABLE,
     config: ConfigOption = None,
@@ -56,7 +56,7 @@ def evaluate(
     import asyncio
 
     from gateway.evaluation.comparison import compare
-    from gateway.evaluation.trials import Plan, Trial, run_trials
+    from gateway.evaluation.trials import Trial, TrialPlan, run_trials
     from gateway.probe.caller import calling
     from gateway.reports.formats import plain
 
@@ -66,7 +66,7 @@ def evaluate(
     if not is_label(feature):
         raise typer.BadParameter("It takes one short line of text.", param_hint="--feature")
     access = gateway_access(url, team, config)
-    plan = Plan(_read(cases), routes, repeats, max_tokens)
+    plan = TrialPlan(_read(cases), routes, repeats, max_tokens)
     note(f"Making {plan.calls:,} calls: each case {repeats} times through each route.")
     trials: list[Trial] = []
 
@@ -121,7 +121,7 @@ def _read(path: Path) -> "list[Case]":
     return cases
 
 
-def _print(result: "Comparison") -> None:
+def _print(result: "RouteComparison") -> None:
     columns = list(map(_figures, result.routes))
     rows = [[name, *(column[name] for column in columns)] for name in columns[0]]
     print_table(["", *(score.route for score in result.routes)], rows, numbers_from=1)
@@ -152,7 +152,7 @@ def _figures(score: "Score") -> dict[str, str]:
     }
 
 
-def _verdict(result: "Comparison") -> str:
+def _verdict(result: "RouteComparison") -> str:
     low, high = (100 * end for end in result.interval)
     which = (
         "the cheaper route"

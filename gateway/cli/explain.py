@@ -7,13 +7,13 @@ import typer
 
 from gateway.cli.options import ApiOption, ConfigOption, parsed, query, read_input
 from gateway.cli.output import ListFormat, ListFormatOption, print_json, print_table
-from gateway.cli.policy import load_stage
+from gateway.cli.policy import load_simulator
 from gateway.errors import CallError, OperatorError
 
 if TYPE_CHECKING:
     from gateway.dialects.base import Request
     from gateway.proxy.call import Call
-    from gateway.rehearsal.stage import Stage
+    from gateway.simulation.simulator import Simulator
 
 _Name = Annotated[str, typer.Option(metavar="NAME", show_default=False)]
 
@@ -57,27 +57,27 @@ def explain(
 
     from gateway.access.keys import Key
     from gateway.access.roles import Role
-    from gateway.providers.base import Envelope
+    from gateway.providers.base import RequestMetadata
     from gateway.proxy.call import Call, read_tags
-    from gateway.rehearsal import explanation
+    from gateway.simulation import explanation
 
     if request is None and model is None:
         raise typer.BadParameter("Give a request's body, or a model.", param_hint="--model")
-    stage = load_stage(config, files)
+    simulator = load_simulator(config, files)
     moment = parsed(datetime.fromisoformat, at, "--at") if at else datetime.now(UTC)
-    moment = moment if moment.tzinfo else moment.replace(tzinfo=stage.config.timezone)
-    content = read_input(request, stage.config.limits.body)[1].encode() if request else None
+    moment = moment if moment.tzinfo else moment.replace(tzinfo=simulator.config.timezone)
+    content = read_input(request, simulator.config.limits.body)[1].encode() if request else None
     try:
         read, tags = _read(content, api, model, max_tokens), read_tags(",".join(tag or []))
     except CallError as error:
         raise OperatorError(f"The gateway would refuse this request. {error.message}") from None
     holder = Key("", "", key, team, Role.MEMBER, moment)
-    call = Call(Envelope("", {}, {}), holder, read, user or read.user, feature, run, tags)
-    if budget_used is None and "budget_used" in stage.policy.conditions.variables:
-        budget_used = _from_the_ledger(stage, call)
+    call = Call(RequestMetadata("", {}, {}), holder, read, user or read.user, feature, run, tags)
+    if budget_used is None and "budget_used" in simulator.policy.conditions.variables:
+        budget_used = _from_the_ledger(simulator, call)
     known = {"at_s": int(moment.timestamp()), "steps": steps, "budget_used": budget_used}
     call.traits = msgspec.structs.replace(call.traits, **known)
-    result = msgspec.to_builtins(asyncio.run(explanation.explain(stage, call)))
+    result = msgspec.to_builtins(asyncio.run(explanation.explain(simulator, call)))
     (print_json if form is ListFormat.JSON else _print)(result)
 
 
@@ -98,16 +98,16 @@ def _read(content: bytes | None, api: str | None, model: str | None, cap: int | 
     return dialect.read(Body(body.rewrite(changes)) if changes else body, {})
 
 
-def _from_the_ledger(stage: "Stage", call: "Call") -> float:
+def _from_the_ledger(simulator: "Simulator", call: "Call") -> float:
     from dataclasses import replace
 
     from sqlalchemy.ext.asyncio import AsyncConnection
 
     from gateway.access.keys import list_keys
-    from gateway.accounting.standings import ledger_standings
     from gateway.budgets.budget import in_force, share_used
     from gateway.budgets.definitions import list_budgets
     from gateway.budgets.scope import ScopeIndex
+    from gateway.budgets.statuses import ledger_statuses
     from gateway.config.loader import Target
 
     async def read(connection: AsyncConnection) -> float:
@@ -120,11 +120,13 @@ def _from_the_ledger(stage: "Stage", call: "Call") -> float:
             replace(call, key=next(keys, call.key)),
             ScopeIndex(await list_budgets(connection)),
         )
-        targets = stage.router.deployments(call.request.model) or [Target("", "")]
-        budgets = {b for target in targets for b in in_force(index.matching(known.facts(target)))}
+        targets = simulator.router.deployments(call.request.model) or [Target("", "")]
+        budgets = {
+            b for target in targets for b in in_force(index.matching(known.attribution(target)))
+        }
         only = {"team": call.team, "user": call.user, "run": call.run}
-        standings = await ledger_standings(connection, budgets, stage.config.timezone, only)
-        return share_used((standing.budget, standing.spent) for standing in standings)
+        statuses = await ledger_statuses(connection, budgets, simulator.config.timezone, only)
+        return share_used((status.budget, status.spent) for status in statuses)
 
     return query(read)
 

@@ -29,7 +29,7 @@ from gateway.money import for_people, usd
 from gateway.periods import Month
 
 if TYPE_CHECKING:
-    from gateway.accounting.repricing import Changes
+    from gateway.ledger.repricing import PriceChanges
     from gateway.reports.reconciliation import Reconciliation
 
 app = typer.Typer()
@@ -51,7 +51,7 @@ def reconcile(
     config: ConfigOption = None,
 ) -> None:
     """Compare OpenAI's or Anthropic's costs with the ledger. Exits 1 unless they agree."""
-    from gateway.accounting.correcting import correct_by_bill
+    from gateway.admin.corrections import correct_by_bill
     from gateway.config.loader import load_without_keys
     from gateway.reports import invoices, reconciliation
     from gateway.reports.formats import plain
@@ -113,11 +113,11 @@ def reprice(
     config: ConfigOption = None,
 ) -> None:
     """Show what past calls cost at the config's prices for their day, and then correct them."""
-    from gateway.accounting import repricing
-    from gateway.accounting.adjusting import Selection
-    from gateway.accounting.shared_prices import current_prices
     from gateway.catalog.models import Catalog
+    from gateway.catalog.shared_prices import current_prices
     from gateway.config.loader import load_without_keys
+    from gateway.ledger import repricing
+    from gateway.ledger.adjusting import Selection
 
     settings, (window, zone) = load_settings(config), period(first, last, config)
     loaded = load_without_keys(settings.config_file)
@@ -142,7 +142,7 @@ def reprice(
         note("Nothing is changed yet. Add --apply to write an adjustment row for each call.")
 
 
-def _print_changes(changes: "Changes", form: ListFormat, applied: bool) -> None:
+def _print_changes(changes: "PriceChanges", form: ListFormat, applied: bool) -> None:
     show = usd if form is ListFormat.JSON else for_people
     records = [
         {
@@ -186,7 +186,7 @@ def audit(
     form: ListFormatOption = ListFormat.TABLE,
 ) -> None:
     """List administrative changes, the newest first."""
-    from gateway.database.audit_log import audit_entries
+    from gateway.storage.audit_log import audit_entries
 
     def details(given: dict[str, object]) -> object:
         return (

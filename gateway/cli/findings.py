@@ -7,8 +7,8 @@ import typer
 from rich.cells import cell_len
 
 from gateway.cli.output import note, print_table, timestamp
+from gateway.lint.offline import Located
 from gateway.money import for_people, usd
-from gateway.rehearsal.linting import Located
 from gateway.reports.findings import Cause
 from gateway.text import as_label
 from policies.lint.fixes import fix_for

@@ -19,13 +19,13 @@ app.add_typer(
 )
 
 Ids = Annotated[list[str], typer.Argument(metavar="ID...", help="As the provider names them.")]
-TeamOption = Annotated[str, typer.Option(metavar="NAME", help="The team.")]
+GranteeOption = Annotated[str, typer.Option(metavar="NAME", help="The team.")]
 
 
 @group.command()
 def add(
     ids: Ids,
-    team: TeamOption,
+    team: GranteeOption,
     provider: Annotated[str, typer.Option(metavar="NAME", help="The provider that stores them.")],
     config: ConfigOption = None,
 ) -> None:
@@ -57,7 +57,7 @@ def list_all(form: ListFormatOption = ListFormat.TABLE) -> None:
 
 
 @group.command()
-def remove(ids: Ids, team: TeamOption) -> None:
+def remove(ids: Ids, team: GranteeOption) -> None:
     """Take grants back. What the team made itself stays its own."""
     from gateway.access.grants import remove_grant
 

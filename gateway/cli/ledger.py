@@ -12,8 +12,8 @@ from gateway.errors import OperatorError
 from gateway.money import for_people
 
 if TYPE_CHECKING:
-    from gateway.accounting.audit import Check
-    from gateway.database.connection import Database
+    from gateway.budgets.audit import AuditResult
+    from gateway.storage.database import Database
 
 app = typer.Typer()
 group = typer.Typer(no_args_is_help=True)
@@ -32,7 +32,7 @@ def verify(
     config: ConfigOption = None,
 ) -> None:
     """Prove that rows, rollups and counters agree. Calls can go on meanwhile."""
-    from gateway.accounting.verification import verify_ledger
+    from gateway.admin.verification import verify_ledger
     from gateway.config.loader import load_outline
 
     settings = load_settings(config)
@@ -64,9 +64,9 @@ def correct(
     config: ConfigOption = None,
 ) -> None:
     """Show the calls whose cost is an estimate, and then correct them to what was billed."""
-    from gateway.accounting import correcting
-    from gateway.accounting.adjusting import Selection, cost_of
+    from gateway.admin import corrections as correcting
     from gateway.budgets.budget import Unit
+    from gateway.ledger.adjusting import Selection, cost_of
 
     nanos = None if billed is None else parsed(Unit.USD.parse, billed, "--usd")
     if apply and nanos is None:
@@ -97,8 +97,8 @@ def recover(
     ] = None,
 ) -> None:
     """Store the journal of a gateway that will not start again, and then delete it."""
-    from gateway.ledger import recovery
-    from gateway.ledger.folders import if_abandoned, journal_folders
+    from gateway.ledger.journal import recovery
+    from gateway.ledger.journal.folders import if_abandoned, journal_folders
 
     place = folder or load_settings().data_dir
     if not place.is_dir():
@@ -129,9 +129,9 @@ def forget(
     gateway: Annotated[str, typer.Argument(help="Its id, as `ledger verify` shows it.")],
 ) -> None:
     """Give up a dead gateway's journal for lost. Its holds end, and its calls are estimated."""
-    from gateway.accounting.vanished import write_off
-    from gateway.database.audit_log import acting_as
-    from gateway.ledger.roster import SILENT_AFTER, list_gateways
+    from gateway.budgets.vanished import write_off
+    from gateway.ledger.writers import SILENT_AFTER, list_gateways
+    from gateway.storage.audit_log import acting_as
 
     async def work(database: "Database") -> list[int]:
         async with database.write() as connection:
@@ -155,12 +155,12 @@ def forget(
 
 
 def _audit(action: str, subject: str, **details: object) -> None:
-    from gateway.database.audit_log import record
+    from gateway.storage.audit_log import record
 
     change(lambda connection: record(connection, action, subject, **details))
 
 
-def _print(check: "Check") -> None:
+def _print(check: "AuditResult") -> None:
     said = [f"{check.faults:,} wrong"] * bool(check.faults)
     said += ["now repaired"] * bool(check.faults and check.repaired)
     said += [f"{len(check.losses):,} lost"] * bool(check.losses)

@@ -15,7 +15,7 @@ from gateway.cli.reports import FromOption, ToOption, period
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncConnection
 
-    from gateway.rehearsal.lint_files import Entry
+    from gateway.lint.files import FileRequest
     from gateway.reports.findings import Cause
 
 app = typer.Typer()
@@ -73,7 +73,7 @@ def _lint_files(
     from gateway.catalog.price_list import PriceList
     from gateway.cli import findings
     from gateway.config.loader import load_without_keys
-    from gateway.rehearsal.linting import FileLint
+    from gateway.lint.offline import FileLint
 
     settings = load_settings(config)
     linter = FileLint(
@@ -90,8 +90,8 @@ def _lint_files(
     return bool(found)
 
 
-def _entries(path: Path) -> "Iterator[Entry]":
-    from gateway.rehearsal.lint_files import MAX_FILE_BYTES, read_entries
+def _entries(path: Path) -> "Iterator[FileRequest]":
+    from gateway.lint.files import MAX_FILE_BYTES, read_entries
 
     return read_entries(*read_input(path, MAX_FILE_BYTES))
 

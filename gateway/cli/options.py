@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncConnection
 
     from gateway.config.settings import Settings
-    from gateway.database.audit_log import Actor
-    from gateway.database.connection import Database
+    from gateway.storage.audit_log import Actor
+    from gateway.storage.database import Database
 
 _T = TypeVar("_T")
 
@@ -90,7 +90,7 @@ def actor() -> "Actor":
     import getpass
     import socket
 
-    from gateway.database.audit_log import Actor
+    from gateway.storage.audit_log import Actor
     from gateway.text import as_label
 
     try:
@@ -103,7 +103,7 @@ def actor() -> "Actor":
 def with_database(work: "Callable[[Database], Awaitable[_T]]") -> _T:
     import asyncio
 
-    from gateway.database.schema import open_database
+    from gateway.storage.schema import open_database
 
     async def run() -> _T:
         async with open_database(load_settings()) as database:
@@ -122,7 +122,7 @@ def change(work: "Callable[[AsyncConnection], Awaitable[_T]]") -> _T:
 
 
 def _in_database(work: "Callable[[AsyncConnection], Awaitable[_T]]", changes: bool) -> _T:
-    from gateway.database.directory_changes import changing_directory
+    from gateway.storage.directory_changes import changing_directory
 
     async def run(database: "Database") -> _T:
         async with (

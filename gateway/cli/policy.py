@@ -16,24 +16,24 @@ from gateway.money import for_people, usd
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncConnection
 
-    from gateway.rehearsal.replay import Change, Replay
-    from gateway.rehearsal.stage import Stage
+    from gateway.simulation.replay import Replay, ReplayChange
+    from gateway.simulation.simulator import Simulator
 
 app = typer.Typer()
 policy = typer.Typer(no_args_is_help=True)
 app.add_typer(policy, name="policy", help="Try a policy out, with no call made.")
 
 
-def load_stage(
+def load_simulator(
     config: Path | None, files: Sequence[Path] | None, every_vendor: bool = False
-) -> "Stage":
+) -> "Simulator":
     from gateway.catalog.price_list import PriceList
     from gateway.config.loader import load_without_keys, with_every_vendor
-    from gateway.rehearsal.stage import Stage
+    from gateway.simulation.simulator import Simulator
 
     settings = load_settings(config)
     loaded = load_without_keys(settings.config_file, files or ())
-    return Stage(
+    return Simulator(
         with_every_vendor(loaded) if every_vendor else loaded,
         PriceList.saved_in(settings.prices_file),
     )
@@ -47,15 +47,15 @@ def test(
     config: ConfigOption = None,
 ) -> None:
     """Run the tests in policy files."""
-    from gateway.rehearsal.examples import differences
+    from gateway.simulation.examples import differences
 
-    stage = load_stage(config, files)
-    if not (tests := stage.config.policies.tests):
-        fix = "Add some under `tests:`." if stage.policy.version else "Name a policy file."
+    simulator = load_simulator(config, files)
+    if not (tests := simulator.config.policies.tests):
+        fix = "Add some under `tests:`." if simulator.policy.version else "Name a policy file."
         raise OperatorError(f"There are no tests to run. {fix}")
     failed = 0
     for place, example in tests:
-        problems = list(differences(stage, example))
+        problems = list(differences(simulator, example))
         failed += bool(problems)
         for problem in problems:
             typer.echo(": ".join(filter(None, (place, example.name, problem))))
@@ -76,9 +76,9 @@ def replay(
     """Show what a draft would have done to recorded calls, and to their cost."""
     from tqdm import tqdm
 
-    from gateway.rehearsal.replay import Replay, count_rows
+    from gateway.simulation.replay import Replay, count_rows
 
-    result, (window, _) = Replay(load_stage(config, drafts)), period(first, last, config)
+    result, (window, _) = Replay(load_simulator(config, drafts)), period(first, last, config)
 
     async def run(connection: "AsyncConnection") -> None:
         total = await count_rows(connection, window)
@@ -90,9 +90,9 @@ def replay(
 
 
 def _print_replay(result: "Replay", form: ListFormat) -> None:
-    from gateway.rehearsal.replay import ASSUMPTIONS, Change
+    from gateway.simulation.replay import ASSUMPTIONS, ReplayChange
 
-    changes, total = sorted(result.changes.items()), sum(result.changes.values(), Change())
+    changes, total = sorted(result.changes.items()), sum(result.changes.values(), ReplayChange())
     assumptions = list(ASSUMPTIONS)
     if result.without_facts:
         assumptions.append(
@@ -115,15 +115,15 @@ def _print_replay(result: "Replay", form: ListFormat) -> None:
         typer.echo(f"- {assumption}")
 
 
-def _counts(change: "Change") -> dict[str, int]:
+def _counts(change: "ReplayChange") -> dict[str, int]:
     return {name: count for name, count in asdict(change).items() if name != "nanos"}
 
 
-def _for_json(change: "Change") -> dict[str, object]:
+def _for_json(change: "ReplayChange") -> dict[str, object]:
     return {**_counts(change), "change_usd": usd(change.nanos)}
 
 
-def _for_people(change: "Change") -> list[str]:
+def _for_people(change: "ReplayChange") -> list[str]:
     sign = "-" if change.nanos < 0 else "+" if change.nanos else ""
     counts = (f"{count:,}" for count in _counts(change).values())
     return [*counts, sign + for_people(abs(change.nanos))]

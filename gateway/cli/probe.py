@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gateway.cli.calling import TeamOption, UrlOption, gateway_access
+from gateway.cli.calling import PayerOption, UrlOption, gateway_access
 from gateway.cli.options import ConfigOption
 from gateway.cli.output import ListFormat, ListFormatOption, duration, note, print_json, print_table
 from gateway.errors import CallError, OperatorError
@@ -35,7 +35,7 @@ def probe(
         Path | None, typer.Option(metavar="FILE", dir_okay=False, help="Also draw charts, as SVG.")
     ] = None,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Spend without asking.")] = False,
-    team: TeamOption = None,
+    team: PayerOption = None,
     url: UrlOption = None,
     form: ListFormatOption = ListFormat.TABLE,
     config: ConfigOption = None,

@@ -19,7 +19,8 @@ from gateway.periods import Window, days, span
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncConnection
 
-    from gateway.reports.spend import Report, Totals
+    from gateway.ledger.sums import Totals
+    from gateway.reports.spend import Report
 
 app = typer.Typer()
 
@@ -109,7 +110,7 @@ def export(
 def period(first: str | None, last: str | None, config: Path | None) -> tuple[Window, ZoneInfo]:
     from gateway.config.loader import load_outline
     from gateway.config.values import parse_day
-    from gateway.ledger.folders import any_abandoned
+    from gateway.ledger.journal.folders import any_abandoned
 
     settings = load_settings(config)
     zone = load_outline(settings.config_file).timezone
@@ -173,7 +174,7 @@ def _print_report(result: "Report") -> None:
 
 
 def _cells(totals: "Totals") -> list[str]:
-    from gateway.database.tables import TOKEN_COUNTS
+    from gateway.storage.tables import TOKEN_COUNTS
 
     cost = totals.known_cost_nanos
     shown = "unpriced" if cost is None else for_people(cost)

@@ -15,7 +15,7 @@ from gateway.text import suggest
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncConnection
 
-    from gateway.accounting.naming import ModelNames
+    from gateway.admin.scopes import ModelNames
 
 
 class Each(StrEnum):
@@ -66,7 +66,7 @@ class ScopeOptions:
             )
 
     async def resolve(self, connection: "AsyncConnection", config: Path | None = None) -> Scope:
-        from gateway.accounting.naming import ModelNames, named_scope
+        from gateway.admin.scopes import ModelNames, named_scope
 
         models = ModelNames() if self.model is None else _model_names(self.model.lower(), config)
         names = {name: value for name, value in vars(self).items() if name not in ("org", "each")}
@@ -75,7 +75,7 @@ class ScopeOptions:
 
 def _model_names(name: str, config: Path | None) -> "ModelNames":
     """Warns if `name` is none of them, nor of a known line of models."""
-    from gateway.accounting.naming import ModelNames
+    from gateway.admin.scopes import ModelNames
     from gateway.catalog.families import family_of
     from gateway.config.loader import load_outline
     from policies.model_names import undated

@@ -17,9 +17,9 @@ from gateway.errors import OperatorError
 if TYPE_CHECKING:
     from gateway.config.loader import Config
     from gateway.config.settings import Settings
-    from gateway.proxy.listener import Listener
-    from gateway.proxy.server import Server
-    from gateway.telemetry.board import Board
+    from gateway.server.listener import Listener
+    from gateway.server.process import Server
+    from gateway.telemetry.shared_metrics import SharedMetrics
 
 log = logging.getLogger(__name__)
 app = typer.Typer()
@@ -65,10 +65,10 @@ def serve(
     import uvloop
 
     from gateway.config.loader import load_config
-    from gateway.proxy.listener import Listener
-    from gateway.proxy.workers import Workers
-    from gateway.telemetry.board import Board
+    from gateway.server.listener import Listener
+    from gateway.server.workers import Workers
     from gateway.telemetry.logs import start_logging
+    from gateway.telemetry.shared_metrics import SharedMetrics
 
     settings = load_settings(config)
     start_logging(settings.log_format == "json", settings.log_level, workers > 1 or bool(as_worker))
@@ -84,15 +84,17 @@ def serve(
     if workers > 1:
         gc.enable()
         arguments = ["--host", host, *(["--config", str(config)] if config else [])]
-        with Board.files(settings.make_data_dir(), workers) as files:
+        with SharedMetrics.files(settings.make_data_dir(), workers) as files:
             uvloop.run(Workers(Listener(host, port), arguments, files).run())
         return
-    socket_fd = ready_fd = board = None
+    socket_fd = ready_fd = shared_metrics = None
     if as_worker:
         number, socket_fd, ready_fd, *files = map(int, as_worker.split(","))
-        board = Board(files, number)
+        shared_metrics = SharedMetrics(files, number)
     listener = Listener(host, port, socket_fd)
-    uvloop.run(_serve(settings, load_config(settings.config_file), listener, ready_fd, board))
+    uvloop.run(
+        _serve(settings, load_config(settings.config_file), listener, ready_fd, shared_metrics)
+    )
 
 
 async def _serve(
@@ -100,15 +102,15 @@ async def _serve(
     config: "Config",
     listener: "Listener",
     ready_fd: int | None,
-    board: "Board | None",
+    shared_metrics: "SharedMetrics | None",
 ) -> None:
     """`ready_fd` is a worker's pipe to its supervisor."""
     import asyncio
 
-    from gateway.proxy.server import serving
+    from gateway.server.process import serving
 
     loop = asyncio.get_running_loop()
-    async with serving(settings, config, listener, board) as server:
+    async with serving(settings, config, listener, shared_metrics) as server:
         for number in (signal.SIGINT, signal.SIGTERM):
             # The first signal drains the calls under way, and a second cuts them off.
             loop.add_signal_handler(
@@ -138,7 +140,7 @@ async def _welcome(server: "Server", config: "Config", url: str) -> None:
 
     from gateway.access.keys import create_key
     from gateway.access.teams import PROBES_TEAM, create_team, list_teams
-    from gateway.database.directory_changes import changing_directory
+    from gateway.storage.directory_changes import changing_directory
 
     if server.database.file is None:
         return

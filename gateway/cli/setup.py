@@ -33,12 +33,12 @@ def init(config: ConfigOption = None) -> None:
 @app.command()
 def check(config: ConfigOption = None) -> None:
     """Check the config and its policies, and show what it serves. No provider is called."""
+    from gateway.admin.config_warnings import advice
     from gateway.catalog.models import Catalog
     from gateway.catalog.price_list import PriceList
     from gateway.config.endpoints import HostedEndpoint
     from gateway.config.loader import load_config
-    from gateway.proxy.advice import advice
-    from gateway.proxy.routing import Router
+    from gateway.providers.router import Router
 
     settings = load_settings(config)
     loaded = load_config(settings.config_file)
@@ -65,7 +65,7 @@ def doctor(config: ConfigOption = None) -> None:
     """Check the config, the stores, the prices and the estimates. Exits 1 if any needs mending."""
     import asyncio
 
-    from gateway.proxy.diagnosis import diagnose
+    from gateway.admin.diagnosis import diagnose
 
     findings = asyncio.run(diagnose(load_settings(config)))
     for part, state, detail in findings:
@@ -78,8 +78,8 @@ def upgrade() -> None:
     """Create the tables, or bring them up to this version."""
     import asyncio
 
-    from gateway.database import schema
-    from gateway.database.connection import Database
+    from gateway.storage import schema
+    from gateway.storage.database import Database
 
     async def run() -> str:
         database = Database(load_settings())
@@ -101,8 +101,8 @@ def update(
     config: ConfigOption = None,
 ) -> None:
     """Fetch the newest list prices now. A running gateway does so daily."""
-    from gateway.accounting.shared_prices import store_feed
     from gateway.catalog.price_feed import fetch_feed
+    from gateway.catalog.shared_prices import store_feed
     from gateway.config.loader import load_without_keys
 
     settings = load_settings(config)

@@ -35,7 +35,7 @@ def cost_centre(
     config: ConfigOption = None,
 ) -> None:
     """Give a team a cost centre from a day on."""
-    from gateway.accounting.chargeback import set_cost_centre
+    from gateway.admin.chargeback import set_cost_centre
     from gateway.config.loader import load_outline
     from gateway.config.values import parse_day
 

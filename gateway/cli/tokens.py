@@ -10,10 +10,10 @@ import typer
 
 from gateway.cli.options import ConfigOption, ModelsOption, listed, read_input
 from gateway.cli.output import ListFormat, ListFormatOption, print_json, print_table
-from gateway.cli.policy import load_stage
+from gateway.cli.policy import load_simulator
 
 if TYPE_CHECKING:
-    from gateway.rehearsal.tokenizing import Cut
+    from gateway.simulation.tokenizing import Cut
 
 app = typer.Typer()
 
@@ -44,16 +44,16 @@ def tokens(
 ) -> None:
     """Count the tokens in text, for each model, and show where they part."""
     from gateway.catalog.vocabularies import Vocabularies
-    from gateway.rehearsal.tokenizing import cutter
+    from gateway.simulation.tokenizing import cutter
 
     if not inputs and sys.stdin.isatty():
         raise typer.BadParameter("Give some text, or a file's name.")
-    stage, vocabularies = load_stage(config, None, every_vendor=True), Vocabularies()
-    if not (names := listed(models) or list(stage.config.aliases)):
+    simulator, vocabularies = load_simulator(config, None, every_vendor=True), Vocabularies()
+    if not (names := listed(models) or list(simulator.config.aliases)):
         raise typer.BadParameter("Name a model.", param_hint="--model")
-    targets = dict.fromkeys(t for name in names for t in stage.router.route(name).deployments)
+    targets = dict.fromkeys(t for name in names for t in simulator.router.route(name).deployments)
     texts = list(map(_read, inputs or ["-"]))
-    cutters = {str(target): cutter(stage, target, vocabularies) for target in targets}
+    cutters = {str(target): cutter(simulator, target, vocabularies) for target in targets}
     records = []
     for source, text in texts:
         for model, cut in ((model, each(text)) for model, each in cutters.items()):

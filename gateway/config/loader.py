@@ -40,7 +40,7 @@ class Target(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Route:
+class ModelRoute:
     deployments: list[Target]
     weights: list[int]
     fallback: list[str]
@@ -55,7 +55,7 @@ class Config:
     """The file, with every name in it resolved. Providers and aliases are in lower case."""
 
     providers: dict[str, Endpoint]
-    aliases: dict[str, Route]
+    aliases: dict[str, ModelRoute]
     catalog: dict[Target, schema.CatalogEntry]
     max_tokens: CapRule
     allowances: schema.Allowances
@@ -74,8 +74,8 @@ class Config:
     prices: schema.PriceOptions
     policies: Policies = field(default_factory=Policies)
 
-    def direct(self, target: Target) -> Route:
-        return Route([target], [1], [], self.retry.times, self.timeouts.first_byte)
+    def direct(self, target: Target) -> ModelRoute:
+        return ModelRoute([target], [1], [], self.retry.times, self.timeouts.first_byte)
 
     @property
     def vendors(self) -> dict[str, str | None]:
@@ -171,7 +171,7 @@ def _resolve(file: schema.ConfigFile, environment: Mapping[str, str], folder: Pa
 
     # A local provider has one model, which answers to the provider's name.
     aliases = {
-        name: Route([Target(name, endpoint.model)], [1], [])
+        name: ModelRoute([Target(name, endpoint.model)], [1], [])
         for name, endpoint in providers.items()
         if isinstance(endpoint, LocalEndpoint)
     }
@@ -183,7 +183,7 @@ def _resolve(file: schema.ConfigFile, environment: Mapping[str, str], folder: Pa
             _target(deployment.model, providers, "models", name, "deployments", index)
             for index, deployment in enumerate(alias.deployments)
         ]
-        aliases[name] = Route(
+        aliases[name] = ModelRoute(
             deployments,
             [deployment.weight for deployment in alias.deployments],
             alias.fallback,

@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from gateway.config.document import Document, read_document
-from gateway.config.policy_schema import Cache, CascadeEntry, Example, PolicyFile, RuleEntry
+from gateway.config.policy_schema import CacheEntry, CascadeEntry, Example, PolicyFile, RuleEntry
 from gateway.config.validation import validate
 from gateway.errors import OperatorError
 from gateway.text import suggest
@@ -106,7 +106,7 @@ def _rule(entry: RuleEntry, aliases: Mapping[str, Sequence[str]]) -> Rule:
     )
 
 
-def _caching(entry: Cache) -> Caching:
+def _caching(entry: CacheEntry) -> Caching:
     if entry.semantic is None:
         return Caching(entry.ttl)
     return Caching(entry.ttl, entry.semantic.model, entry.semantic.threshold)

@@ -17,18 +17,18 @@ from gateway.config.values import (
     mistake,
 )
 from policies import facts
-from policies.levers import STRICT_SIMILARITY, USUAL_CHECKS, Check
+from policies.levers import STRICT_SIMILARITY, USUAL_CHECKS, CheckName
 
 MAX_RULES = 1_000
 MAX_CACHE_DAYS = 30
 MAX_CASCADE_MODELS = 3
 
-Effort = Annotated[facts.Effort, AnyCase]
-Api = Annotated[
+EffortName = Annotated[facts.Effort, AnyCase]
+ApiName = Annotated[
     Literal["openai-chat", "openai-responses", "openai-embeddings", "anthropic-messages"], AnyCase
 ]
-Name = Annotated[str, Field(min_length=1, max_length=256, pattern=r"^[^\x00-\x1f]+$")]
-Names = Annotated[list[Name], Field(min_length=1), OneOrMany]
+PolicyName = Annotated[str, Field(min_length=1, max_length=256, pattern=r"^[^\x00-\x1f]+$")]
+Names = Annotated[list[PolicyName], Field(min_length=1), OneOrMany]
 LintMode = Annotated[Literal["off", "observe", "warn", "deny"], AnyCase]
 _AS_A_KEY = BeforeValidator(lambda word: plain_key(str(word)))
 Repair = Annotated[Literal["markers", "cache_key", "tool_order"], _AS_A_KEY]
@@ -59,17 +59,17 @@ class RuleMaxTokens(_Something):
 
 
 class ReasoningLimit(_Something):
-    effort: Effort | None = None
+    effort: EffortName | None = None
     budget: Count | None = None
 
 
-class Sampling(_Something):
+class SamplingEntry(_Something):
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
 
 
 class Semantic(Section):
-    model: Name
+    model: PolicyName
     threshold: Annotated[float, Field(ge=0.5, le=1)] = STRICT_SIMILARITY
 
     @classmethod
@@ -79,7 +79,7 @@ class Semantic(Section):
         return {"model": shorthand} if isinstance(shorthand, str) else shorthand
 
 
-class Cache(Section):
+class CacheEntry(Section):
     ttl: PositiveSeconds
     semantic: Semantic | None = None
 
@@ -91,8 +91,10 @@ class Cache(Section):
 
 
 class CascadeEntry(Section):
-    first: Annotated[list[Name], Field(min_length=1, max_length=MAX_CASCADE_MODELS), OneOrMany]
-    checks: Annotated[list[Annotated[Check, _AS_A_KEY]], OneOrMany] = list(USUAL_CHECKS)
+    first: Annotated[
+        list[PolicyName], Field(min_length=1, max_length=MAX_CASCADE_MODELS), OneOrMany
+    ]
+    checks: Annotated[list[Annotated[CheckName, _AS_A_KEY]], OneOrMany] = list(USUAL_CHECKS)
     condition: str | None = None
     retry: bool = False
     check_last: bool = True
@@ -113,20 +115,20 @@ class Lint(_Something):
 
 
 class RuleEntry(Section):
-    name: Name
+    name: PolicyName
     when: str = "true"
     shadow: bool = False
 
-    route: Name | None = None
-    split: dict[Name, Percent] = {}
+    route: PolicyName | None = None
+    split: dict[PolicyName, Percent] = {}
     split_by: Annotated[Literal["run", "user"], AnyCase] = "run"
     deny: Annotated[str, Field(min_length=1, max_length=1_000)] | None = None
     allow: Allowed | None = None
     max_tokens: RuleMaxTokens | None = None
     reasoning: ReasoningLimit | None = None
-    sampling: Sampling | None = None
-    on_budget_spent: Name | None = None
-    cache: Cache | None = None
+    sampling: SamplingEntry | None = None
+    on_budget_spent: PolicyName | None = None
+    cache: CacheEntry | None = None
     cascade: CascadeEntry | None = None
     batch: bool | None = None
     lint: Lint | None = None
@@ -162,13 +164,13 @@ class Given(Section):
     run: str = ""
     tags: dict[str, str] = {}
     model: str = ""
-    api: Api = "openai-chat"
+    api: ApiName = "openai-chat"
     input_tokens: Count = 0
     max_tokens: Count = 0
     stream: bool = False
     tools: bool = False
     images: bool = False
-    effort: Effort | None = None
+    effort: EffortName | None = None
     steps: Count = 0
     budget_used: Annotated[float, Field(ge=0)] = 0.0
     now: datetime | None = None
@@ -178,7 +180,7 @@ class Expected(_Something):
     route: str | None = None
     deny: str | None = None
     max_tokens: Count | None = None
-    effort: Effort | None = None
+    effort: EffortName | None = None
     models: Annotated[list[str], OneOrMany] | None = None
     rules: Annotated[list[str], OneOrMany] | None = None
     shadow: Annotated[list[str], OneOrMany] | None = None

@@ -28,7 +28,7 @@ from gateway.config.values import (
     mistake,
     parse_thresholds,
 )
-from gateway.config.vendors import Api, CapField
+from gateway.config.vendors import CapField, OpenAIApi
 from local_engine.protocol import MOST_ACTIVE
 from policies.choice import Strategy
 
@@ -63,7 +63,9 @@ class ProviderEntry(Section):
     tool_fees: dict[Annotated[str, AnyCase], Dollars] = {}
     inference_geo: dict[Region, Percent] = {}
     on_hangup: Annotated[Literal["cancel", "finish"], AnyCase] | None = None
-    apis: Annotated[list[Annotated[Api, AnyCase]], Field(min_length=1), OneOrMany] | None = None
+    apis: Annotated[list[Annotated[OpenAIApi, AnyCase]], Field(min_length=1), OneOrMany] | None = (
+        None
+    )
 
     api_version: Word | None = None
     region: Region | None = None

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Kind = Literal["openai", "openai-compatible", "anthropic", "azure", "gemini", "vertex", "bedrock"]
-Api = Literal["chat", "responses"]
+ProviderKind = Literal[
+    "openai", "openai-compatible", "anthropic", "azure", "gemini", "vertex", "bedrock"
+]
+OpenAIApi = Literal["chat", "responses"]
 CapField = Literal["max_tokens", "max_completion_tokens"]
 
 _EITHER_CAP: tuple[CapField, ...] = ("max_tokens", "max_completion_tokens")
@@ -14,7 +16,7 @@ _CLOUD_BETAS = ("interleaved-thinking-*", "fine-grained-tool-streaming-*", "cont
 
 @dataclass(frozen=True)
 class Vendor:
-    kind: Kind = "openai-compatible"
+    kind: ProviderKind = "openai-compatible"
     base_url: str | None = None
     key_variable: str | None = None
     """The usual environment variable of a vendor that needs a key."""
@@ -29,7 +31,7 @@ class Vendor:
     """Whether closing the connection ends its work, and its billing."""
     resells: bool = False
     """Whether it serves other vendors' models as `vendor/model`."""
-    apis: tuple[Api, ...] = ("chat",)
+    apis: tuple[OpenAIApi, ...] = ("chat",)
     """Those of OpenAI's APIs that it serves, if it is of OpenAI's kind or a compatible one."""
     whole_chat: bool = False
     """It takes all of Chat. Others take no developer role, and no system message but the first."""

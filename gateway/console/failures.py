@@ -4,8 +4,8 @@ import logging
 
 from aiohttp import web
 
-from gateway.database.connection import DatabaseUnavailable
 from gateway.errors import CallError, OperatorError, invalid_request, ledger_unavailable
+from gateway.storage.database import DatabaseUnavailable
 
 log = logging.getLogger(__name__)
 

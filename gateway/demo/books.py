@@ -10,17 +10,13 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 from gateway.access.keys import Key, create_key
 from gateway.access.roles import Role
 from gateway.access.teams import create_team
-from gateway.accounting.chargeback import set_cost_centre
+from gateway.admin.chargeback import set_cost_centre
 from gateway.budgets.budget import Budget, Unit
 from gateway.budgets.definitions import set_budget
 from gateway.budgets.scope import Scope
 from gateway.catalog.models import Catalog
 from gateway.catalog.usage import Terms
 from gateway.config.loader import Target
-from gateway.database.audit_log import Actor
-from gateway.database.connection import Database
-from gateway.database.directory_changes import changing_directory
-from gateway.database.tables import run_outcomes
 from gateway.demo.story import COST_CENTRES, MONTHLY_BUDGETS_USD, WORKLOADS
 from gateway.demo.traffic import Traffic
 from gateway.ledger.insertion import insert_rows
@@ -29,6 +25,10 @@ from gateway.ledger.row import Row
 from gateway.lint.tally import Tally
 from gateway.money import NANOS_PER_USD, usd
 from gateway.periods import Month, Period
+from gateway.storage.audit_log import Actor
+from gateway.storage.database import Database
+from gateway.storage.directory_changes import changing_directory
+from gateway.storage.tables import run_outcomes
 
 DAYS = 92
 
@@ -88,7 +88,7 @@ async def _lint_findings(database: Database, catalog: Catalog, traffic: Traffic)
     tally = Tally(database)
     for row, tokens in traffic.broken:
         target = Target(row.provider, row.model)
-        rates = catalog.facts(target).tariff.rates(row.started_at, Terms(), row.input_tokens)
+        rates = catalog.model(target).tariff.rates(row.started_at, Terms(), row.input_tokens)
         nanos = tokens * (rates["cache_write"] - rates["cache_read"]) // 10**6
         cause = row.team, row.feature, str(target), "volatile-content", "system[0].text", "time"
         tally.count(row.started_at, cause, tokens, nanos)

@@ -11,14 +11,14 @@ from gateway.catalog.models import Catalog
 from gateway.catalog.price_list import PriceList
 from gateway.config.loader import load_config
 from gateway.config.settings import Settings
-from gateway.console.office import Office
-from gateway.database.schema import open_database
+from gateway.console.app import ConsoleApp
 from gateway.demo.books import CONFIG, DAYS, fill
-from gateway.proxy.listener import Listener
+from gateway.server.listener import Listener
+from gateway.storage.schema import open_database
 
 
 @asynccontextmanager
-async def demo(listener: Listener, days: int = DAYS) -> AsyncIterator[tuple[Office, Path]]:
+async def demo(listener: Listener, days: int = DAYS) -> AsyncIterator[tuple[ConsoleApp, Path]]:
     """It reads none of the environment's config, databases or keys. Also gives the sample bill."""
     listener.open()  # A port that is taken should not be found out after the wait.
     with TemporaryDirectory(prefix="tallygate-demo-") as name:
@@ -27,10 +27,10 @@ async def demo(listener: Listener, days: int = DAYS) -> AsyncIterator[tuple[Offi
         config, bill = load_config(file, {}), Path(name, "anthropic-costs.csv")
         catalog = Catalog(config, PriceList.saved_in(settings.prices_file))
         async with open_database(settings) as database:
-            office = Office(
+            console = ConsoleApp(
                 database, lambda: (config, catalog), await fill(database, catalog, bill, days)
             )
-            office.mount(app := web.Application(client_max_size=config.limits.body))
+            console.mount(app := web.Application(client_max_size=config.limits.body))
             app.router.add_get("/", _to_the_console)
             runner = web.AppRunner(
                 app, handler_cancellation=True, shutdown_timeout=1, access_log=None
@@ -38,7 +38,7 @@ async def demo(listener: Listener, days: int = DAYS) -> AsyncIterator[tuple[Offi
             await runner.setup()
             try:
                 await web.SockSite(runner, listener.open()).start()
-                yield office, bill
+                yield console, bill
             finally:
                 await runner.cleanup()
 

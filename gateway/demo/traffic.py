@@ -49,7 +49,7 @@ class Traffic:
         """A failed attempt is followed by another."""
         chance, has_turned = self._chance, progress > work.turns_at
         provider, _, model = ((has_turned and work.moves_to) or work.model).partition("/")
-        facts, key = self._catalog.facts(Target(provider, model)), self._keys[work.team]
+        model_info, key = self._catalog.model(Target(provider, model)), self._keys[work.team]
         size = int(_between(work.input_tokens, progress**2) * chance.uniform(0.7, 1.25))
         cacheable, is_broken = int(size * work.hit_rate), has_turned and work.breaks_cache
         read = 0 if is_broken else cacheable
@@ -89,7 +89,7 @@ class Traffic:
                 estimated=has_failed,
                 ttft_ms=(first_ms := 300 + (size - read) // 90),
                 latency_ms=first_ms + tokens.output * 9,
-                **usage_fields(tokens, self._catalog.price(facts, Usage(tokens), at).bill),
+                **usage_fields(tokens, self._catalog.price(model_info, Usage(tokens), at).bill),
             )
             if is_broken:
                 self.broken.append((row, cacheable))

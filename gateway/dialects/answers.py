@@ -12,17 +12,17 @@ from gateway.dialects.base import Dialect, Request
 from gateway.dialects.fields import ANYTHING
 from gateway.dialects.known import prompt_field
 from gateway.dialects.neutral import events
-from gateway.dialects.openai_chat import restream as chat
-from gateway.dialects.openai_chat.dialect import CHAT
-from gateway.dialects.openai_chat.write_reply import write_usage
-from gateway.dialects.openai_responses import restream as responses
+from gateway.dialects.openai.chat import restream as chat
+from gateway.dialects.openai.chat.dialect import CHAT
+from gateway.dialects.openai.chat.write_reply import write_usage
+from gateway.dialects.openai.responses import restream as responses
 from gateway.dialects.sse import EventSplitter, data_of
 from gateway.dialects.wires import WIRES
 from gateway.errors import bad_reply
-from policies.checks import Answer
+from policies.checks import ModelAnswer
 
 
-def read_answer(dialect: Dialect, reply: bytes) -> Answer:
+def read_answer(dialect: Dialect, reply: bytes) -> ModelAnswer:
     """The first, if there are several."""
     reader, text, calls = WIRES[dialect.api].reader(""), "", dict[int, list[str]]()
     pictures = 0
@@ -39,7 +39,7 @@ def read_answer(dialect: Dialect, reply: bytes) -> Answer:
                     calls[key][1] += more
     made = [(name, arguments) for name, arguments in calls.values()]
     cut_off = reader.reason in ("length", "window")
-    return Answer(text, made, cut_off, reader.reason == "refusal", pictures)
+    return ModelAnswer(text, made, cut_off, reader.reason == "refusal", pictures)
 
 
 def as_stream(request: Request, reply: bytes) -> bytes:

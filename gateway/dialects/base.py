@@ -10,12 +10,12 @@ import msgspec
 from msgspec.structs import replace
 
 from gateway.catalog.media import FileSize
-from gateway.catalog.prompt import Prompt, Survey
+from gateway.catalog.prompt import Prompt, RequestFeatures
 from gateway.catalog.usage import Usage
 from gateway.config.vendors import Vendor
 from gateway.dialects.body import Body
 from gateway.dialects.neutral.conversation import Conversation
-from gateway.dialects.neutral.writer import Heading, Writer
+from gateway.dialects.neutral.writer import ReplyMetadata, Writer
 from gateway.dialects.references import Reference, references_in
 from gateway.dialects.sse import write_event
 from gateway.errors import CallError, Work
@@ -44,7 +44,7 @@ class Request(msgspec.Struct, frozen=True):
     dialect: "Dialect"
     body: Body
     model: str
-    survey: Survey
+    features: RequestFeatures
     stream: bool = False
     stream_usage: bool = True
     """Whether the client expects to see usage in a stream."""
@@ -67,16 +67,16 @@ class Request(msgspec.Struct, frozen=True):
 
     def edited(self, changes: Mapping[str, object], headers: Mapping[str, str]) -> "Request":
         request = self.dialect.read(Body(self.body.rewrite(changes)), headers)
-        return request.after(self.survey.stored_tokens).with_files(self.survey.files)
+        return request.after(self.features.stored_tokens).with_files(self.features.files)
 
     def with_files(self, files: Mapping[str, FileSize]) -> "Request":
-        return replace(self, survey=replace(self.survey, files=files)) if files else self
+        return replace(self, features=replace(self.features, files=files)) if files else self
 
     def after(self, tokens: int | None) -> "Request":
         """With the size of the reply that it continues, if that is all that it hides."""
         if self.previous is None or not self.previous.alone:
             return self
-        return replace(self, survey=replace(self.survey, stored_tokens=tokens))
+        return replace(self, features=replace(self.features, stored_tokens=tokens))
 
 
 class Outgoing(msgspec.Struct, frozen=True):
@@ -88,14 +88,14 @@ class Outgoing(msgspec.Struct, frozen=True):
 
 
 @dataclass
-class Progress:
+class StreamProgress:
     """How far a stream has come, for a dialect whose events must say so."""
 
     reply_id: str = ""
     events: int = 0
 
 
-class Meter(ABC):
+class UsageTracker(ABC):
     """Watches one reply go by. A reply that it cannot read leaves `usage` at None."""
 
     def __init__(self) -> None:
@@ -194,17 +194,17 @@ class Dialect(ABC):
     ) -> Outgoing:
         return Outgoing({"model": model})
 
-    def limits(self, request: Request, limited: Survey) -> Outgoing:
+    def limits(self, request: Request, limited: RequestFeatures) -> Outgoing:
         """The fields that hold the request's tools and other models to what `limited` has."""
         return Outgoing({})
 
     @abstractmethod
-    def meter(self, request: Request) -> Meter: ...
+    def tracker(self, request: Request) -> UsageTracker: ...
 
     @abstractmethod
     def error_body(self, error: CallError, request_id: str) -> object: ...
 
-    def error_event(self, error: CallError, request_id: str, progress: Progress) -> bytes:
+    def error_event(self, error: CallError, request_id: str, progress: StreamProgress) -> bytes:
         return write_event(self.error_body(error, request_id))
 
     @abstractmethod
@@ -226,4 +226,4 @@ class ConversationDialect(Dialect):
         """Raises a CallError that names any part whose loss would change the meaning."""
 
     @abstractmethod
-    def writer(self, request: Request, heading: Heading) -> Writer: ...
+    def writer(self, request: Request, reply_metadata: ReplyMetadata) -> Writer: ...

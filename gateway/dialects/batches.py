@@ -12,9 +12,9 @@ from gateway.dialects import fields
 from gateway.dialects.anthropic.dialect import MESSAGES
 from gateway.dialects.base import Dialect, tolerant
 from gateway.dialects.body import Body
-from gateway.dialects.openai_chat.dialect import CHAT
-from gateway.dialects.openai_embeddings import EMBEDDINGS
-from gateway.dialects.openai_responses.dialect import RESPONSES
+from gateway.dialects.openai.chat.dialect import CHAT
+from gateway.dialects.openai.embeddings import EMBEDDINGS
+from gateway.dialects.openai.responses.dialect import RESPONSES
 from gateway.errors import bad_reply, invalid_request
 from gateway.text import as_label
 
@@ -61,7 +61,7 @@ def described(content: bytes) -> dict[str, Any]:
     return found
 
 
-class Form(ABC):
+class BatchFormat(ABC):
     kind: str
     """Of the providers that have it."""
     path: str
@@ -98,7 +98,7 @@ class _Output(msgspec.Struct):
     error: _Error | None = None
 
 
-class _OpenAI(Form):
+class _OpenAI(BatchFormat):
     kind, path, unit = "openai", "/batches", "Line"
     _OUTPUT = Decoder(_Output)
 
@@ -145,7 +145,7 @@ class _Individual(msgspec.Struct):
     result: _Outcome
 
 
-class _Anthropic(Form):
+class _Anthropic(BatchFormat):
     kind, path, unit = "anthropic", "/v1/messages/batches", "Request"
     _INDIVIDUAL = Decoder(_Individual)
     _ERRORS: Mapping[str, str | None] = {"canceled": None, "expired": "batch_expired"}

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from gateway.dialects.neutral.seals import STAMP
+from gateway.dialects.neutral.signatures import STAMP
 from gateway.dialects.shape import MAX_CONTAINERS, MAX_DEPTH, MAX_VALUES, Shape, shape_of
 from gateway.errors import CallError, invalid_request
 

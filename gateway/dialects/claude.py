@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from gateway.dialects.neutral.conversation import (
+    CacheMarker,
     Json,
-    Marker,
     Message,
-    Part,
+    MessagePart,
     Reasoning,
     Text,
     Tool,
@@ -23,20 +23,20 @@ _BOUNDS = (
 )
 
 
-def cache_control(marker: Marker | None) -> Json:
+def cache_control(marker: CacheMarker | None) -> Json:
     if marker is None:
         return {}
     return {"cache_control": present({"type": "ephemeral", "ttl": "1h" if marker.long else None})}
 
 
-def is_not_blank(part: Part) -> bool:
+def is_not_blank(part: MessagePart) -> bool:
     return not isinstance(part, Text) or bool(part.text.strip())
 
 
 class ClaudeDraft(Draft):
     """For a format that can reach Claude. A subclass calls `_prepare` first."""
 
-    def _prepare(self) -> tuple[list[Part], list[Message]]:
+    def _prepare(self) -> tuple[list[MessagePart], list[Message]]:
         conversation = self._conversation
         system, turns = self._turns(is_not_blank)
         self._began_unthinking = _began_unthinking(turns)
@@ -52,7 +52,7 @@ class ClaudeDraft(Draft):
             self.thinking_budget = conversation.thinking.budget
         return system, turns
 
-    def _allowed(self, marker: Marker | None) -> Marker | None:
+    def _allowed(self, marker: CacheMarker | None) -> CacheMarker | None:
         """Called in the prompt's order. The last four stay, and no long one follows a short."""
         if marker is None:
             return None

@@ -4,10 +4,10 @@ from gateway.dialects import fields
 from gateway.dialects.anthropic.dialect import MESSAGES
 from gateway.dialects.base import ConversationDialect, Request
 from gateway.errors import CallError
-from policies.checks import Expected
+from policies.checks import AnswerRequirements
 
 
-def expected_of(request: Request) -> Expected | None:
+def expected_of(request: Request) -> AnswerRequirements | None:
     """None where another model could not stand in, or its answer could not be checked."""
     from policies.schemas import Schema, Uncheckable
 
@@ -28,7 +28,7 @@ def expected_of(request: Request) -> Expected | None:
         return None
     if conversation.continues:
         return None
-    return Expected(form is not None, schema, offered, a_call=choice.mode == "required")
+    return AnswerRequirements(form is not None, schema, offered, a_call=choice.mode == "required")
 
 
 def _is_plain(request: Request) -> bool:

@@ -22,7 +22,7 @@ class _Message(msgspec.Struct):
     role: str
 
 
-class Item(msgspec.Struct):
+class InputItem(msgspec.Struct):
     """Of a Responses request's input."""
 
     type: str | None = None
@@ -39,8 +39,8 @@ class Item(msgspec.Struct):
     def needs_its_id(self) -> bool:
         """Otherwise it has all of its content, and a provider takes it with no id."""
         is_plain = self.type == "reasoning" and b'"reasoning_text"' in bytes(self.content)
-        is_sealed = self.encrypted_content != _NULL
-        is_whole = self.role or self.type in _WHOLE_ITEMS or is_plain or is_sealed
+        is_signed = self.encrypted_content != _NULL
+        is_whole = self.role or self.type in _WHOLE_ITEMS or is_plain or is_signed
         return self.is_reference or not is_whole
 
     @property
@@ -50,22 +50,22 @@ class Item(msgspec.Struct):
         return bool(self.id) and (is_bare or self.type in ("web_search_call", "file_search_call"))
 
 
-class Tool(msgspec.Struct):
+class TypedTool(msgspec.Struct):
     type: str | None = None
 
 
 Uses = Annotated[int, Meta(ge=0, le=10_000)]
-Cap = Annotated[int, Meta(ge=0, le=10**9)]
-Name = Annotated[str, Meta(min_length=1, max_length=MAX_LABEL_CHARS)]
-Reported = Annotated[int, Meta(ge=0, lt=2**31)] | None
+TokenLimit = Annotated[int, Meta(ge=0, le=10**9)]
+ModelName = Annotated[str, Meta(min_length=1, max_length=MAX_LABEL_CHARS)]
+ReportedCount = Annotated[int, Meta(ge=0, lt=2**31)] | None
 """A count in a provider's reply. A missing count differs from zero."""
 
 ANYTHING: Decoder[Any] = Decoder()
 FLAG = Decoder(bool)
 TEXT = Decoder(str)
-MODEL: Decoder[str] = Decoder(Name)
+MODEL: Decoder[str] = Decoder(ModelName)
 ITEMS = Decoder(list[msgspec.Raw])
 OBJECT = Decoder(dict[str, Any])
 OBJECTS = Decoder(list[dict[str, Any]])
-TOOLS = Decoder(list[Tool])
+TOOLS = Decoder(list[TypedTool])
 MESSAGES: Decoder[list[_Message]] = Decoder(Annotated[list[_Message], Meta(min_length=1)])

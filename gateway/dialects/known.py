@@ -3,9 +3,9 @@
 from gateway.dialects.anthropic.dialect import MESSAGES
 from gateway.dialects.base import Dialect
 from gateway.dialects.body import Body
-from gateway.dialects.openai_chat.dialect import CHAT
-from gateway.dialects.openai_embeddings import EMBEDDINGS
-from gateway.dialects.openai_responses.dialect import RESPONSES
+from gateway.dialects.openai.chat.dialect import CHAT
+from gateway.dialects.openai.embeddings import EMBEDDINGS
+from gateway.dialects.openai.responses.dialect import RESPONSES
 from gateway.errors import invalid_request
 
 DIALECTS = {dialect.api: dialect for dialect in (CHAT, RESPONSES, MESSAGES, EMBEDDINGS)}

@@ -3,7 +3,7 @@
 import mimetypes
 from typing import Any
 
-from gateway.catalog.media import Media
+from gateway.catalog.media import PromptMedia
 from gateway.catalog.prompt import Prompt
 from gateway.dialects.body import Body
 from gateway.dialects.fields import OBJECTS
@@ -104,7 +104,7 @@ def _without_attribution(system: object) -> object:
     return system
 
 
-def _media(kind: str, block: dict[Any, Any]) -> Media:
+def _media(kind: str, block: dict[Any, Any]) -> PromptMedia:
     inner = block.get("source") or block.get(kind)
     given = inner if isinstance(inner, dict) else block
     data, reference = (
@@ -119,5 +119,5 @@ def _media(kind: str, block: dict[Any, Any]) -> Media:
         data, reference = "", url
         mime = mimetypes.guess_type(reference.partition("?")[0][-32:].rpartition("/")[2])[0]
     if kind in IMAGE_TYPES and (mime or "image/").startswith("image/"):
-        return Media("picture", data, reference)
-    return Media("sound" if kind == "input_audio" else "document", data, reference)
+        return PromptMedia("picture", data, reference)
+    return PromptMedia("sound" if kind == "input_audio" else "document", data, reference)

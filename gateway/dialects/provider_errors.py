@@ -23,7 +23,7 @@ _RETRY_DELAY = re.compile(rb'"retryDelay"\s*:\s*"(\d{1,6})')
 
 
 @dataclass(frozen=True)
-class Complaint:
+class ErrorBody:
     message: str
     status: int
     """What its kind stands for, for an error that came after a 200."""
@@ -31,7 +31,7 @@ class Complaint:
     retry_after_s: int | None
 
 
-def read_complaint(content: bytes) -> Complaint:
+def read_error_body(content: bytes) -> ErrorBody:
     try:
         error = _innermost(msgspec.json.decode(content))
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
@@ -44,7 +44,7 @@ def read_complaint(content: bytes) -> Complaint:
     stated = (error.get(name) for name in ("code", "status_code"))
     named = (status for status, words in _STATUSES.items() if re.search(words, kind))
     delay = _RETRY_DELAY.search(content)
-    return Complaint(
+    return ErrorBody(
         str(message)[:MAX_MESSAGE_CHARS],
         next((n for n in (*stated, *named) if isinstance(n, int) and 400 <= n < 600), 502),
         bool(_OVERFLOW.search(f"{kind} {message}")),

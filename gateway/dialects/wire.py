@@ -9,22 +9,22 @@ from typing import Any
 import msgspec
 
 from gateway.catalog.abilities import USUAL_EFFORTS
-from gateway.catalog.models import ModelFacts
+from gateway.catalog.models import ModelInfo
 from gateway.config.vendors import Vendor
-from gateway.dialects.base import Meter, Request
+from gateway.dialects.base import Request, UsageTracker
 from gateway.dialects.neutral import history
 from gateway.dialects.neutral.conversation import (
     Conversation,
     Json,
     Media,
     Message,
-    Part,
+    MessagePart,
     Reasoning,
     Text,
 )
 from gateway.dialects.neutral.events import Piece, Reason
 from gateway.dialects.neutral.pictures import without_pictures
-from gateway.dialects.neutral.seals import CLAUDE
+from gateway.dialects.neutral.signatures import CLAUDE
 from gateway.dialects.neutral.toolbox import as_object, parse_object
 from gateway.dialects.sse import EventSplitter, Splitter
 from gateway.errors import Untranslatable, invalid_request
@@ -47,7 +47,7 @@ _OPENING = Message("user", [Text("Begin.")])
 @dataclass(frozen=True)
 class Destination:
     wire: "Wire"
-    model: ModelFacts
+    model: ModelInfo
     vendor: Vendor
     stream: bool = False
     betas: tuple[str, ...] = ()
@@ -59,7 +59,7 @@ class Destination:
     @property
     def issuer(self) -> str:
         """The name on the seals that it makes, and can read."""
-        if self.is_claude and self.wire.has_claudes_seals:
+        if self.is_claude and self.wire.has_claudes_signatures:
             return CLAUDE
         return f"{self.wire.api}@{self.model.target.provider}"
 
@@ -128,14 +128,16 @@ class Draft(ABC):
         for message in self._conversation.messages:
             parts = []
             for part in message.parts:
-                if isinstance(part, Reasoning) and part.seal.issuer != issuer:
+                if isinstance(part, Reasoning) and part.signature.issuer != issuer:
                     self.report("reasoning_history")
                 else:
                     parts.append(part)
             messages.append(replace(message, parts=parts))
         return history.with_call_ids(messages, self.call_ids, self.report)
 
-    def _turns(self, keeps: Callable[[Part], bool] = bool) -> tuple[list[Part], list[Message]]:
+    def _turns(
+        self, keeps: Callable[[MessagePart], bool] = bool
+    ) -> tuple[list[MessagePart], list[Message]]:
         """The system prompt, and then turns that alternate, starting with the user's."""
         messages = [self._kept(message, keeps) for message in self._messages()]
         system, messages = history.leading_instructions(messages)
@@ -152,7 +154,7 @@ class Draft(ABC):
             self.report("messages")  # It may be taken for the start of the answer.
         return system, turns
 
-    def _kept(self, message: Message, keeps: Callable[[Part], bool]) -> Message:
+    def _kept(self, message: Message, keeps: Callable[[MessagePart], bool]) -> Message:
         parts = list(filter(keeps, message.parts))
         if message.role == "user" and not parts:  # Without it the model would talk to itself.
             self.report("messages")
@@ -249,11 +251,11 @@ class Wire:
     api: str
     draft: Callable[[Conversation, Destination], Draft]
     reader: Callable[[str], Reader]
-    meter: Callable[[Request], Meter]
+    tracker: Callable[[Request], UsageTracker]
     splitter: Callable[[], Splitter] = EventSplitter
     only_claude: bool = False
     """Whatever its name, a model behind this format is treated as Claude."""
-    has_claudes_seals: bool = False
+    has_claudes_signatures: bool = False
     """It carries Claude's signatures as Claude made them, not in a reseller's shape."""
 
 

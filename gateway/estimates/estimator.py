@@ -8,17 +8,17 @@ from typing import Generic, NamedTuple, TypeVar
 import msgspec
 
 from gateway.catalog.counting import TokenCounter
-from gateway.catalog.models import Catalog, ModelFacts
+from gateway.catalog.models import Catalog, ModelInfo
 from gateway.catalog.usage import Tokens, Usage
 from gateway.config.loader import Target
 from gateway.cpu import in_thread
 from gateway.dialects.base import Request
 from gateway.errors import CallError
-from gateway.estimates.history import History
+from gateway.estimates.history import LatencyHistory
 from gateway.estimates.latency import Curve, Size
 from gateway.estimates.question import Question
 from gateway.money import Usd
-from gateway.providers.base import Envelope, Outbound, Provider
+from gateway.providers.base import Outbound, Provider, RequestMetadata
 
 ASSUMED_OUTPUT_TOKENS = 500
 
@@ -30,7 +30,7 @@ class ByCache(msgspec.Struct, Generic[_T]):
     warm: _T
 
 
-class Latency(msgspec.Struct):
+class LatencyEstimate(msgspec.Struct):
     total_ms: ByCache[int]
     p90_ms: ByCache[int]
     first_token_ms: ByCache[int] | None
@@ -51,7 +51,7 @@ class Estimate(msgspec.Struct, kw_only=True):
     needs_cache_marker: bool
     cost_usd: ByCache[Usd] | None
     monthly_usd: ByCache[Usd] | None
-    latency: Latency | None
+    latency: LatencyEstimate | None
     notes: list[str]
 
 
@@ -72,19 +72,19 @@ class Estimator:
     catalog: Catalog
     providers: Mapping[str, Provider]
     counter: TokenCounter
-    history: Callable[[Target], Awaitable[History]]
+    history: Callable[[Target], Awaitable[LatencyHistory]]
 
     async def estimate(
-        self, question: Question, request: Request, target: Target, envelope: Envelope
+        self, question: Question, request: Request, target: Target, metadata: RequestMetadata
     ) -> Estimate | Refusal:
         """No hosted provider is called. A local model is loaded, for its count and its window."""
-        model = self.catalog.facts(target)
+        model = self.catalog.model(target)
         try:
-            outbound = await self.providers[target.provider].prepare(request, model, envelope)
+            outbound = await self.providers[target.provider].prepare(request, model, metadata)
         except CallError as error:
             return Refusal(request.model, str(target), error.code, error.message)
         request, notes = outbound.request, list[str]()
-        tokens, estimated = await self._input(question, outbound, model, envelope.team)
+        tokens, estimated = await self._input(question, outbound, model, metadata.team)
         size = Size(
             tokens,
             _cached(question, request, model, tokens, notes),
@@ -114,7 +114,7 @@ class Estimator:
         )
 
     async def _input(
-        self, question: Question, outbound: Outbound, model: ModelFacts, team: str
+        self, question: Question, outbound: Outbound, model: ModelInfo, team: str
     ) -> _Input:
         if question.input_tokens is not None:
             return _Input(question.input_tokens)
@@ -122,28 +122,31 @@ class Estimator:
             return _Input(outbound.size.input_tokens)
         request = outbound.request
         counting = self.counter.counting(
-            lambda: request.dialect.prompt(request.body), request.survey, model
+            lambda: request.dialect.prompt(request.body), request.features, model
         )
         size = await in_thread(team, request.body.weight, counting)
         return _Input(size.likely, estimated=True)
 
     def _cost(
-        self, request: Request, model: ModelFacts, size: Size, notes: list[str]
+        self, request: Request, model: ModelInfo, size: Size, notes: list[str]
     ) -> ByCache[Usd] | None:
-        survey, now = request.survey, datetime.now(UTC)
+        features, now = request.features, datetime.now(UTC)
 
         def cost(**cached: int) -> int | None:
             tokens = Tokens(
                 input=size.input, output=size.output * request.answers, fees=(), **cached
             )
-            return self.catalog.price(model, Usage(tokens, terms=survey.terms), now).bill.cost_nanos
+            return self.catalog.price(
+                model, Usage(tokens, terms=features.terms), now
+            ).bill.cost_nanos
 
         cold = cost(
             cache_write=size.cached,
-            cache_write_1h=size.cached * survey.writes_cache_1h,
-            cache_write_12h=size.cached * (survey.writes_cache_12h and not survey.writes_cache_1h),
+            cache_write_1h=size.cached * features.writes_cache_1h,
+            cache_write_12h=size.cached
+            * (features.writes_cache_12h and not features.writes_cache_1h),
         )
-        if survey.media or survey.tools or survey.stored_context:
+        if features.media or features.tools or features.stored_context:
             notes.append("Media, a provider's own tools and stored history can cost much more.")
         if cold is None or (warm := cost(cache_read=size.cached)) is None:
             notes.append("It has no price. Add one under `catalog` in the config.")
@@ -162,12 +165,12 @@ def _output(question: Question, request: Request, notes: list[str]) -> int:
     return request.cap or ASSUMED_OUTPUT_TOKENS
 
 
-def _needs_marker(model: ModelFacts) -> bool:
+def _needs_marker(model: ModelInfo) -> bool:
     return bool(model.cache and model.cache.marker and not model.cache.marks_the_end)
 
 
 def _cached(
-    question: Question, request: Request, model: ModelFacts, tokens: int, notes: list[str]
+    question: Question, request: Request, model: ModelInfo, tokens: int, notes: list[str]
 ) -> int:
     """The part that a cold call writes and a warm one reads. By default, all that can be."""
     cache, given = model.cache, question.cached_tokens
@@ -177,7 +180,7 @@ def _cached(
     if repeated < cache.minimum:
         notes.append(f"A prefix of under {cache.minimum:,} tokens is taken as not cached.")
         return 0
-    unmarked = question.has_prompt and _needs_marker(model) and not request.survey.writes_cache
+    unmarked = question.has_prompt and _needs_marker(model) and not request.features.writes_cache
     if unmarked and given is None:
         notes.append("The request has no cache marker, so nothing is cached.")
         return 0
@@ -193,14 +196,14 @@ def _fits(request: Request, size: Size, window: int | None, most_output: int | N
     return size.input + size.output <= window
 
 
-def _latency(history: History, size: Size) -> Latency | None:
+def _latency(history: LatencyHistory, size: Size) -> LatencyEstimate | None:
     def predicted(curve: Curve, size: Size, factor: float = 1) -> ByCache[int]:
         return ByCache(*(round(curve.ms(s) * factor) for s in (size._replace(cached=0), size)))
 
     whole, first = history
     if whole is None:
         return None
-    return Latency(
+    return LatencyEstimate(
         total_ms=predicted(whole, size),
         p90_ms=predicted(whole, size, whole.slow),
         first_token_ms=predicted(first, size._replace(output=0)) if first else None,

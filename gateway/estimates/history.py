@@ -7,10 +7,10 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from gateway.config.loader import Target
-from gateway.database.connection import Database
-from gateway.database.tables import ledger_rows, rollups
 from gateway.estimates.latency import Curve, Size
 from gateway.ledger.rollups import QUARTER_S
+from gateway.storage.database import Database
+from gateway.storage.tables import ledger_rows, rollups
 
 MOST_CALLS = 1_000
 REMEMBERED = timedelta(days=30)
@@ -18,12 +18,12 @@ REMEMBERED = timedelta(days=30)
 _MOST_QUARTERS = 96
 
 
-class History(NamedTuple):
+class LatencyHistory(NamedTuple):
     whole: Curve | None = None
     first_token: Curve | None = None
 
 
-async def history_of(database: Database, target: Target) -> History:
+async def history_of(database: Database, target: Target) -> LatencyHistory:
     """Rollups say when it was last used, so a rare model costs no search through other rows."""
     row, own = ledger_rows.c, target._asdict() | {"status": "ok"}
     since_s = int((datetime.now(UTC) - REMEMBERED).timestamp())
@@ -43,4 +43,4 @@ async def history_of(database: Database, target: Target) -> History:
                 break
     whole = [(size, ms) for ms, _, size in calls]
     first = [(size._replace(output=0), ms) for _, ms, size in calls if ms is not None]
-    return await asyncio.to_thread(lambda: History(Curve.fit(whole), Curve.fit(first)))
+    return await asyncio.to_thread(lambda: LatencyHistory(Curve.fit(whole), Curve.fit(first)))

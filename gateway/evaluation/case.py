@@ -14,7 +14,7 @@ CHECKS = ("exact", "pattern", "schema")
 FIELDS = ("id", "prompt", "system", "messages", "request", *CHECKS)
 _SET_BY_THE_RUN = ("model", "messages", "stream", "stream_options", "n")
 
-Check = Callable[[str], bool]
+Grader = Callable[[str], bool]
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Case:
     name: str
     body: Mapping[str, object]
     """A Chat Completions request, less its model."""
-    checks: Mapping[str, Check]
+    checks: Mapping[str, Grader]
 
     @classmethod
     def of(cls, fields: Mapping[str, Any], default_name: str) -> "Case":
@@ -58,13 +58,13 @@ def _body(fields: Mapping[str, Any]) -> dict[str, object]:
     return {**request, "messages": [*system, *fields.get("messages", []), *prompt]}
 
 
-def _exact(wanted: object) -> Check:
+def _exact(wanted: object) -> Grader:
     if not isinstance(wanted, str):
         return _schema({"const": wanted})
     return lambda answer: _plain(answer) == _plain(wanted)
 
 
-def _pattern(wanted: object) -> Check:
+def _pattern(wanted: object) -> Grader:
     if not isinstance(wanted, str):
         raise ValueError("`pattern` must be text.")
     try:
@@ -81,7 +81,7 @@ def _pattern(wanted: object) -> Check:
     return check
 
 
-def _schema(wanted: object) -> Check:
+def _schema(wanted: object) -> Grader:
     try:
         schema = Schema(wanted)
     except Uncheckable:

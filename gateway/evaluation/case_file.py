@@ -18,7 +18,7 @@ _SYNONYMS = {"input": "prompt", "question": "prompt", "expected": "exact", "rege
 _JSON_IN_A_CELL = ("messages", "request", "schema")
 _BETWEEN_VALUES = re.compile(r"(?:[\s,\[\]\ufeff]|```\w*|(?:#|//).*)*")
 
-Record = tuple[int, list[tuple[str, Any]]]
+CaseRecord = tuple[int, list[tuple[str, Any]]]
 """A line's number, and its names and values."""
 
 
@@ -55,7 +55,7 @@ def _skip(text: str, at: int) -> int:
     return between.end()
 
 
-def _json_records(text: str) -> Iterator[Record]:
+def _json_records(text: str) -> Iterator[CaseRecord]:
     decoder, line, start, end = json.JSONDecoder(parse_constant=_not_json), 1, 0, 0
     while (at := _skip(text, end)) < len(text):
         line, start = line + text.count("\n", start, at), at
@@ -68,7 +68,7 @@ def _json_records(text: str) -> Iterator[Record]:
         yield line, list(value.items())
 
 
-def _table_records(text: str) -> Iterator[Record]:
+def _table_records(text: str) -> Iterator[CaseRecord]:
     if not text.strip(' \t\r\n,;"[]'):
         return
     table = Table(text, lambda names: not {"prompt", "messages"}.isdisjoint(map(_field, names)))

@@ -9,7 +9,7 @@ from typing import Literal
 from msgspec import Struct
 
 from gateway.evaluation import intervals
-from gateway.evaluation.trials import Plan, Trial
+from gateway.evaluation.trials import Trial, TrialPlan
 from gateway.money import Usd
 
 
@@ -35,7 +35,7 @@ class Setback(Struct):
     answer: str
 
 
-class Comparison(Struct):
+class RouteComparison(Struct):
     cases: int
     repeats: int
     routes: list[Score]
@@ -51,7 +51,7 @@ class Comparison(Struct):
     setbacks: list[Setback]
 
 
-def compare(plan: Plan, trials: Sequence[Trial], margin: Fraction) -> Comparison:
+def compare(plan: TrialPlan, trials: Sequence[Trial], margin: Fraction) -> RouteComparison:
     passes = {route: [0] * len(plan.cases) for route in plan.routes}
     for trial in trials:
         passes[trial.route][trial.case] += not trial.failed
@@ -77,7 +77,7 @@ def compare(plan: Plan, trials: Sequence[Trial], margin: Fraction) -> Comparison
         if gap < 0
     ]
     verdict: Literal["pass", "fail"] = "fail" if -difference > margin else "pass"
-    return Comparison(
+    return RouteComparison(
         cases=len(plan.cases),
         repeats=plan.repeats,
         routes=scores,

@@ -25,7 +25,7 @@ class Trial(NamedTuple):
     ms: int
 
 
-class Plan(NamedTuple):
+class TrialPlan(NamedTuple):
     cases: Sequence[Case]
     routes: Sequence[str]
     repeats: int
@@ -44,7 +44,7 @@ class Plan(NamedTuple):
 
 
 async def run_trials(
-    caller: Caller, plan: Plan, concurrency: int, done: Callable[[Trial], None]
+    caller: Caller, plan: TrialPlan, concurrency: int, done: Callable[[Trial], None]
 ) -> None:
     """An error that says nothing of a route's quality ends it, once the calls in flight are in."""
     for route in plan.routes:
@@ -73,7 +73,7 @@ async def run_trials(
         raise errors[0]
 
 
-async def _trial(caller: Caller, plan: Plan, route: str, index: int) -> Trial:
+async def _trial(caller: Caller, plan: TrialPlan, route: str, index: int) -> Trial:
     case, outages, deadline = plan.cases[index], 0, time.monotonic() + _PATIENCE_S
     while True:
         began = time.monotonic()

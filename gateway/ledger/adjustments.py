@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from gateway.catalog.pricing import BILLED, Bill, Charge, lump_sum
 from gateway.catalog.usage import Tokens
-from gateway.database.tables import DOUBTS, TOKEN_COUNTS
 from gateway.ledger.row import Row, usage_fields
 from gateway.money import to_nanos, usd
+from gateway.storage.tables import DOUBTS, TOKEN_COUNTS
 
 CORRECTED = "-corrected"
 _NO_DIFFERENCE: dict[str, Any] = {

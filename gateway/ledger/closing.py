@@ -7,11 +7,11 @@ from zoneinfo import ZoneInfo
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncConnection
 
-from gateway.database.audit_log import actor_of, record
-from gateway.database.connection import lock
-from gateway.database.tables import closed_months
 from gateway.errors import OperatorError
 from gateway.periods import Month
+from gateway.storage.audit_log import actor_of, record
+from gateway.storage.database import lock
+from gateway.storage.tables import closed_months
 
 CLOSES_AFTER = timedelta(hours=1)
 """A month stays open this long after its end, so fresh rows need not ask if theirs is closed."""

@@ -10,8 +10,8 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql
 from sqlalchemy.ext.asyncio import AsyncConnection
 
-from gateway.database.tables import ledger_rows
 from gateway.ledger.row import COLUMNS, Row
+from gateway.storage.tables import ledger_rows
 
 _TIMES = ("started_at", "recorded_at", "booked_at")
 _DOCUMENTS = tuple(column.name for column in ledger_rows.c if isinstance(column.type, sa.JSON))

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 
 from sqlalchemy.ext.asyncio import AsyncConnection
 
-from gateway.database.tables import LEVER_SUMS, lever_sums
 from gateway.ledger.rollups import QUARTER_S, adding_to
 from gateway.ledger.row import Row
+from gateway.storage.tables import LEVER_SUMS, lever_sums
 
 _ADD = adding_to(lever_sums, LEVER_SUMS)
 _KEY = [column.name for column in lever_sums.primary_key]

@@ -4,8 +4,8 @@ from datetime import UTC, datetime
 
 from sqlalchemy.ext.asyncio import AsyncConnection
 
-from gateway.database.connection import upsert
-from gateway.database.tables import run_outcomes
+from gateway.storage.database import upsert
+from gateway.storage.tables import run_outcomes
 
 RESOLVED = "resolved"
 

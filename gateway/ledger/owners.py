@@ -9,15 +9,15 @@ import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from gateway.catalog.media import FileSize
-from gateway.database.connection import upsert
-from gateway.database.tables import (
+from gateway.ledger.row import Row
+from gateway.storage.database import upsert
+from gateway.storage.tables import (
     background_responses,
     batches,
     ledger_rows,
     provider_files,
     provider_objects,
 )
-from gateway.ledger.row import Row
 
 DETAILED = ("file", "response", "batch")
 """The kinds of which the ledger knows more than their team and provider."""

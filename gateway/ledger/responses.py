@@ -6,11 +6,11 @@ import sqlalchemy as sa
 from msgspec.structs import replace
 from sqlalchemy.ext.asyncio import AsyncConnection
 
-from gateway.database.connection import upsert
-from gateway.database.tables import background_responses as queued
-from gateway.database.tables import ledger_rows
 from gateway.ledger.adjustments import correction_id
 from gateway.ledger.row import Row, stored_row
+from gateway.storage.database import upsert
+from gateway.storage.tables import background_responses as queued
+from gateway.storage.tables import ledger_rows
 
 _WITH_ROWS = queued.outerjoin(ledger_rows, ledger_rows.c.id == queued.c.row_id)
 

@@ -14,9 +14,9 @@ import msgspec
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncConnection
 
-from gateway.database.tables import ROLLUP_DIMENSIONS, ROLLUP_SUMS, TOKEN_COUNTS, rollups
 from gateway.ledger.row import Row
 from gateway.periods import Window
+from gateway.storage.tables import ROLLUP_DIMENSIONS, ROLLUP_SUMS, TOKEN_COUNTS, rollups
 
 QUARTER_S = 900
 DAY_S = 86_400

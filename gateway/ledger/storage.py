@@ -6,7 +6,6 @@ from datetime import UTC, datetime
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncConnection
 
-from gateway.database.tables import gateways, ledger_rows
 from gateway.ledger.adjustments import to_row
 from gateway.ledger.closing import CLOSES_AFTER, open_from
 from gateway.ledger.insertion import insert_rows
@@ -14,6 +13,7 @@ from gateway.ledger.lever_sums import add_to_lever_sums
 from gateway.ledger.owners import add_made, made_by
 from gateway.ledger.rollups import add_to_rollups
 from gateway.ledger.row import JOURNAL_LOST, Row, stored_row
+from gateway.storage.tables import gateways, ledger_rows
 
 _ADVANCE = (
     gateways.update()

@@ -10,10 +10,10 @@ from contextlib import suppress
 
 import msgspec
 
-from gateway.budgets.recall import Recall
-from policies.lint.blocks import Block, Role
+from gateway.storage.key_value import KeyValueStore
+from policies.lint.blocks import Block, BlockRole
 from policies.lint.outline import Outline
-from policies.lint.sighting import Asked, Marker, Model, Sighting
+from policies.lint.sighting import Asked, LintModel, Marker, SeenRequest
 
 SLOTS = 4_096
 MAX_BLOCKS = 500
@@ -24,11 +24,11 @@ _HEAD_HANDLES = 2
 
 class _Post(msgspec.Struct, array_like=True):
     root: int
-    blocks: list[tuple[int, Role, int, int, int]]
+    blocks: list[tuple[int, BlockRole, int, int, int]]
     settings: dict[str, int]
     markers: list[Marker]
     lifetime: str
-    model: Model
+    model: LintModel
     at_s: float | None
     asked: Asked | None
     shareable: float
@@ -42,10 +42,10 @@ _decode = msgspec.msgpack.Decoder(_Post).decode
 class Exchange:
     """Its methods may raise StoreUnavailable."""
 
-    def __init__(self, recall: Recall) -> None:
-        self._recall = recall
+    def __init__(self, kv: KeyValueStore) -> None:
+        self._kv = kv
 
-    async def post(self, sightings: Iterable[Sighting]) -> None:
+    async def post(self, sightings: Iterable[SeenRequest]) -> None:
         slots = {
             _slot(handle): each
             for each in sightings
@@ -54,9 +54,9 @@ class Exchange:
         }
         packed = {each: _packed(each) for each in set(slots.values())}
         if slots:
-            await self._recall.put_all({slot: packed[each] for slot, each in slots.items()}, KEPT_S)
+            await self._kv.put_all({slot: packed[each] for slot, each in slots.items()}, KEPT_S)
 
-    async def fetch(self, outlines: Sequence[Outline]) -> list[Sighting]:
+    async def fetch(self, outlines: Sequence[Outline]) -> list[SeenRequest]:
         """Oldest first. A slot may hold another team's post, which is not read."""
         wanted = {
             (_slot(handle), outline.root)
@@ -65,9 +65,7 @@ class Exchange:
         }
         slots = list({slot for slot, _ in wanted})
         posts = {}
-        for slot, value in zip(
-            slots, await self._recall.get_all(slots) if slots else (), strict=True
-        ):
+        for slot, value in zip(slots, await self._kv.get_all(slots) if slots else (), strict=True):
             with suppress(ValueError, msgspec.DecodeError):  # Another version's.
                 if value and (slot, (post := _decode(base64.b64decode(value))).root) in wanted:
                     posts[value] = post
@@ -88,7 +86,7 @@ def _last_said(outline: Outline, before: int) -> list[int]:
     return next(([block.digest] for block in back if block.role == "user"), [])
 
 
-def _packed(seen: Sighting) -> str:
+def _packed(seen: SeenRequest) -> str:
     outline = seen.outline
     blocks = [(b.digest, b.role, round(b.tokens), b.name, b.shape) for b in outline.blocks]
     post = _Post(
@@ -107,11 +105,11 @@ def _packed(seen: Sighting) -> str:
     return base64.b64encode(msgspec.msgpack.encode(post)).decode()
 
 
-def _sighting(post: _Post) -> Sighting:
+def _sighting(post: _Post) -> SeenRequest:
     blocks = [
         Block(d, role, tokens, None, name, shape) for d, role, tokens, name, shape in post.blocks
     ]
-    seen = Sighting(
+    seen = SeenRequest(
         Outline(post.root, blocks, post.settings, lifetime=post.lifetime),
         post.model,
         post.at_s,

@@ -10,23 +10,23 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from gateway.budgets.recall import Recall
-from gateway.budgets.store import StoreUnavailable
 from gateway.catalog.usage import Terms, Usage
-from gateway.chores import Chore, running
 from gateway.config.vendors import Vendor
-from gateway.database.connection import Database
-from gateway.database.secret import read_secret
+from gateway.errors import StoreUnavailable
 from gateway.lint.exchange import Exchange
 from gateway.lint.repairing import repaired
 from gateway.lint.subjects import Subject
 from gateway.lint.tally import Tally
+from gateway.periodic import PeriodicTask, running
+from gateway.storage.database import Database
+from gateway.storage.key_value import KeyValueStore
+from gateway.storage.secret import read_secret
 from policies.lint.blocks import Digests
 from policies.lint.caches import UNKNOWN
-from policies.lint.findings import Finding, Reported, calibrated, weigh
+from policies.lint.findings import Finding, ReportedUsage, calibrated, weigh
 from policies.lint.guesses import guess
 from policies.lint.linter import Linter
-from policies.lint.sighting import Sighting
+from policies.lint.sighting import SeenRequest
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ class Inspector:
         self._exchange = exchange
         self._waiting: dict[str, deque[_Waiting]] = {}
         self._waiting_bytes = 0
-        self._unposted: list[Sighting] = []
+        self._unposted: list[SeenRequest] = []
         self._skipped = 0
         self._has_failed = False
 
@@ -81,8 +81,8 @@ class Inspector:
             mended = mended.outlined(self._linter.outliner)
             review = self._linter.review(now := mended.sighting())
             suspect = None if review.parted_from else guess(now, review.shared, review.relatives)
-            rates = subject.facts.tariff.rates(
-                subject.at, subject.request.survey.terms, int(now.outline.ends[-1])
+            rates = subject.model_info.tariff.rates(
+                subject.at, subject.request.features.terms, int(now.outline.ends[-1])
             )
             found = (weigh(miss, now, rates) for miss in filter(None, (*review.misses, suspect)))
             return Foresight(mended, changed, list(filter(None, found)))
@@ -143,27 +143,27 @@ class Inspector:
         """With no usage to check them against, its misses are not counted."""
         now, reported = subject.sighting(), None
         if usage:
-            reported = Reported(
+            reported = ReportedUsage(
                 usage.tokens.input, usage.tokens.cache_read, usage.tokens.cache_write
             )
             now.model = calibrated(now.model, now.outline, reported)
             if reported.read:
-                self._seen_to_cache.add(subject.facts.target.provider)
+                self._seen_to_cache.add(subject.model_info.target.provider)
         misses = self._linter.review(now).misses
         self._linter.history.remember(now)
         if self._exchange:
             self._unposted.append(now)
         if usage and subject.decision.lint != "off" and self._caches(subject):
-            rates = subject.facts.tariff.rates(subject.at, usage.terms, usage.tokens.input)
+            rates = subject.model_info.tariff.rates(subject.at, usage.terms, usage.tokens.input)
             for finding in filter(None, (weigh(miss, now, rates, reported) for miss in misses)):
                 self._tally.add(subject, finding)
 
     def _caches(self, subject: Subject) -> bool:
         """A model of no known line must show it: by a price for cached tokens, or by a hit."""
-        facts = subject.facts
-        if subject.model.cache != UNKNOWN or facts.target.provider in self._seen_to_cache:
+        model_info = subject.model_info
+        if subject.model.cache != UNKNOWN or model_info.target.provider in self._seen_to_cache:
             return True
-        rates = facts.tariff.rates(subject.at, Terms(), 0)
+        rates = model_info.tariff.rates(subject.at, Terms(), 0)
         return bool(rates) and rates["cache_read"] < rates["input"]
 
     async def forget(self) -> None:
@@ -193,16 +193,19 @@ async def _in_turns(due: list[_Waiting]) -> AsyncIterator[_Waiting]:
 
 @asynccontextmanager
 async def inspecting(
-    database: Database, memory_bytes: int, shared: Recall | None
+    database: Database, memory_bytes: int, shared: KeyValueStore | None
 ) -> AsyncIterator[Inspector]:
     """`shared` is where other gateways can be told what this one has seen."""
     secret = await read_secret(database)
     tally = Tally(database)
     inspector = Inspector(secret, memory_bytes, tally, Exchange(shared) if shared else None)
-    chores = [
-        Chore("Inspecting prompts", inspector.catch_up, 0.1),
-        Chore("Forgetting old prompts", inspector.forget, GENERATION_S),
+    periodic_tasks = [
+        PeriodicTask("Inspecting prompts", inspector.catch_up, 0.1),
+        PeriodicTask("Forgetting old prompts", inspector.forget, GENERATION_S),
     ]
     # In this order, so that the last calls are inspected before the last findings are stored.
-    async with running([Chore("Storing lint findings", tally.store, 0.5)]), running(chores):
+    async with (
+        running([PeriodicTask("Storing lint findings", tally.store, 0.5)]),
+        running(periodic_tasks),
+    ):
         yield inspector

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from gateway.config.vendors import Vendor
 from gateway.dialects.anthropic.dialect import MESSAGES
-from gateway.dialects.openai_chat.dialect import CHAT
+from gateway.dialects.openai.chat.dialect import CHAT
 from gateway.lint.subjects import Subject
 from policies.lint import repairs
 from policies.lint.linter import Linter
@@ -27,7 +27,7 @@ def repaired(
     return subject, changed
 
 
-def _content(subject: Subject) -> repairs.Changes:
+def _content(subject: Subject) -> repairs.FieldChanges:
     """An edit on one turn and none on the next would void a signature, so the model decides."""
     decision, fields, cache = subject.decision, subject.request.body.fields, subject.model.cache
     if cache.binds_prefix:
@@ -36,7 +36,7 @@ def _content(subject: Subject) -> repairs.Changes:
     return changes | (repairs.drop_lines(fields, decision.drop, cache) if decision.drop else {})
 
 
-def _key(subject: Subject, vendor: Vendor) -> repairs.Changes:
+def _key(subject: Subject, vendor: Vendor) -> repairs.FieldChanges:
     """The same for all of a feature's calls, since a key that followed the prompt would move."""
     if not vendor.whole_chat or "prompt_cache_key" in subject.request.body:
         return {}
@@ -52,5 +52,5 @@ def _marker_field(subject: Subject, vendor: Vendor) -> str | None:
     return marker if is_native or (vendor.takes_cache_control and dialect is CHAT) else None
 
 
-def _edited(subject: Subject, changes: repairs.Changes, headers: Mapping[str, str]) -> Subject:
+def _edited(subject: Subject, changes: repairs.FieldChanges, headers: Mapping[str, str]) -> Subject:
     return replace(subject, request=subject.request.edited(changes, headers), outline=None)

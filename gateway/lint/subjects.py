@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 from datetime import datetime
 
-from gateway.catalog.models import ModelFacts
+from gateway.catalog.models import ModelInfo
 from gateway.dialects.base import Request
 from policies.lint.blocks import Digests
 from policies.lint.outline import Outline, Outliner, read_settings
-from policies.lint.sighting import Asked, Model, Sighting
+from policies.lint.sighting import Asked, LintModel, SeenRequest
 from policies.model_names import undated
 from policies.rules import Decision
 
@@ -18,13 +18,13 @@ _LEAST_BYTES = 1_000
 _MARKED = (b"cache_control", b"prompt_cache_breakpoint")
 
 
-def lint_model(facts: ModelFacts) -> Model | None:
-    if facts.cache is None:
+def lint_model(model_info: ModelInfo) -> LintModel | None:
+    if model_info.cache is None:
         return None
-    provider, model = facts.target
+    provider, model = model_info.target
     # Each Claude has one snapshot. Other lines have several, each with a cache of its own.
-    name = undated(model) if facts.family.vendor == "anthropic" else model.lower()
-    return Model(f"{provider}/{name}", facts.cache, facts.family.token_ratio)
+    name = undated(model) if model_info.family.vendor == "anthropic" else model.lower()
+    return LintModel(f"{provider}/{name}", model_info.cache, model_info.family.token_ratio)
 
 
 def is_worth_a_look(request: Request) -> bool:
@@ -43,8 +43,8 @@ class Subject:
     asked: Request
     request: Request
     """With the policy's changes, and before any translation."""
-    facts: ModelFacts
-    model: Model
+    model_info: ModelInfo
+    model: LintModel
     decision: Decision
     at: datetime
     digests: Digests
@@ -58,7 +58,7 @@ class Subject:
             self, outline=outliner.outline(self.request.body.fields, self.digests, skips)
         )
 
-    def sighting(self) -> Sighting:
+    def sighting(self) -> SeenRequest:
         assert self.outline is not None
         settings = self.outline.settings
         if self.request is not self.asked:
@@ -72,4 +72,4 @@ class Subject:
             repairs,
             "cache_control" in self.asked.body,
         )
-        return Sighting(self.outline, self.model, self.at.timestamp(), asked)
+        return SeenRequest(self.outline, self.model, self.at.timestamp(), asked)

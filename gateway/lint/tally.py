@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import msgspec
 
-from gateway.database.connection import Database, upsert
-from gateway.database.tables import FINDING_DIMENSIONS, FINDING_SUMS, lint_findings
 from gateway.ledger.rollups import QUARTER_S
 from gateway.lint.subjects import Subject
+from gateway.storage.database import Database, upsert
+from gateway.storage.tables import FINDING_DIMENSIONS, FINDING_SUMS, lint_findings
 from gateway.text import as_label
 from policies.lint.findings import Finding
 
@@ -33,7 +33,7 @@ class Tally:
         miss, path = finding.miss, finding.miss.where.path
         if miss.rule not in ("volatile-content", "below-minimum"):
             path = _TURN.sub(r"\1[*]", path)  # One cause, though it moves on with each turn.
-        who = subject.team, subject.feature, as_label(str(subject.facts.target))
+        who = subject.team, subject.feature, as_label(str(subject.model_info.target))
         cause = *who, miss.rule, path, miss.where.kind
         self.count(subject.at, cause, finding.tokens_lost, finding.lost_nanos)
 

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from datetime import UTC, date, datetime, timedelta
 from typing import Any, NamedTuple
 
-from gateway.chores import Chore
 from gateway.config.loader import Config
 from gateway.config.schema import HitRateTarget
-from gateway.database.connection import Database
 from gateway.ledger.rollups import QUARTER_S
+from gateway.ledger.sums import Totals, grouped
+from gateway.periodic import PeriodicTask
 from gateway.periods import Window, iso_utc
-from gateway.reports.spend import Totals, grouped
+from gateway.storage.database import Database
 from gateway.telemetry.alerts import Outbox
 
 LOOK_EVERY_S = 30
@@ -54,7 +54,7 @@ class TargetWatch:
         self._database = database
         self._outbox = outbox
         self._config = config
-        self.chore = Chore("Watching cache hit rates", self._look, LOOK_EVERY_S)
+        self.task = PeriodicTask("Watching cache hit rates", self._look, LOOK_EVERY_S)
 
     async def _look(self) -> None:
         config, now = self._config(), datetime.now(UTC)

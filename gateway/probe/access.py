@@ -8,14 +8,14 @@ from gateway.access.keys import create_key, revoke_key
 from gateway.access.teams import PROBES_TEAM, create_team, list_teams
 from gateway.config.loader import load_config
 from gateway.config.settings import Settings
-from gateway.database.audit_log import Actor
-from gateway.database.directory_changes import changing_directory
-from gateway.database.schema import open_database
-from gateway.database.tenancy import Occupied
 from gateway.errors import OperatorError
-from gateway.ledger.folders import any_running
-from gateway.proxy.listener import Listener
-from gateway.proxy.server import serving
+from gateway.ledger.journal.folders import any_running
+from gateway.server.listener import Listener
+from gateway.server.process import serving
+from gateway.storage.audit_log import Actor
+from gateway.storage.directory_changes import changing_directory
+from gateway.storage.instance_lock import InstanceConflict
+from gateway.storage.schema import open_database
 
 _KEY_LASTS = timedelta(hours=6)
 
@@ -51,7 +51,7 @@ async def _gateway(stack: AsyncExitStack, settings: Settings) -> str:
     listener, config = Listener("127.0.0.1", 0), load_config(settings.config_file)
     try:
         server = await stack.enter_async_context(serving(settings, config, listener))
-    except Occupied:
+    except InstanceConflict:
         raise OperatorError(
             "A gateway with another data folder is using this database. "
             "Give its --url, and one of its keys as TALLYGATE_KEY."

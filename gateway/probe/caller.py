@@ -12,7 +12,7 @@ import aiohttp
 import msgspec
 
 from gateway.dialects.answers import read_answer
-from gateway.dialects.openai_chat.dialect import CHAT
+from gateway.dialects.openai.chat.dialect import CHAT
 from gateway.dialects.sse import EventSplitter, data_of
 from gateway.errors import CallError, OperatorError
 from gateway.money import Usd, to_nanos

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 
 import msgspec
 
-from gateway.catalog.models import ModelFacts
-from gateway.catalog.prompt import Survey
+from gateway.catalog.models import ModelInfo
+from gateway.catalog.prompt import RequestFeatures
 from gateway.dialects.base import Request
-from gateway.dialects.passage import Passage
+from gateway.dialects.transformers import ResponseTransformer
 
 MAX_REPLY_BYTES = 256 * 2**20
 
 
-class Envelope(msgspec.Struct, frozen=True):
+class RequestMetadata(msgspec.Struct, frozen=True):
     """What came with a request's body."""
 
     request_id: str
@@ -65,7 +65,7 @@ class Outbound(ABC):
     """Known when the provider can count the prompt itself, for nothing."""
 
     @abstractmethod
-    def set_cap(self, cap: int | None, limited: Survey | None = None) -> list[str]:
+    def set_cap(self, cap: int | None, limited: RequestFeatures | None = None) -> list[str]:
         """`limited` is the request's survey, with the other limits that are to be sent.
 
         Returns the fields of the request that will not arrive as they were sent.
@@ -76,7 +76,7 @@ class Outbound(ABC):
         """It can be sent once. Raises ProviderError, for an HTTP error too."""
 
     @abstractmethod
-    def passage(self, likely_input: int) -> Passage:
+    def transformer(self, likely_input: int) -> ResponseTransformer:
         """The way for one reply. A client is told `likely_input` if the provider reports none."""
 
     async def count_tokens(self) -> bytes | None:
@@ -89,7 +89,9 @@ class Provider(ABC):
     """Whether closing the connection ends its work. Otherwise it bills to the end."""
 
     @abstractmethod
-    async def prepare(self, request: Request, model: ModelFacts, envelope: Envelope) -> Outbound:
+    async def prepare(
+        self, request: Request, model: ModelInfo, metadata: RequestMetadata
+    ) -> Outbound:
         """Raises Untranslatable if the model cannot take the request."""
 
     @abstractmethod

@@ -9,31 +9,33 @@ import msgspec
 
 from gateway.dialects import fields
 from gateway.dialects.base import tolerant
-from gateway.dialects.batches import OPENAI, Form, State, described
+from gateway.dialects.batches import OPENAI, BatchFormat, State, described
 from gateway.errors import bad_reply
 from gateway.providers.base import MAX_REPLY_BYTES, Reply
-from gateway.providers.link import Errand, Link
+from gateway.providers.http_client import HttpClient, UpstreamRequest
 
 _MAX_PAGES = 100
 
 
 class BatchApi:
-    def __init__(self, link: Link, form: Form) -> None:
+    def __init__(self, http: HttpClient, form: BatchFormat) -> None:
         self.form = form
-        self.provider = link.endpoint.name
-        self._link = link
+        self.provider = http.endpoint.name
+        self._http = http
 
     async def upload(self, file: IO[bytes], name: str, more: Mapping[str, str]) -> dict[str, Any]:
         """It is sent from where `file` stands."""
         form = aiohttp.FormData(more, quote_fields=False)
         form.add_field("file", file, filename=name, content_type="application/octet-stream")
-        return described(await self._link.fetch(Errand("/files"), form()))
+        return described(await self._http.fetch(UpstreamRequest("/files"), form()))
 
     async def about_file(self, file_id: str, method: str = "GET") -> dict[str, Any]:
-        return described(await self._link.fetch(Errand(f"/files/{quote(file_id, '')}", method)))
+        return described(
+            await self._http.fetch(UpstreamRequest(f"/files/{quote(file_id, '')}", method))
+        )
 
     async def open_file(self, file_id: str) -> Reply:
-        return await self._link.call(Errand(f"/files/{quote(file_id, '')}/content", "GET"))
+        return await self._http.call(UpstreamRequest(f"/files/{quote(file_id, '')}/content", "GET"))
 
     async def create(
         self, body: IO[bytes] | Mapping[str, object], headers: Mapping[str, str]
@@ -43,15 +45,17 @@ class BatchApi:
             content_type="application/json",
             disposition=None,
         )
-        return described(await self._link.fetch(Errand(self.form.path, headers=headers), content))
+        return described(
+            await self._http.fetch(UpstreamRequest(self.form.path, headers=headers), content)
+        )
 
     async def about(self, batch_id: str, method: str = "GET", action: str = "") -> dict[str, Any]:
         path = f"{self.form.path}/{quote(batch_id, '')}{action}"
-        return described(await self._link.fetch(Errand(path, method)))
+        return described(await self._http.fetch(UpstreamRequest(path, method)))
 
     async def open_results(self, batch_id: str) -> Reply:
-        return await self._link.call(
-            Errand(f"{self.form.path}/{quote(batch_id, '')}/results", "GET")
+        return await self._http.call(
+            UpstreamRequest(f"{self.form.path}/{quote(batch_id, '')}/results", "GET")
         )
 
     async def result_lines(self, state: State) -> AsyncIterator[bytes]:
@@ -75,8 +79,8 @@ class BatchApi:
         """The batch with this input, if there is one. The list has the newest first."""
         after = ""
         for _ in range(_MAX_PAGES):
-            errand = Errand(f"{self.form.path}?limit=100{after}", "GET")
-            page = tolerant(fields.OBJECT, await self._link.fetch(errand)) or {}
+            upstream = UpstreamRequest(f"{self.form.path}?limit=100{after}", "GET")
+            page = tolerant(fields.OBJECT, await self._http.fetch(upstream)) or {}
             if not isinstance(listed := page.get("data"), list):
                 break
             if found := [each for each in listed if each.get("input_file_id") == file_id]:

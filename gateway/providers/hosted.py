@@ -9,7 +9,7 @@ from urllib.parse import quote, urlencode
 
 import msgspec
 
-from gateway.catalog.models import ModelFacts
+from gateway.catalog.models import ModelInfo
 from gateway.config.endpoints import HostedEndpoint
 from gateway.config.schema import Timeouts
 from gateway.cpu import in_thread
@@ -17,9 +17,9 @@ from gateway.dialects.base import Request
 from gateway.dialects.batches import FORMS
 from gateway.dialects.wires import GEMINI_EMBEDDINGS
 from gateway.errors import ProviderError
-from gateway.providers.base import Envelope, Outbound, Provider, Reply
+from gateway.providers.base import Outbound, Provider, Reply, RequestMetadata
 from gateway.providers.batches import BatchApi
-from gateway.providers.link import Errand, Link
+from gateway.providers.http_client import HttpClient, UpstreamRequest
 from gateway.providers.outbound import PassedOn, Translated, TranslatedEmbeddings
 
 log = logging.getLogger(__name__)
@@ -34,22 +34,24 @@ class HostedProvider(Provider):
     def __init__(self, endpoint: HostedEndpoint, timeouts: Timeouts) -> None:
         self.endpoint = endpoint
         self.stops_on_hangup = endpoint.vendor.stops_on_hangup
-        self._link = Link(endpoint, timeouts)
+        self._http = HttpClient(endpoint, timeouts)
         form = FORMS.get(endpoint.vendor.kind)
-        self.batches = BatchApi(self._link, form) if form else None
+        self.batches = BatchApi(self._http, form) if form else None
         self._models: list[str] = []
         self._models_expire = 0.0
         self._listing = asyncio.Lock()
 
-    async def prepare(self, request: Request, model: ModelFacts, envelope: Envelope) -> Outbound:
-        self._link.site.check(request)
-        api = self._link.site.api(request.dialect, model)
+    async def prepare(
+        self, request: Request, model: ModelInfo, metadata: RequestMetadata
+    ) -> Outbound:
+        self._http.adapter.check(request)
+        api = self._http.adapter.api(request.dialect, model)
         if api == request.dialect.api:
-            return PassedOn(self._link, api, request, model, envelope)
+            return PassedOn(self._http, api, request, model, metadata)
         kind = TranslatedEmbeddings if api == GEMINI_EMBEDDINGS else Translated
-        translate = partial(kind, self._link, api, request, model, envelope)
+        translate = partial(kind, self._http, api, request, model, metadata)
         if request.body.weight > _TRANSLATE_OFF_LOOP_BYTES:
-            return await in_thread(envelope.team, request.body.weight, translate)
+            return await in_thread(metadata.team, request.body.weight, translate)
         return translate()
 
     async def ask_about(
@@ -60,10 +62,10 @@ class HostedProvider(Provider):
         query: Iterable[tuple[str, str]] = (),
     ) -> Reply:
         """A call about a stored response. `action` is a path below it, such as `/cancel`."""
-        path = self._link.site.stored_path(quote(response_id, safe="") + action)
+        path = self._http.adapter.stored_path(quote(response_id, safe="") + action)
         if encoded := urlencode(list(query)):
             path += ("&" if "?" in path else "?") + encoded
-        return await self._link.call(Errand(path, method))
+        return await self._http.call(UpstreamRequest(path, method))
 
     async def list_models(self) -> list[str]:
         """The provider's own list. If it does not answer, the last one that it gave."""
@@ -78,11 +80,13 @@ class HostedProvider(Provider):
         return self._models
 
     async def close(self) -> None:
-        await self._link.close()
+        await self._http.close()
 
     async def _fetch_models(self) -> list[str]:
-        site = self._link.site
-        if site.models_path is None:
+        adapter = self._http.adapter
+        if adapter.models_path is None:
             return []
         async with asyncio.timeout(MODEL_LIST_TIMEOUT_S):
-            return site.read_models(await self._link.fetch(Errand(site.models_path, "GET")))
+            return adapter.read_models(
+                await self._http.fetch(UpstreamRequest(adapter.models_path, "GET"))
+            )

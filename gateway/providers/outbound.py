@@ -8,18 +8,18 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from gateway.catalog.models import ModelFacts
-from gateway.catalog.prompt import Survey
+from gateway.catalog.models import ModelInfo
+from gateway.catalog.prompt import RequestFeatures
 from gateway.catalog.usage import Terms
 from gateway.dialects import fields
 from gateway.dialects.base import ConversationDialect, Request
-from gateway.dialects.gemini.embeddings import EmbeddingsDraft, EmbeddingsPassage
-from gateway.dialects.neutral.writer import Heading
-from gateway.dialects.passage import Passage, Translation, Verbatim
+from gateway.dialects.gemini.embeddings import EmbeddingsDraft, EmbeddingsTransformer
+from gateway.dialects.neutral.writer import ReplyMetadata
+from gateway.dialects.transformers import PassThrough, ResponseTransformer, Translation
 from gateway.dialects.wire import Destination
 from gateway.dialects.wires import WIRES
-from gateway.providers.base import Envelope, Outbound, Reply
-from gateway.providers.link import Errand, Link, select
+from gateway.providers.base import Outbound, Reply, RequestMetadata
+from gateway.providers.http_client import HttpClient, UpstreamRequest, select
 from gateway.providers.rejections import failure_inside, redact
 
 _CHOOSES_THE_ACCOUNT = "anthropic-workspace-id"
@@ -29,32 +29,37 @@ _BETA_FIELDS = {"context-management-": "context_management"}  # Refused without 
 
 class _Hosted(Outbound):
     def __init__(
-        self, link: Link, api: str, request: Request, model: ModelFacts, envelope: Envelope
+        self,
+        http: HttpClient,
+        api: str,
+        request: Request,
+        model: ModelInfo,
+        metadata: RequestMetadata,
     ) -> None:
         self.request = request
-        self._link = link
+        self._http = http
         self._model = model
-        self._envelope = envelope
+        self._metadata = metadata
         self._pieces: list[bytes | memoryview] = []
         self._withheld: list[str] = []
         translated = api != request.dialect.api
         self._headers = self._callers_headers(translated)
-        self._fields = link.site.fields(api, self._headers)
-        path = link.site.path(api, model.target.model, request.stream)
-        if link.endpoint.vendor.kind == "anthropic" and envelope.query.get("beta") == "true":
+        self._fields = http.adapter.fields(api, self._headers)
+        path = http.adapter.path(api, model.target.model, request.stream)
+        if http.endpoint.vendor.kind == "anthropic" and metadata.query.get("beta") == "true":
             path += "?beta=true"
-        self._errand = Errand(
+        self._upstream = UpstreamRequest(
             path, "POST", api, self._headers, request.dialect if translated else None
         )
 
     async def send(self) -> Reply:
-        content, self._pieces = self._link.content(self._pieces), []
-        return await self._link.call(self._errand, content)
+        content, self._pieces = self._http.content(self._pieces), []
+        return await self._http.call(self._upstream, content)
 
-    def _price_fields(self, limited: Survey | None) -> dict[str, object]:
+    def _price_fields(self, limited: RequestFeatures | None) -> dict[str, object]:
         """Those that keep the provider to the rates that were held."""
         changes: dict[str, object] = {}
-        if limited and limited.terms != self.request.survey.terms:
+        if limited and limited.terms != self.request.features.terms:
             changes["service_tier"] = limited.terms.tier
         if limited and limited.max_price:
             changes["provider"] = self._routing_within(limited.max_price)
@@ -73,7 +78,7 @@ class _Hosted(Outbound):
         passed_up = self.request.dialect.passed_up
         if translated:
             passed_up = (_BETA,) if _BETA.startswith(passed_up) else ()
-        headers = select(self._envelope.headers, ("user-agent", *passed_up))
+        headers = select(self._metadata.headers, ("user-agent", *passed_up))
         if headers.pop(_CHOOSES_THE_ACCOUNT, None) is not None:
             self._withheld.append(_CHOOSES_THE_ACCOUNT)
         if asked := [beta for each in headers.pop(_BETA, "").split(",") if (beta := each.strip())]:
@@ -86,22 +91,22 @@ class _Hosted(Outbound):
     @property
     def _reaches_claude(self) -> bool:
         """At a host that knows Anthropic's betas."""
-        return self._model.family.vendor == "anthropic" and bool(self._link.endpoint.vendor.betas)
+        return self._model.family.vendor == "anthropic" and bool(self._http.endpoint.vendor.betas)
 
     def _allows(self, beta: str) -> bool:
-        allowed = any(fnmatchcase(beta, pattern) for pattern in self._link.endpoint.vendor.betas)
+        allowed = any(fnmatchcase(beta, pattern) for pattern in self._http.endpoint.vendor.betas)
         if not allowed:
             self._withheld.append(f"{_BETA}:{beta[:64]}")
         return allowed
 
 
 class PassedOn(_Hosted):
-    def set_cap(self, cap: int | None, limited: Survey | None = None) -> list[str]:
-        request, vendor = self.request, self._link.endpoint.vendor
+    def set_cap(self, cap: int | None, limited: RequestFeatures | None = None) -> list[str]:
+        request, vendor = self.request, self._http.endpoint.vendor
         changed, prices = [], self._price_fields(limited)
         if limited and limited.has_passes:
             limits = request.dialect.limits(request, limited)
-            request, changed = request.edited(limits.fields, self._envelope.headers), limits.changed
+            request, changed = request.edited(limits.fields, self._metadata.headers), limits.changed
         outgoing = request.dialect.pass_through(request, self._model.target.model, cap, vendor)
         orphans = [
             name
@@ -118,38 +123,43 @@ class PassedOn(_Hosted):
         """Its body and its headers, as they would be sent."""
         return b"".join(self._pieces), self._headers
 
-    def passage(self, likely_input: int) -> Passage:
-        meter = self.request.dialect.meter(self.request)
-        return Verbatim(meter, partial(redact, endpoint=self._link.endpoint))
+    def transformer(self, likely_input: int) -> ResponseTransformer:
+        tracker = self.request.dialect.tracker(self.request)
+        return PassThrough(tracker, partial(redact, endpoint=self._http.endpoint))
 
     async def count_tokens(self) -> bytes | None:
-        request, vendor = self.request, self._link.endpoint.vendor
-        if (path := self._link.site.counting_path(request.dialect.api)) is None:
+        request, vendor = self.request, self._http.endpoint.vendor
+        if (path := self._http.adapter.counting_path(request.dialect.api)) is None:
             return None
         model = self._model.target.model
         outgoing = request.dialect.pass_through(request, model, request.cap, vendor)
-        content = self._link.content(
+        content = self._http.content(
             request.body.pieces(outgoing.fields | self._fields | {"model": model})
         )
-        query = "?beta=true" if self._errand.path.endswith("?beta=true") else ""
-        return await self._link.fetch(replace(self._errand, path=path + query), content)
+        query = "?beta=true" if self._upstream.path.endswith("?beta=true") else ""
+        return await self._http.fetch(replace(self._upstream, path=path + query), content)
 
 
 class Translated(_Hosted):
     def __init__(
-        self, link: Link, api: str, request: Request, model: ModelFacts, envelope: Envelope
+        self,
+        http: HttpClient,
+        api: str,
+        request: Request,
+        model: ModelInfo,
+        metadata: RequestMetadata,
     ) -> None:
-        super().__init__(link, api, request, model, envelope)
+        super().__init__(http, api, request, model, metadata)
         assert isinstance(request.dialect, ConversationDialect)
         self._dialect, wire = request.dialect, WIRES[api]
         self._conversation = conversation = self._dialect.conversation(request)
         betas = tuple(filter(None, self._headers.get(_BETA, "").split(",")))
-        self._to = Destination(wire, model, link.endpoint.vendor, request.stream, betas)
+        self._to = Destination(wire, model, http.endpoint.vendor, request.stream, betas)
         self._draft = draft = wire.draft(conversation, self._to)
         markers = list(filter(None, (*conversation.markers, conversation.marker)))
         tier = conversation.openai_settings.get("service_tier")
-        survey = replace(
-            request.survey,
+        features = replace(
+            request.features,
             preambles=bool(conversation.tools or conversation.format),
             stored_items=0,
             tools=(),
@@ -159,17 +169,17 @@ class Translated(_Hosted):
             writes_cache=bool(markers) or not self._to.is_claude,
             writes_cache_1h=self._to.is_claude and any(marker.long for marker in markers),
             writes_cache_12h=False,
-            terms=Terms(tier if link.endpoint.vendor.whole_chat else None),
+            terms=Terms(tier if http.endpoint.vendor.whole_chat else None),
         )
         self.request = replace(
             request,
-            survey=survey,
+            features=features,
             least_cap=draft.least_cap,
             thinking_budget=draft.thinking_budget,
             may_outgrow_window=any(beta.startswith("context-1m") for beta in betas),
         )
 
-    def set_cap(self, cap: int | None, limited: Survey | None = None) -> list[str]:
+    def set_cap(self, cap: int | None, limited: RequestFeatures | None = None) -> list[str]:
         assert cap is not None
         prices = self._price_fields(limited)
         self._pieces = [self._draft.content(cap, self._fields | prices)]
@@ -181,31 +191,36 @@ class Translated(_Hosted):
         self._conversation.messages.clear()
         return await super().send()
 
-    def passage(self, likely_input: int) -> Passage:
+    def transformer(self, likely_input: int) -> ResponseTransformer:
         wire, conversation = self._to.wire, self._conversation
-        request_id, model = self._envelope.request_id, self._model.target.model
-        heading = Heading(request_id, model, int(time.time()), conversation)
+        request_id, model = self._metadata.request_id, self._model.target.model
+        reply_metadata = ReplyMetadata(request_id, model, int(time.time()), conversation)
         return Translation(
-            wire.meter(self.request),
+            wire.tracker(self.request),
             wire.splitter(),
             wire.reader(self._to.issuer),
-            self._dialect.writer(self.request, heading),
+            self._dialect.writer(self.request, reply_metadata),
             shows_reasoning=conversation.shows_reasoning,
             likely_input=likely_input,
-            explain=partial(failure_inside, self._link.endpoint, self._dialect),
+            explain=partial(failure_inside, self._http.endpoint, self._dialect),
         )
 
 
 class TranslatedEmbeddings(_Hosted):
     def __init__(
-        self, link: Link, api: str, request: Request, model: ModelFacts, envelope: Envelope
+        self,
+        http: HttpClient,
+        api: str,
+        request: Request,
+        model: ModelInfo,
+        metadata: RequestMetadata,
     ) -> None:
-        super().__init__(link, api, request, model, envelope)
+        super().__init__(http, api, request, model, metadata)
         self._draft = EmbeddingsDraft(request.body, model.target.model.removeprefix("models/"))
         self._pieces = [self._draft.content]
 
-    def set_cap(self, cap: int | None, limited: Survey | None = None) -> list[str]:
+    def set_cap(self, cap: int | None, limited: RequestFeatures | None = None) -> list[str]:
         return self._draft.changed
 
-    def passage(self, likely_input: int) -> Passage:
-        return EmbeddingsPassage(self._draft, likely_input)
+    def transformer(self, likely_input: int) -> ResponseTransformer:
+        return EmbeddingsTransformer(self._draft, likely_input)

@@ -8,7 +8,7 @@ import msgspec
 
 from gateway.config.endpoints import HostedEndpoint
 from gateway.dialects.base import Dialect, tolerant
-from gateway.dialects.provider_errors import read_complaint
+from gateway.dialects.provider_errors import read_error_body
 from gateway.errors import FINAL, ProviderError, Work
 from gateway.text import as_label
 
@@ -86,13 +86,13 @@ def _as_it_came(
         content=None if tolerant(_OBJECT, content) is None else content,
         headers=headers,
     )
-    error.overflow = status in _TOO_LONG and read_complaint(content).overflow
+    error.overflow = status in _TOO_LONG and read_error_body(content).overflow
     return error
 
 
 def failure_inside(endpoint: HostedEndpoint, dialect: Dialect, content: bytes) -> ProviderError:
     """For an error that came in a reply whose status was 200."""
-    error = rejection(endpoint, read_complaint(content).status, content, {}, dialect)
+    error = rejection(endpoint, read_error_body(content).status, content, {}, dialect)
     if error.code.startswith("provider_http_"):
         error.code = "provider_error"
     return error
@@ -125,7 +125,7 @@ def _reworded(
     provider: str, status: int, content: bytes, headers: Mapping[str, str], dialect: Dialect
 ) -> ProviderError:
     """The provider's words, to be sent in the shape that the client's SDK reads."""
-    complaint = read_complaint(content)
+    complaint = read_error_body(content)
     message, code = f"Provider {provider}: {complaint.message}", f"provider_http_{status}"
     if complaint.overflow and status in _TOO_LONG:
         status, code, message = 400, "context_length_exceeded", dialect.overflow_lead + message

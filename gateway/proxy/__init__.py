@@ -1,1 +1,1 @@
-"""The request pipeline and its HTTP routes."""
+"""The request pipeline and its phases. Start at `pipeline.py`."""

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-from gateway.database.connection import Database, DatabaseUnavailable
-from gateway.dialects.base import Meter
+from gateway.dialects.base import UsageTracker
 from gateway.errors import ProviderError
 from gateway.ledger.responses import add_background
 from gateway.ledger.row import Row
 from gateway.providers.base import Provider
 from gateway.providers.hosted import HostedProvider
+from gateway.storage.database import Database, DatabaseUnavailable
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ _MISSES = 4  # A provider may not find a response in its first moments.
 
 class _Followed(NamedTuple):
     task: asyncio.Task[None]
-    meter: Meter
+    tracker: UsageTracker
 
 
 class Background:
@@ -43,7 +43,9 @@ class Background:
                 await add_background(connection, row)
             self._unlisted.discard(row.id)
 
-    def follow(self, provider: Provider, row: Row, meter: Meter, done: Callable[[], None]) -> None:
+    def follow(
+        self, provider: Provider, row: Row, tracker: UsageTracker, done: Callable[[], None]
+    ) -> None:
         """`done` is called once. If the meter is then still pending, the gateway has given up."""
         assert isinstance(provider, HostedProvider)
         key = row.team, row.response_id
@@ -55,8 +57,8 @@ class Background:
         if len(self._followed) >= MAX_FOLLOWED or key in self._followed:
             finished(None)
             return
-        task = asyncio.create_task(self._follow(provider, row, meter))
-        self._followed[key] = _Followed(task, meter)
+        task = asyncio.create_task(self._follow(provider, row, tracker))
+        self._followed[key] = _Followed(task, tracker)
         task.add_done_callback(lambda _: self._followed.pop(key))
         task.add_done_callback(finished)
 
@@ -65,9 +67,9 @@ class Background:
 
     async def saw(self, team: str, response_id: str, content: bytes) -> None:
         """A client has fetched it. If it is finished, it is charged before the client is told."""
-        if (followed := self._followed.get((team, response_id))) and followed.meter.pending:
-            followed.meter.read_reply(content)
-            if not followed.meter.pending:
+        if (followed := self._followed.get((team, response_id))) and followed.tracker.pending:
+            followed.tracker.read_reply(content)
+            if not followed.tracker.pending:
                 followed.task.cancel()
                 await asyncio.wait([followed.task])
 
@@ -82,13 +84,13 @@ class Background:
         if tasks:
             await asyncio.wait(tasks)
 
-    async def _follow(self, provider: HostedProvider, row: Row, meter: Meter) -> None:
+    async def _follow(self, provider: HostedProvider, row: Row, tracker: UsageTracker) -> None:
         began, misses = time.monotonic(), 0
-        while meter.pending and (age_s := time.monotonic() - began) < FOLLOWED_FOR_S:
+        while tracker.pending and (age_s := time.monotonic() - began) < FOLLOWED_FOR_S:
             await asyncio.sleep(pause_at(age_s))
             if row.id in self._unlisted:
                 await self.announce(row)
-            misses = 0 if await look_up(provider, row, meter) else misses + 1
+            misses = 0 if await look_up(provider, row, tracker) else misses + 1
             if misses == _MISSES:
                 log.warning("Provider %s cannot find the response of %s.", row.provider, row.id)
                 return
@@ -98,12 +100,12 @@ def pause_at(age_s: float) -> float:
     return min(max(age_s / 10, 0.5), 30)
 
 
-async def look_up(provider: HostedProvider, row: Row, meter: Meter) -> bool:
+async def look_up(provider: HostedProvider, row: Row, tracker: UsageTracker) -> bool:
     """Show the meter how a response stands, if the provider answers. False for a 404."""
     try:
         async with asyncio.timeout(_ASKING_S):
             reply = await provider.ask_about(row.response_id or "")
-            meter.read_reply(await reply.read_all())
+            tracker.read_reply(await reply.read_all())
     except (ProviderError, TimeoutError) as error:
         return not isinstance(error, ProviderError) or error.status != 404
     return True

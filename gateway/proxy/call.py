@@ -11,7 +11,7 @@ import msgspec
 from aiohttp import web
 
 from gateway.access.keys import Key
-from gateway.budgets.scope import Facts, facts_in
+from gateway.budgets.scope import Attribution, attribution_in
 from gateway.catalog.counting import BYTES_PER_TOKEN, guess
 from gateway.catalog.prompt import Prompt
 from gateway.config.loader import Target
@@ -21,11 +21,10 @@ from gateway.dialects.prompts import has_images
 from gateway.errors import CallError, invalid_request
 from gateway.ledger.owners import Stored
 from gateway.ledger.row import Row, Status
-from gateway.providers.base import Envelope
+from gateway.providers.base import RequestMetadata
 from gateway.proxy.trail import Lever, Trail
 from gateway.text import MAX_LABEL_CHARS, TAG_NAME, as_label, is_label
-from policies.facts import EFFORTS, Traits
-from policies.facts import Facts as PolicyFacts
+from policies.facts import EFFORTS, Facts, Traits
 from policies.rules import Decision
 
 _T = TypeVar("_T")
@@ -38,7 +37,7 @@ _AGENT_SESSIONS = ("x-claude-code-session-id", "session-id", "session_id")  # Th
 
 @dataclass
 class Call:
-    envelope: Envelope
+    metadata: RequestMetadata
     key: Key
     request: Request
     user: str
@@ -62,7 +61,7 @@ class Call:
     def __post_init__(self) -> None:
         request = self.request
         tokens = -(-len(request.body) // BYTES_PER_TOKEN)
-        if request.survey.media:  # Its bytes say nothing of its tokens.
+        if request.features.media:  # Its bytes say nothing of its tokens.
             with suppress(CallError):
                 tokens = guess(self.prompt)
         self.traits = Traits(
@@ -71,17 +70,17 @@ class Call:
             max_tokens=min(request.cap or 0, _MAX_COUNT),
             answers=request.answers,
             stream=request.stream,
-            tools=request.tools or bool(request.survey.tools),
-            images=request.survey.media > 0 and has_images(request.body),
+            tools=request.tools or bool(request.features.tools),
+            images=request.features.media > 0 and has_images(request.body),
             effort=effort if (effort := request.effort.lower()) in EFFORTS else "",
         )
 
     @property
-    def policy_facts(self) -> PolicyFacts:
+    def policy_facts(self) -> Facts:
         request = self.request
-        return PolicyFacts(
+        return Facts(
             self.traits,
-            self.envelope.request_id,
+            self.metadata.request_id,
             *(self.team, self.key.label, self.user, self.feature, self.run),
             tags=self.tags,
             model=as_label(request.model),
@@ -118,17 +117,17 @@ class Call:
         part.traits = msgspec.structs.replace(self.traits, aside=detour is not None)
         return part
 
-    def facts(self, target: Target) -> Facts:
+    def attribution(self, target: Target) -> Attribution:
         """What decides which budgets apply to an attempt at `target`."""
         who, what = (self.team, self.key.id), (self.booked_feature or self.feature, *target)
-        return facts_in(*who, *what, self.request.model, self.user, self.run)
+        return attribution_in(*who, *what, self.request.model, self.user, self.run)
 
     def next_row(self, status: Status, target: Target | None, started_at: datetime) -> Row:
         """The ledger row of the next attempt, with no usage yet."""
         self.trail.attempts += 1
         return Row(
-            id=f"{self.envelope.request_id}-{self.trail.attempts}",
-            request_id=self.envelope.request_id,
+            id=f"{self.metadata.request_id}-{self.trail.attempts}",
+            request_id=self.metadata.request_id,
             attempt=self.trail.attempts,
             started_at=started_at,
             team=self.team,
@@ -151,7 +150,7 @@ class Call:
 def call_of(http: web.Request, request_id: str, key: Key, request: Request) -> Call:
     headers = http.headers
     return Call(
-        Envelope(request_id, headers, http.query, key.team or ""),
+        RequestMetadata(request_id, headers, http.query, key.team or ""),
         key,
         request,
         user=_label(headers, "x-tallygate-user") or as_label(request.user),

@@ -7,10 +7,9 @@ from datetime import UTC, datetime
 from msgspec.structs import replace
 
 from gateway.budgets.budget import Budget, share_used
-from gateway.budgets.meter import RUN_IDLE, Counter, Meter
-from gateway.budgets.store import StoreUnavailable
+from gateway.budgets.meter import RUN_IDLE, BudgetCounter, Meter
 from gateway.config.loader import Target
-from gateway.errors import FINAL, CallError
+from gateway.errors import FINAL, CallError, StoreUnavailable
 from gateway.proxy.call import Call
 from gateway.proxy.services import Services
 from policies.rules import Decision
@@ -50,11 +49,11 @@ async def _unasked() -> None:
 async def _steps(services: Services, call: Call, is_a_step: bool) -> int | None:
     if not call.run:
         return 0
-    if services.books.store_down:
+    if services.accounting.store_down:
         return None
     key, ttl_s = f"steps:{key_of(call.team, call.run)}", int(RUN_IDLE.total_seconds())
     try:
-        return await services.books.recall.count(key, int(is_a_step), ttl_s)
+        return await services.accounting.kv.count(key, int(is_a_step), ttl_s)
     except StoreUnavailable:
         return None
 
@@ -62,16 +61,16 @@ async def _steps(services: Services, call: Call, is_a_step: bool) -> int | None:
 async def _budget_used(services: Services, call: Call) -> float | None:
     """Among the budgets that would apply if the call went where it asks to."""
     now, zone = datetime.now(UTC), services.config.timezone
-    counters: dict[Budget, Counter] = {}
+    counters: dict[Budget, BudgetCounter] = {}
     for target in services.router.deployments(call.request.model) or [Target("", "")]:
-        facts = call.facts(target)
-        for budget in services.directory.budgets_for(facts):
-            if counter := Meter.of(budget, zone).counter(facts, now):
+        attribution = call.attribution(target)
+        for budget in services.directory.budgets_for(attribution):
+            if counter := Meter.of(budget, zone).counter(attribution, now):
                 counters[budget] = counter
-    if counters and services.books.store_down:
+    if counters and services.accounting.store_down:
         return None
     try:
-        levels = await services.books.accountant.read(list(counters.values()))
+        levels = await services.accounting.enforcer.read(list(counters.values()))
     except StoreUnavailable:
         return None
     if any(counter not in levels for counter in counters.values()):

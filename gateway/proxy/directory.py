@@ -10,18 +10,18 @@ from gateway.access.roles import Role
 from gateway.budgets.budget import Budget, in_force
 from gateway.budgets.definitions import list_budgets, list_rate_limits
 from gateway.budgets.rate_limit import RateLimit
-from gateway.budgets.scope import Facts, ScopeIndex, facts_of
-from gateway.chores import Chore
-from gateway.database.connection import Database
-from gateway.database.directory_changes import current_version
+from gateway.budgets.scope import Attribution, ScopeIndex, attribution_of
 from gateway.errors import CallError
+from gateway.periodic import PeriodicTask
+from gateway.storage.database import Database
+from gateway.storage.directory_changes import current_version
 
 REFRESH_EVERY_S = 0.25
 
 
-def key_facts(key: Key) -> Facts:
+def key_attribution(key: Key) -> Attribution:
     """All that is known of a call before its body is read. Rate limits go by no more."""
-    return facts_of({"team": key.team or "", "key_id": key.id})
+    return attribution_of({"team": key.team or "", "key_id": key.id})
 
 
 class Directory:
@@ -35,7 +35,7 @@ class Directory:
         """Those that a budget names."""
         self.grants: dict[tuple[str, str], str] = {}
         """The provider of each, by team and id."""
-        self.chore = Chore("Reading keys and budgets", self.refresh, REFRESH_EVERY_S)
+        self.task = PeriodicTask("Reading keys and budgets", self.refresh, REFRESH_EVERY_S)
         self._next_refresh = asyncio.Event()
 
     async def refresh(self) -> None:
@@ -54,11 +54,11 @@ class Directory:
         finally:
             refreshed.set()
 
-    def budgets_for(self, facts: Facts) -> list[Budget]:
-        return in_force(self.budgets.matching(facts))
+    def budgets_for(self, attribution: Attribution) -> list[Budget]:
+        return in_force(self.budgets.matching(attribution))
 
-    def limits_for(self, facts: Facts) -> list[RateLimit]:
-        return self.limits.matching(facts)
+    def limits_for(self, attribution: Attribution) -> list[RateLimit]:
+        return self.limits.matching(attribution)
 
     async def authenticate(
         self, headers: Mapping[str, str], roles: Sequence[Role] = (Role.MEMBER,)

@@ -7,10 +7,10 @@ whichever gateway it reaches and wherever its cache markers have moved.
 import hashlib
 from contextlib import suppress
 
-from gateway.budgets.recall import Recall
-from gateway.budgets.store import StoreUnavailable
 from gateway.catalog.counting import EarlierTurn
 from gateway.catalog.prompt import Position, Prompt
+from gateway.errors import StoreUnavailable
+from gateway.storage.key_value import KeyValueStore
 
 KEPT_S = 3_600
 _LOOK_BACK = 64  # Messages. Each of a turn's parallel tool calls can add two.
@@ -32,16 +32,16 @@ def turn_keys(prompt: Prompt, *whose: str) -> dict[Position, str]:
     return dict(list(keys.items())[-_LOOK_BACK:])
 
 
-async def find_earlier(recall: Recall, keys: dict[Position, str]) -> EarlierTurn | None:
+async def find_earlier(kv: KeyValueStore, keys: dict[Position, str]) -> EarlierTurn | None:
     ends = list(keys)[-2::-1]
     with suppress(StoreUnavailable):
-        found = await recall.get_all([keys[end] for end in ends]) if ends else []
+        found = await kv.get_all([keys[end] for end in ends]) if ends else []
         for end, counts in zip(ends, found, strict=True):
             if counts:
                 return EarlierTurn(end, *map(int, counts.split()))
     return None
 
 
-async def remember(recall: Recall, key: str, input_tokens: int, output_tokens: int) -> None:
+async def remember(kv: KeyValueStore, key: str, input_tokens: int, output_tokens: int) -> None:
     with suppress(StoreUnavailable):
-        await recall.replace(key, f"{input_tokens} {output_tokens}", KEPT_S)
+        await kv.replace(key, f"{input_tokens} {output_tokens}", KEPT_S)

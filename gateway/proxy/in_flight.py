@@ -5,7 +5,7 @@ import math
 from collections.abc import Coroutine
 from typing import Any
 
-from gateway.proxy.client import Client
+from gateway.proxy.downstream import Downstream
 
 
 class InFlight:
@@ -31,7 +31,7 @@ class InFlight:
             task.add_done_callback(tasks.discard)
         return task
 
-    async def run(self, work: Coroutine[Any, Any, None], client: Client) -> bool:
+    async def run(self, work: Coroutine[Any, Any, None], downstream: Downstream) -> bool:
         """Returns False if a shutdown cut the work off. aiohttp cancels this on a hang-up."""
         loop = asyncio.get_running_loop()
         task, ended = loop.create_task(work), loop.create_future()
@@ -46,9 +46,9 @@ class InFlight:
         try:
             await ended
         except asyncio.CancelledError:
-            client.gone = True
-            if client.linger_s < math.inf:
-                loop.call_later(client.linger_s, task.cancel)
+            downstream.gone = True
+            if downstream.linger_s < math.inf:
+                loop.call_later(downstream.linger_s, task.cancel)
             raise
         if task.cancelled():
             return False

@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from gateway.catalog.models import ModelFacts
+from gateway.catalog.models import ModelInfo
 from gateway.config.endpoints import HostedEndpoint
 from gateway.config.vendors import UNKNOWN_VENDOR
 from gateway.dialects.base import Request
@@ -28,7 +28,7 @@ class Linted(NamedTuple):
 
 
 def linted(
-    services: Services, call: Call, model: ModelFacts, request: Request, changed: list[str]
+    services: Services, call: Call, model: ModelInfo, request: Request, changed: list[str]
 ) -> Linted:
     """Raises if a rule denies calls that break the cache, and this one is shown to."""
     decision, endpoint = call.decision, services.config.providers[model.target.provider]
@@ -45,7 +45,7 @@ def linted(
         return Linted(request, changed, subject=subject)
 
     vendor = endpoint.vendor if isinstance(endpoint, HostedEndpoint) else UNKNOWN_VENDOR
-    subject, repaired, findings = inspector.foresee(subject, vendor, call.envelope.headers)
+    subject, repaired, findings = inspector.foresee(subject, vendor, call.metadata.headers)
     defect = next((each for each in findings if _is_deniable(each)), None)
     if defect and decision.lint == "deny":
         inspector.denied(subject)

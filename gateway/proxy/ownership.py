@@ -12,13 +12,13 @@ from contextlib import asynccontextmanager, suppress
 
 from sqlalchemy.ext.asyncio import AsyncConnection
 
-from gateway.database.connection import Database, DatabaseUnavailable
 from gateway.dialects.references import Reference
 from gateway.errors import CallError, ledger_unavailable
 from gateway.ledger.owners import DETAILED, Stored, add_made, find_stored, made_by, response_of
 from gateway.ledger.responses import awaits_its_cost
 from gateway.ledger.row import Row
 from gateway.proxy.directory import Directory
+from gateway.storage.database import Database, DatabaseUnavailable
 from gateway.text import as_label, is_label
 
 MAX_RECENT = 50_000

@@ -7,10 +7,10 @@ from datetime import datetime
 from typing import NamedTuple
 
 from gateway.budgets.budget import Amount
-from gateway.catalog.models import Catalog, ModelFacts
+from gateway.catalog.models import Catalog, ModelInfo
 from gateway.catalog.price_rules import HIGHEST_TIER_MULTIPLE, RESELLER_MULTIPLE
 from gateway.catalog.pricing import SEARCH_FEES, Bill, Item, Rates, is_fee, price
-from gateway.catalog.prompt import LOOP_LIMIT, HostedTool, Survey
+from gateway.catalog.prompt import LOOP_LIMIT, HostedTool, RequestFeatures
 from gateway.catalog.tariff import highest_of
 from gateway.catalog.usage import BACKGROUND, BATCH, STANDARD, TOOL, Terms, Tokens
 from gateway.config.schema import Allowances
@@ -35,23 +35,23 @@ class Quote:
         self,
         catalog: Catalog,
         allowances: Allowances,
-        model: ModelFacts,
-        survey: Survey,
+        model: ModelInfo,
+        features: RequestFeatures,
         answers: int,
         input_tokens: int,
         now: datetime,
     ) -> None:
         """`input_tokens` is the most that the prompt can be, before any tool adds to it."""
-        self.survey = survey
+        self.features = features
         self._catalog, self._allowances = catalog, allowances
         self._model, self._answers, self._now = model, answers, now
-        self._tools = survey.tools or ((_OWN_SEARCH,) if model.family.searches else ())
+        self._tools = features.tools or ((_OWN_SEARCH,) if model.family.searches else ())
         self._passes = self._inputs(input_tokens) if self._tools else [input_tokens]
         self.added_tokens = sum(self._passes) - input_tokens
         """What its tools can add to the input."""
         self._terms = self._possible_terms()
-        self._rated: list[tuple[ModelFacts, list[Terms]]] = []
-        alternatives = [n for f in survey.fallbacks if not f.in_addition for n in f.models]
+        self._rated: list[tuple[ModelInfo, list[Terms]]] = []
+        alternatives = [n for f in features.fallbacks if not f.in_addition for n in f.models]
         self._rates = self._highest([model, *self._beside(alternatives)], self._terms)
         self._fallbacks = [
             (
@@ -60,15 +60,15 @@ class Quote:
                 ),
                 f,
             )
-            for f in survey.fallbacks
+            for f in features.fallbacks
             if f.in_addition
         ]
-        self._side_items = self._other_models() if survey.has_passes else []
+        self._side_items = self._other_models() if features.has_passes else []
         self._worst: dict[int, tuple[Tokens, Bill]] = {}
 
     @property
     def is_one_pass(self) -> bool:
-        return not (self._tools or self.survey.has_passes)
+        return not (self._tools or self.features.has_passes)
 
     def worst(self, cap: int) -> tuple[Tokens, Bill]:
         if cap not in self._worst:
@@ -83,20 +83,22 @@ class Quote:
         return Amount(bill.cost_nanos or 0, tokens.input + tokens.output, 1)
 
     def in_highest_classes(self, fresh: int, output: int, rates: Rates | None = None) -> Tokens:
-        survey, rates = self.survey, rates or self._rates
+        features, rates = self.features, rates or self._rates
         reading = _highest_class(
             rates,
             "input",
             cache_read=True,
-            cache_write=survey.writes_cache,
-            cache_write_1h=survey.writes_cache_1h,
-            cache_write_12h=survey.writes_cache_12h,
-            input_audio=survey.audio_in,
-            input_image=survey.media > 0,
+            cache_write=features.writes_cache,
+            cache_write_1h=features.writes_cache_1h,
+            cache_write_12h=features.writes_cache_12h,
+            input_audio=features.audio_in,
+            input_image=features.media > 0,
         )
         writing = _highest_class(rates, "output", reasoning=True, output_image=True)
-        if survey.audio_out or survey.image_out:  # With no rate for these, the call has no price.
-            writing = "output_audio" if survey.audio_out else "output_image"
+        if (
+            features.audio_out or features.image_out
+        ):  # With no rate for these, the call has no price.
+            writing = "output_audio" if features.audio_out else "output_image"
         counts = {"input": fresh, reading: fresh, "output": output, writing: output}
         if reading in ("cache_write_1h", "cache_write_12h"):
             counts["cache_write"] = fresh
@@ -107,7 +109,7 @@ class Quote:
         choices = self._terms
         if len(choices) == 1:
             return choices[0]
-        if self.survey.terms.normal() == STANDARD:
+        if self.features.terms.normal() == STANDARD:
             choices = [t for t in self._catalog.served(self._model) if t in choices] or choices
         tariff = self._model.tariff
         return max(choices, key=lambda terms: tariff.rates(self._now, terms, 0).get("input", 0))
@@ -143,29 +145,29 @@ class Quote:
 
     def _possible_terms(self) -> list[Terms]:
         """A call may be served in the standard tier whatever it asks, or as its account is set."""
-        survey, tariff = self.survey, self._model.tariff
-        given, asked = survey.terms, survey.terms.normal()
+        features, tariff = self.features, self._model.tariff
+        given, asked = features.terms, features.terms.normal()
         account = tariff.rules.account_terms
         served = [*self._catalog.served(self._model)]
         possible = [account] if tariff.rates(self._now, account, 0) else []
         unasked = [None, *(terms.tier for terms in served + possible)]
         tiers = unasked if given.tier in (None, "auto") else [None, asked.tier]
-        if survey.in_batch or (asked.tier or "").startswith(BACKGROUND):
-            tiers = [BATCH if survey.in_batch else asked.tier]
+        if features.in_batch or (asked.tier or "").startswith(BACKGROUND):
+            tiers = [BATCH if features.in_batch else asked.tier]
         # An account serves a tier as it has room, but keeps to one region.
         regions = (
             [asked.region] if given.region else [t.region for t in served or possible] or [None]
         )
         return [Terms(t, r) for t in dict.fromkeys(tiers) for r in dict.fromkeys(regions)]
 
-    def _beside(self, names: Iterable[str]) -> list[ModelFacts]:
+    def _beside(self, names: Iterable[str]) -> list[ModelInfo]:
         return [self._catalog.beside(self._model, name) for name in names]
 
-    def _highest(self, models: list[ModelFacts], possible: list[Terms]) -> Rates:
+    def _highest(self, models: list[ModelInfo], possible: list[Terms]) -> Rates:
         self._rated += ((model, possible) for model in models)
         most = sum(self._passes)
         rates = highest_of([model.tariff.highest(self._now, possible, most) for model in models])
-        if self.survey.max_price:
+        if self.features.max_price:
             return {name: rate * RESELLER_MULTIPLE for name, rate in rates.items()}
         return rates
 
@@ -180,7 +182,7 @@ class Quote:
             size = tool.cap if tool.kind == "advisor" else tool.result_tokens
             return _uses(tool) * (allowed if size is None else size)
 
-        if self.survey.tools_share_limit:
+        if self.features.tools_share_limit:
             uses, added = max(map(_uses, looping)), max(map(results, looping))
             rounds = uses + 1  # The model may try once more, and be told that it cannot.
         else:
@@ -194,9 +196,9 @@ class Quote:
         return [min(size, window or size) for size in sizes]
 
     def _answer(self, model: str, rates: Rates, cap: int) -> Item:
-        survey = self.survey
-        output = (cap + survey.predicted_bytes) * self._answers
-        output *= len(self._passes) if survey.cap_per_pass else 1
+        features = self.features
+        output = (cap + features.predicted_bytes) * self._answers
+        output *= len(self._passes) if features.cap_per_pass else 1
         tokens = self.in_highest_classes(sum(self._passes), output, rates)
         if self._tools:
             fees: Counter[str] = Counter()
@@ -209,7 +211,7 @@ class Quote:
 
     def _other_models(self) -> list[Item]:
         items = []
-        if self.survey.compacts:
+        if self.features.compacts:
             tokens = self.in_highest_classes(self._passes[-1], _SUMMARY_TOKENS)
             items.append(Item(as_label(self._model.target.model), tokens, self._rates))
         for tool in self._tools:
@@ -240,7 +242,7 @@ def _highest_class(rates: Rates, highest: str, **possible: bool) -> str:
     return highest
 
 
-def _unpriced_terms(model: ModelFacts, terms: Terms, now: datetime) -> Unpriced:
+def _unpriced_terms(model: ModelInfo, terms: Terms, now: datetime) -> Unpriced:
     target, unit = model.target, "million tokens"
     if terms == STANDARD:
         setting = _in_catalog(str(target), "input: 1.00, output: 4.00, cache_read: 0.10")

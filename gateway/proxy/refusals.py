@@ -5,8 +5,8 @@ A team is told that a budget which it shares with others stops it, and none of i
 
 import math
 
-from gateway.accounting.hold import Hold
-from gateway.budgets.budget import Amount, Budget, Standing
+from gateway.budgets.budget import Amount, Budget, BudgetStatus
+from gateway.budgets.hold import Hold
 from gateway.budgets.rate_limit import RateLimit
 from gateway.dialects.base import Dialect
 from gateway.errors import FINAL, CallError
@@ -21,47 +21,47 @@ _SOON = {"retry-after": "1"}
 _SHARED = "hard budget that the organisation's teams share"
 
 
-def budget_exceeded(hold: Hold, standing: Standing, needed: int, allowed: int) -> CallError:
+def budget_exceeded(hold: Hold, status: BudgetStatus, needed: int, allowed: int) -> CallError:
     """`allowed` is the tokens that were held for input that the request does not show."""
-    show, total = standing.budget.unit.show, standing.budget.period is Period.TOTAL
+    show, total = status.budget.unit.show, status.budget.period is Period.TOTAL
     unseen = f", with {allowed:,} tokens allowed for its media and tools" if allowed else ""
-    reopens = f"It reopens at {iso_utc(standing.window.end)}."
+    reopens = f"It reopens at {iso_utc(status.window.end)}."
     amounts = (
-        f": {show(standing.spent)} spent, {show(standing.left)} left, "
+        f": {show(status.spent)} spent, {show(status.left)} left, "
         f"and the call needs room for {show(needed)}{unseen}"
     )
     message = (
-        f"The {_named(standing)} cannot cover this call{_if_own(standing, amounts)}. "
+        f"The {_named(status)} cannot cover this call{_if_own(status, amounts)}. "
         f"{'It does not reopen until it is raised.' if total else reopens}"
     )
     return CallError(402, "budget_exceeded", message, headers=FINAL | budget_headers(hold))
 
 
-def batch_too_dear(hold: Hold, standing: Standing, needed: int) -> CallError:
-    show = standing.budget.unit.show
-    amounts = f": {show(standing.left)} is left, and its worst case is {show(needed)}"
+def batch_too_expensive(hold: Hold, status: BudgetStatus, needed: int) -> CallError:
+    show = status.budget.unit.show
+    amounts = f": {show(status.left)} is left, and its worst case is {show(needed)}"
     message = (
-        f"The {_named(standing)} cannot cover this batch{_if_own(standing, amounts)}. "
+        f"The {_named(status)} cannot cover this batch{_if_own(status, amounts)}. "
         "Send fewer lines, or give them lower caps on their output."
     )
     return CallError(402, "budget_exceeded", message, headers=FINAL | budget_headers(hold))
 
 
 def budget_busy(hold: Hold, amount: Amount) -> CallError:
-    if not (hard := [each for each in hold.standings if each.budget.hard]):
+    if not (hard := [each for each in hold.statuses if each.budget.hard]):
         return store_down()
-    standing = min(hard, key=lambda each: each.left - each.held - amount.of(each.budget.unit))
-    held = _if_own(standing, standing.budget.unit.show(standing.held)) or "part"
+    status = min(hard, key=lambda each: each.left - each.held - amount.of(each.budget.unit))
+    held = _if_own(status, status.budget.unit.show(status.held)) or "part"
     message = (
-        f"Calls in flight and batches hold {held} of the {_named(standing)}, "
+        f"Calls in flight and batches hold {held} of the {_named(status)}, "
         "which leaves too little for this one. Try again shortly."
     )
     return CallError(429, "budget_busy", message, headers=_SOON | budget_headers(hold))
 
 
 def rate_limited(hold: Hold, dialect: Dialect) -> CallError:
-    pace = max(hold.paces, key=lambda each: each.wait_s)
-    error = limit_reached(pace.limit, min(pace.wait_s, MAX_RETRY_AFTER_S))
+    rate_status = max(hold.rate_statuses, key=lambda each: each.wait_s)
+    error = limit_reached(rate_status.limit, min(rate_status.wait_s, MAX_RETRY_AFTER_S))
     error.headers |= rate_headers(hold, dialect, granted=False)
     return error
 
@@ -91,9 +91,9 @@ def rebuilding() -> CallError:
     return CallError(503, "budgets_unavailable", message, headers=_SOON)
 
 
-def _named(standing: Standing) -> str:
-    return _SHARED if standing.budget.is_shared else str(standing)
+def _named(status: BudgetStatus) -> str:
+    return _SHARED if status.budget.is_shared else str(status)
 
 
-def _if_own(standing: Standing, amounts: str) -> str:
-    return "" if standing.budget.is_shared else amounts
+def _if_own(status: BudgetStatus, amounts: str) -> str:
+    return "" if status.budget.is_shared else amounts

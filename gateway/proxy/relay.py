@@ -6,12 +6,12 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from gateway.dialects.passage import Passage
-from gateway.dialects.provider_errors import read_complaint
+from gateway.dialects.provider_errors import read_error_body
 from gateway.dialects.sse import EventSplitter, data_of
+from gateway.dialects.transformers import ResponseTransformer
 from gateway.errors import ProviderError, bad_reply
 from gateway.providers.base import Reply
-from gateway.proxy.client import Client
+from gateway.proxy.downstream import Downstream
 
 _WAIT_FOR_CLOSE_S = 0.25
 _WAIT_FOR_USAGE_S = 2
@@ -30,8 +30,8 @@ def _never() -> float:
 class Relay:
     def __init__(
         self,
-        client: Client,
-        passage: Passage,
+        downstream: Downstream,
+        transformer: ResponseTransformer,
         before_stored_id: Hook = _nothing,
         before_last_byte: Hook = _nothing,
         on_progress: Callable[[], float] = _never,
@@ -48,8 +48,8 @@ class Relay:
         self._delivered = False
         self._on_progress = on_progress
         self._next_progress = 0.0
-        self.client = client
-        self._passage = passage
+        self.downstream = downstream
+        self._transformer = transformer
         self._before_stored_id: Hook | None = before_stored_id
         self._before_last_byte = before_last_byte
 
@@ -59,8 +59,8 @@ class Relay:
         self._before_last_byte, self._on_progress = _nothing, _never
 
     async def run(self, reply: Reply, stream_wanted: bool) -> None:
-        self.client.headers |= reply.headers
-        self.client.progress = self._passage.progress
+        self.downstream.headers |= reply.headers
+        self.downstream.progress = self._transformer.progress
         if reply.streamed and stream_wanted:
             await self._stream(reply)
         else:
@@ -69,71 +69,83 @@ class Relay:
     @property
     def abandoned(self) -> bool:
         """Whether the client left before it had the whole answer."""
-        return self.client.gone and not self._delivered
+        return self.downstream.gone and not self._delivered
 
     async def _whole(self, reply: Reply, stream_wanted: bool) -> None:
-        self.content = content = self._passage.whole(await reply.read_all())
+        self.content = content = self._transformer.whole(await reply.read_all())
         await self._note_stored_id()
         if stream_wanted:
             raise bad_reply("a whole reply where a stream was asked for")
         await self._before_last_byte()
-        self.client.reply(content)
+        self.downstream.reply(content)
 
     async def _all_but_the_last(self, reply: Reply) -> bytes:
         """Sends a stream's events, and returns those that end it."""
-        passage, meter = self._passage, self._passage.meter
+        transformer, tracker = self._transformer, self._transformer.tracker
         while True:
             data = await reply.read()
-            shown = passage.feed(data) if data else passage.close()
-            if passage.begun and self.first_event_at is None:
+            shown = transformer.feed(data) if data else transformer.close()
+            if transformer.begun and self.first_event_at is None:
                 self.first_event_at = time.monotonic()
-            if passage.begun and meter.output_seen >= self._next_progress and not passage.over:
+            if (
+                transformer.begun
+                and tracker.output_seen >= self._next_progress
+                and not transformer.over
+            ):
                 self._next_progress = self._on_progress()
-            if meter.stored:
+            if tracker.stored:
                 await self._note_stored_id()
-            if passage.over or not data:
+            if transformer.over or not data:
                 return shown
-            if meter.answer_finished and not self.client.gone:
+            if tracker.answer_finished and not self.downstream.gone:
                 # Many clients hang up at the finish reason, a moment before the usage comes.
                 self._delivered = True
-                self.client.linger_s = max(self.client.linger_s, _WAIT_FOR_USAGE_S)
+                self.downstream.linger_s = max(self.downstream.linger_s, _WAIT_FOR_USAGE_S)
             if shown:
-                await self.client.send(shown)
-            if self.on_commit and passage.begun and (self.client.committed or self.client.gone):
+                await self.downstream.send(shown)
+            if (
+                self.on_commit
+                and transformer.begun
+                and (self.downstream.committed or self.downstream.gone)
+            ):
                 self.on_commit()
                 self.on_commit = None
 
     async def _stream(self, reply: Reply) -> None:
-        passage, meter = self._passage, self._passage.meter
+        transformer, tracker = self._transformer, self._transformer.tracker
         shown = await self._all_but_the_last(reply)
-        if meter.failed and not meter.ended:
+        if tracker.failed and not tracker.ended:
             shown += await self._after_error(reply)
-        if self.may_fail_over and meter.failed and not (passage.failure or self.client.committed):
+        if (
+            self.may_fail_over
+            and tracker.failed
+            and not (transformer.failure or self.downstream.committed)
+        ):
             self._raise_if_transient(shown)
-        if passage.failure:
+        if transformer.failure:
             if shown:
-                await self.client.send(shown)
-            raise passage.failure
+                await self.downstream.send(shown)
+            raise transformer.failure
         await self._before_last_byte()
-        await self.client.send(shown)
-        await self.client.end_stream()
+        await self.downstream.send(shown)
+        await self.downstream.end_stream()
         # A connection can serve another call only if its body was read to the end.
         with suppress(TimeoutError, ProviderError):
             async with asyncio.timeout(_WAIT_FOR_CLOSE_S):
                 await reply.read()
 
     def _raise_if_transient(self, shown: bytes) -> None:
-        meter = self._passage.meter
+        tracker = self._transformer.tracker
         errors = (
             data for event in EventSplitter().feed(shown) if b'"error"' in (data := data_of(event))
         )
-        complaint = read_complaint([b"", *errors][-1])
+        complaint = read_error_body([b"", *errors][-1])
         error = ProviderError(complaint.status, "provider_error", complaint.message)
-        if error.falls_back and not (meter.output_seen or meter.pending):
+        if error.falls_back and not (tracker.output_seen or tracker.pending):
             raise error
 
     async def _note_stored_id(self) -> None:
-        if self._passage.meter.stored and (hook := self._before_stored_id):
+        if self._transformer.tracker.stored and (hook := self._before_stored_id):
             self._before_stored_id = None
             await hook()
 
@@ -142,6 +154,6 @@ class Relay:
         shown = b""
         with suppress(TimeoutError, ProviderError):
             async with asyncio.timeout(_WAIT_FOR_CLOSE_S):
-                while not self._passage.meter.ended and (data := await reply.read()):
-                    shown += self._passage.feed(data)
+                while not self._transformer.tracker.ended and (data := await reply.read()):
+                    shown += self._transformer.feed(data)
         return shown

@@ -10,9 +10,9 @@ from decimal import Decimal
 
 from msgspec.structs import replace
 
-from gateway.catalog.models import ModelFacts
+from gateway.catalog.models import ModelInfo
 from gateway.catalog.price_rules import RESELLER_MULTIPLE
-from gateway.catalog.prompt import HostedTool, Survey
+from gateway.catalog.prompt import HostedTool, RequestFeatures
 from gateway.catalog.usage import STANDARD
 from gateway.config.schema import Allowances
 from gateway.dialects.base import Request
@@ -22,29 +22,31 @@ from policies.caps import DEFAULT_REASONING_CAP
 _FEWER_USES = (5, 3, 2, 1)
 
 
-def within_cap(survey: Survey, limit: int | None) -> Survey:
+def within_cap(features: RequestFeatures, limit: int | None) -> RequestFeatures:
     """The operator's limit on output applies to every model that a call can reach."""
-    if limit is None or not survey.has_passes:
-        return survey
+    if limit is None or not features.has_passes:
+        return features
     tools = (
         replace(tool, cap=min(tool.cap or DEFAULT_REASONING_CAP, limit))
         if tool.kind == "advisor"
         else tool
-        for tool in survey.tools
+        for tool in features.tools
     )
-    fallbacks = (replace(each, cap=each.cap and min(each.cap, limit)) for each in survey.fallbacks)
-    return replace(survey, tools=tuple(tools), fallbacks=tuple(fallbacks))
+    fallbacks = (
+        replace(each, cap=each.cap and min(each.cap, limit)) for each in features.fallbacks
+    )
+    return replace(features, tools=tuple(tools), fallbacks=tuple(fallbacks))
 
 
-def bounded(survey: Survey, allowances: Allowances) -> Survey:
+def bounded(features: RequestFeatures, allowances: Allowances) -> RequestFeatures:
     """With a limit on whatever takes one and has none. They are the same on every turn."""
-    if not survey.tools:
-        return survey
-    usual = [_usual_uses(tool, allowances) for tool in survey.tools]
-    if survey.tools_share_limit:
+    if not features.tools:
+        return features
+    usual = [_usual_uses(tool, allowances) for tool in features.tools]
+    if features.tools_share_limit:
         usual = [max(usual)] * len(usual)
     tools = []
-    for tool, uses in zip(survey.tools, usual, strict=True):
+    for tool, uses in zip(features.tools, usual, strict=True):
         if tool.takes_limit and tool.uses is None:
             tool = replace(tool, uses=uses)
         if tool.kind == "fetch" and tool.result_tokens is None:
@@ -52,37 +54,43 @@ def bounded(survey: Survey, allowances: Allowances) -> Survey:
         if tool.kind == "advisor" and tool.cap is None:
             tool = replace(tool, cap=DEFAULT_REASONING_CAP)
         tools.append(tool)
-    return replace(survey, tools=tuple(tools))
+    return replace(features, tools=tuple(tools))
 
 
-def with_max_price(survey: Survey, models: list[ModelFacts], now: datetime) -> Survey:
+def with_max_price(
+    features: RequestFeatures, models: list[ModelInfo], now: datetime
+) -> RequestFeatures:
     """For a reseller, whose list has the price of one host among several."""
     rates = [model.tariff.rates(now, STANDARD, 0) for model in models]
     read, written = (
         Decimal(max(each.get(name, 0) for each in rates)) * RESELLER_MULTIPLE / NANOS_PER_USD
         for name in ("input", "output")
     )
-    return replace(survey, max_price=(read, written))
+    return replace(features, max_price=(read, written))
 
 
-def in_standard_tier(survey: Survey, model: ModelFacts) -> Survey:
+def in_standard_tier(features: RequestFeatures, model: ModelInfo) -> RequestFeatures:
     """Where the account's own setting could otherwise choose a more expensive one."""
-    if model.tariff.rules.account_terms.tier and survey.terms.tier in (None, "auto"):
-        return replace(survey, terms=replace(survey.terms, tier="default"))
-    return survey
+    if model.tariff.rules.account_terms.tier and features.terms.tier in (None, "auto"):
+        return replace(features, terms=replace(features.terms, tier="default"))
+    return features
 
 
-def tighter(survey: Survey, request: Request, model: ModelFacts) -> Iterator[Survey]:
+def tighter(
+    features: RequestFeatures, request: Request, model: ModelInfo
+) -> Iterator[RequestFeatures]:
     """Ever lower limits, for a budget that is nearly spent."""
-    if any(each.cap and each.cap > (request.cap or 0) for each in survey.fallbacks):
-        survey = replace(survey, fallbacks=tuple(replace(f, cap=None) for f in survey.fallbacks))
-        yield survey
+    if any(each.cap and each.cap > (request.cap or 0) for each in features.fallbacks):
+        features = replace(
+            features, fallbacks=tuple(replace(f, cap=None) for f in features.fallbacks)
+        )
+        yield features
     # Signed reasoning is valid only after the very tools that it was made with.
     if model.cache and model.cache.binds_prefix and request.body.mentions(b'"signature"'):
         return
     for most in _FEWER_USES:
-        tools = (replace(tool, uses=tool.uses and min(tool.uses, most)) for tool in survey.tools)
-        if (fewer := replace(survey, tools=tuple(tools))) != survey:
+        tools = (replace(tool, uses=tool.uses and min(tool.uses, most)) for tool in features.tools)
+        if (fewer := replace(features, tools=tuple(tools))) != features:
             yield fewer
 
 

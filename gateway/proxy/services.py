@@ -11,28 +11,28 @@ from aiohttp import web
 from msgspec.structs import replace
 from yarl import URL
 
-from gateway.accounting.books import Books
-from gateway.accounting.hold import Hold
+from gateway.budgets.accounting import Accounting
+from gateway.budgets.hold import Hold
 from gateway.cache.responses import ResponseCache
 from gateway.catalog.counting import TokenCounter
 from gateway.catalog.models import Catalog
 from gateway.config.endpoints import HostedEndpoint
 from gateway.config.loader import Config, Target
-from gateway.database.connection import Database
 from gateway.errors import CallError
 from gateway.ledger.row import Row
 from gateway.lint.inspector import Inspector
 from gateway.providers.base import Provider
+from gateway.providers.router import Router
 from gateway.proxy.background import Background
 from gateway.proxy.byte_budget import ByteBudget
 from gateway.proxy.call import Call
-from gateway.proxy.client import Client
 from gateway.proxy.directory import Directory
+from gateway.proxy.downstream import Downstream
 from gateway.proxy.in_flight import InFlight
 from gateway.proxy.name_limit import OTHER, NameLimit
 from gateway.proxy.ownership import Ownership
 from gateway.proxy.recent_calls import RecentCalls
-from gateway.proxy.routing import Router
+from gateway.storage.database import Database
 from gateway.telemetry.conventions import system_of
 from gateway.telemetry.recorder import Recorder
 from gateway.telemetry.sources import Answered
@@ -47,7 +47,7 @@ class Services:
     config: Config
     database: Database
     directory: Directory
-    books: Books
+    accounting: Accounting
     router: Router
     providers: dict[str, Provider]
     catalog: Catalog
@@ -103,7 +103,7 @@ class Services:
             row = replace(row, model=OTHER)
         if row.response_id or row.made:
             self.ownership.note(row)
-        self.books.accountant.settle(row, hold)
+        self.accounting.enforcer.settle(row, hold)
         self.recorder.row(row, answered)
 
     def system_of(self, provider: str) -> str:
@@ -113,4 +113,4 @@ class Services:
         return system_of(vendor or provider or "tallygate")
 
 
-Route = Callable[[Services, web.Request, Client], Awaitable[None]]
+Route = Callable[[Services, web.Request, Downstream], Awaitable[None]]

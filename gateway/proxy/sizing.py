@@ -3,9 +3,8 @@
 from contextlib import suppress
 from dataclasses import replace
 
-from gateway.budgets.recall import Recall
 from gateway.catalog.counting import PromptSize, TokenCounter
-from gateway.catalog.models import ModelFacts
+from gateway.catalog.models import ModelInfo
 from gateway.catalog.usage import Tokens
 from gateway.cpu import in_thread
 from gateway.dialects.base import Request
@@ -13,6 +12,7 @@ from gateway.errors import CallError
 from gateway.providers.base import ExactSize
 from gateway.proxy.call import Call
 from gateway.proxy.earlier_turns import find_earlier, remember, turn_keys
+from gateway.storage.key_value import KeyValueStore
 from policies.caps import Cap, CapAsk, CapRule, CapTooLow, choose_cap
 
 _CREDIBLE_ROOM = 1_024
@@ -26,13 +26,13 @@ class Sizing:
         counter: TokenCounter,
         everyone: CapRule,
         call: Call,
-        model: ModelFacts,
+        model: ModelInfo,
         request: Request,
         exact: ExactSize | None,
-        recall: Recall | None = None,
+        kv: KeyValueStore | None = None,
     ):
-        """With `recall`, a later turn of a conversation is sized from the turn before it."""
-        self._recall = recall
+        """With `kv`, a later turn of a conversation is sized from the turn before it."""
+        self._kv = kv
         self._turn_key = ""
         self._estimate: int | None = None
         self._counter = counter
@@ -48,7 +48,7 @@ class Sizing:
         else:
             if request.may_outgrow_window:
                 self.model = replace(model, context_window=None, overflows_past=None)
-            self.size = counter.bound(request.survey, self.model)
+            self.size = counter.bound(request.features, self.model)
 
     @property
     def counted(self) -> bool:
@@ -66,27 +66,29 @@ class Sizing:
             return self.most
         if self._estimate is None and self._call.request.body.has_prompt:
             with suppress(CallError):  # The body is malformed below its top level.
-                prompt, survey = self._call.prompt, self._request.survey
-                self._estimate = self._counter.estimate(prompt, survey, self.model)
+                prompt, features = self._call.prompt, self._request.features
+                self._estimate = self._counter.estimate(prompt, features, self.model)
         return min(self._estimate or self.most, self.most)
 
     async def count(self) -> None:
-        survey, call, counter, earlier = self._request.survey, self._call, self._counter, None
+        features, call, counter, earlier = self._request.features, self._call, self._counter, None
         weight = call.request.body.weight
-        is_whole = not (survey.stored_context or survey.history_is_edited or survey.has_passes)
-        if self._recall and is_whole and self._request.answers:
+        is_whole = not (
+            features.stored_context or features.history_is_edited or features.has_passes
+        )
+        if self._kv and is_whole and self._request.answers:
             whose = call.team, *self.model.target, call.request.effort
             keys = await in_thread(call.team, weight, lambda: turn_keys(call.prompt, *whose))
             self._turn_key = next(reversed(keys.values()), "")
-            earlier = await find_earlier(self._recall, keys)
+            earlier = await find_earlier(self._kv, keys)
         self.size = await in_thread(
-            call.team, weight, counter.counting(lambda: call.prompt, survey, self.model, earlier)
+            call.team, weight, counter.counting(lambda: call.prompt, features, self.model, earlier)
         )
 
     async def reported(self, tokens: Tokens) -> None:
         """Some servers leave cached tokens out of their count, which then bounds nothing."""
-        if self._recall and self._turn_key and tokens.input >= self.size.least:
-            await remember(self._recall, self._turn_key, tokens.input, tokens.output)
+        if self._kv and self._turn_key and tokens.input >= self.size.least:
+            await remember(self._kv, self._turn_key, tokens.input, tokens.output)
 
     async def check_window(self, ceiling: int | None) -> None:
         """Refuse a prompt that certainly overflows."""
@@ -94,7 +96,7 @@ class Sizing:
         if limit is None or window is None:
             return
         # Without the model's tokenizer, no count is sure of more than a token for two bytes.
-        spare = self._request.survey.body_bytes // 2 * (not self.model.family.vocabulary)
+        spare = self._request.features.body_bytes // 2 * (not self.model.family.vocabulary)
         if (
             not self.counted
             and self.size.most - spare + self._choose(ceiling, None).tokens > window

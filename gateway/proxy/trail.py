@@ -7,20 +7,20 @@ from msgspec.structs import replace
 
 from gateway.catalog.usage import Usage
 from gateway.config.loader import Target
-from gateway.dialects.base import Meter
+from gateway.dialects.base import UsageTracker
 from gateway.ledger.row import LeverName, Row
 
 
 class Ending(NamedTuple):
     row: Row
     target: Target
-    meter: Meter
+    tracker: UsageTracker
 
 
 @dataclass(slots=True)
 class Trail:
     attempts: int = 0
-    paced: bool = False
+    rate_counted: bool = False
     """Whether the call has been counted as a request by the rate limits."""
     extra_nanos: int = 0
     """What levers have spent on attempts whose answers the client does not get."""

@@ -3,9 +3,9 @@
 import time
 from datetime import datetime
 
-from gateway.accounting.accountant import Answer, Ask
-from gateway.accounting.hold import Hold
 from gateway.budgets.budget import Amount
+from gateway.budgets.enforcer import HoldRequest, HoldResult
+from gateway.budgets.hold import Hold
 from gateway.dialects.base import Dialect
 from gateway.errors import shutting_down
 from gateway.proxy import refusals
@@ -19,10 +19,10 @@ class Waiter:
     """Keeps one call's place in line for as long as its block runs."""
 
     def __init__(self, services: Services, dialect: Dialect, most_s: float | None = None) -> None:
-        self._accountant = services.books.accountant
+        self._enforcer = services.accounting.enforcer
         self._calls = services.calls
         self._dialect = dialect
-        self._place = self._accountant.queue.place()
+        self._place = self._enforcer.queue.place()
         self._began = time.monotonic()
         self._patience_s = min(services.config.timeouts.budget_wait, most_s or float("inf"))
         self._not_ready_since: float | None = None
@@ -33,17 +33,19 @@ class Waiter:
     def __exit__(self, *_: object) -> None:
         self._place.leave()
 
-    async def ask(self, ask: Ask, now: datetime) -> tuple[bool, Hold]:
+    async def ask(self, ask: HoldRequest, now: datetime) -> tuple[bool, Hold]:
         """Whether it is granted. Raises for a refusal that no smaller hold and no wait can mend."""
         while True:
-            answer, hold = await self._accountant.reserve(ask, now, self._place)
-            if answer is Answer.STORE_DOWN:
+            answer, hold = await self._enforcer.reserve(ask, now, self._place)
+            if answer is HoldResult.STORE_DOWN:
                 raise refusals.store_down()
-            if answer is Answer.REFUSED and any(pace.wait_s for pace in hold.paces):
+            if answer is HoldResult.REFUSED and any(
+                rate_status.wait_s for rate_status in hold.rate_statuses
+            ):
                 raise refusals.rate_limited(hold, self._dialect)
-            if answer is not Answer.NOT_READY:
+            if answer is not HoldResult.NOT_READY:
                 self._not_ready_since = None
-                return answer is Answer.GRANTED, hold
+                return answer is HoldResult.GRANTED, hold
             self._not_ready_since = self._not_ready_since or time.monotonic()
             left_s = min(self._patience_s, SHORT_WAIT_S) + self._not_ready_since - time.monotonic()
             if left_s <= 0:
@@ -63,8 +65,8 @@ class Waiter:
 
     def _batches_block(self, refused: Hold, amount: Amount) -> bool:
         return any(
-            each.left - self._accountant.held_by_batches(refused.counters[each.budget])
+            each.left - self._enforcer.held_by_batches(refused.counters[each.budget])
             < amount.of(each.budget.unit)
-            for each in refused.standings
+            for each in refused.statuses
             if each.budget.hard
         )

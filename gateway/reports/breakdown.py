@@ -7,10 +7,10 @@ import msgspec
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncConnection
 
+from gateway.ledger.sums import Totals, grouped
 from gateway.periods import Window
 from gateway.reports.formats import Figures
 from gateway.reports.rows import Only, page_of_rows
-from gateway.reports.spend import Totals, grouped
 
 MOST_PARTS = 100
 LATENCY_SAMPLE = 2_000

@@ -11,15 +11,15 @@ import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from gateway.access.cost_centres import load_cost_centres
-from gateway.database.tables import TOKEN_COUNTS
 from gateway.money import usd
 from gateway.periods import Window, iso_utc
 from gateway.reports import focus
 from gateway.reports.formats import as_text
 from gateway.reports.rows import Only, exported, stream_rows
 from gateway.reports.statement import statements
+from gateway.storage.tables import TOKEN_COUNTS
 
-Format = Literal["jsonl", "csv", "xlsx", "focus"]
+ExportKind = Literal["jsonl", "csv", "xlsx", "focus"]
 
 
 class FileType(NamedTuple):
@@ -28,7 +28,7 @@ class FileType(NamedTuple):
     media_type: str
 
 
-FILE_TYPES: dict[Format, FileType] = {
+FILE_TYPES: dict[ExportKind, FileType] = {
     "jsonl": FileType("ledger", "jsonl", "application/x-ndjson"),
     "csv": FileType("ledger", "csv", "text/csv; charset=utf-8"),
     "focus": FileType("focus", "csv", "text/csv; charset=utf-8"),
@@ -66,7 +66,7 @@ _encode_lines = msgspec.json.Encoder().encode_lines
 
 async def export(
     connection: AsyncConnection,
-    form: Format,
+    form: ExportKind,
     window: Window,
     zone: ZoneInfo,
     only: Only,

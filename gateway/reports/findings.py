@@ -6,9 +6,9 @@ from datetime import UTC, datetime
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncConnection
 
-from gateway.database.tables import FINDING_DIMENSIONS, FINDING_SUMS, lint_findings
 from gateway.ledger.rollups import DAY_S
 from gateway.periods import Window
+from gateway.storage.tables import FINDING_DIMENSIONS, FINDING_SUMS, lint_findings
 
 _MONTH_S = 30 * DAY_S
 

@@ -13,11 +13,11 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 
 from gateway.access.cost_centres import CostCentres, load_cost_centres
 from gateway.catalog.pricing import LUMP_SUMS, is_fee
-from gateway.database.directory_changes import installation_id
 from gateway.money import to_nanos, usd
 from gateway.periods import Month, Window, days, iso_utc
 from gateway.reports.formats import as_text
 from gateway.reports.rows import Only, stream_rows
+from gateway.storage.directory_changes import installation_id
 
 COLUMNS = (
     *("BilledCost", "EffectiveCost", "ContractedCost", "ListCost", "BillingCurrency"),

@@ -5,8 +5,9 @@ from typing import Any, Self, TextIO
 
 import msgspec
 
+from gateway.ledger.sums import Totals
 from gateway.money import Usd, usd
-from gateway.reports.spend import Report, Totals
+from gateway.reports.spend import Report
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 

@@ -4,11 +4,11 @@ import msgspec
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncConnection
 
-from gateway.database.tables import LEVER_SUMS, lever_sums
 from gateway.ledger.row import LeverName
 from gateway.money import Usd
 from gateway.periods import Window
 from gateway.reports.rows import Only
+from gateway.storage.tables import LEVER_SUMS, lever_sums
 
 
 class LeverSaving(msgspec.Struct):

@@ -10,11 +10,12 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 from gateway.budgets.budget import Budget, Unit
 from gateway.budgets.scope import Scope
 from gateway.ledger.rollups import QUARTER_S
+from gateway.ledger.sums import Totals, grouped
 from gateway.money import Usd
 from gateway.periods import Period, Window, window_at
 from gateway.reports.formats import Figures
 from gateway.reports.rows import Only
-from gateway.reports.spend import Totals, first_use, grouped, report
+from gateway.reports.spend import first_use, report
 
 TOP_SPENDERS = 10
 RUN_RATE_OVER = timedelta(days=7)

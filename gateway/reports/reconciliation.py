@@ -12,13 +12,13 @@ import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from gateway.catalog.families import family_of
-from gateway.database.tables import ledger_rows
 from gateway.errors import OperatorError
 from gateway.ledger.adjustments import CORRECTED
+from gateway.ledger.sums import Totals, grouped
 from gateway.money import NANOS_PER_CENT, NANOS_PER_USD, Usd
 from gateway.periods import days
 from gateway.reports.invoices import Invoice
-from gateway.reports.spend import Totals, grouped
+from gateway.storage.tables import ledger_rows
 from policies.model_names import plain_name, undated
 
 MAX_DAYS = 400

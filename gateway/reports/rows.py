@@ -7,10 +7,10 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncConnection
 
-from gateway.database.tables import ledger_rows
+from gateway.ledger.sums import booked_late, on_time
 from gateway.money import usd
 from gateway.periods import Window
-from gateway.reports.spend import booked_late, on_time
+from gateway.storage.tables import ledger_rows
 
 Only = Mapping[str, str]
 """Values that columns must have."""

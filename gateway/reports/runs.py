@@ -6,12 +6,12 @@ import msgspec
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncConnection
 
-from gateway.database.tables import ledger_rows, run_outcomes
 from gateway.ledger.outcomes import RESOLVED
+from gateway.ledger.sums import on_time
 from gateway.money import Usd
 from gateway.periods import Window
 from gateway.reports.rows import Only
-from gateway.reports.spend import on_time
+from gateway.storage.tables import ledger_rows, run_outcomes
 
 RUNAWAY_TIMES = 10
 RUNAWAY_STEPS = 20

@@ -11,12 +11,12 @@ from typing import Literal
 import msgspec
 from sqlalchemy.ext.asyncio import AsyncConnection
 
+from gateway.ledger.sums import Totals, grouped
 from gateway.money import NANOS_PER_CENT, Usd, for_people, in_cents, usd
 from gateway.periods import Window
 from gateway.reports.findings import Cause, ranked_causes
 from gateway.reports.rows import Only
 from gateway.reports.runs import RUNAWAY_TIMES, Runaway, runaways
-from gateway.reports.spend import Totals, grouped
 from gateway.reports.variance import RatesOf, Weights
 from policies.lint.caches import BILLING_HEADER
 from policies.lint.fixes import fix_for

@@ -4,14 +4,14 @@ import re
 from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, tzinfo
-from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncConnection
 
-from gateway.database.tables import ROLLUP_DIMENSIONS, ROLLUP_SUMS, ledger_rows, rollups
-from gateway.ledger.rollups import MOVED, QUARTER_S, covering
+from gateway.ledger.rollups import MOVED, QUARTER_S
+from gateway.ledger.sums import PageRequest, Totals, grouped
 from gateway.periods import ALL_TIME, Period, Window, window_at
+from gateway.storage.tables import ROLLUP_DIMENSIONS, rollups
 from gateway.text import TAG_NAME, suggest
 
 TIMES = ("day", "week", "month")
@@ -20,53 +20,10 @@ GROUPINGS = (*ROLLUP_DIMENSIONS, *_FROM_ROWS, *TIMES)
 
 
 @dataclass(frozen=True)
-class Totals:
-    """In the order of ROLLUP_SUMS."""
-
-    requests: int = 0
-    input_tokens: int = 0
-    cache_read_tokens: int = 0
-    cache_write_tokens: int = 0
-    output_tokens: int = 0
-    reasoning_tokens: int = 0
-    cost_nanos: int = 0
-    unpriced_requests: int = 0
-    estimated_requests: int = 0
-    cut_short_requests: int = 0
-    overrun_nanos: int = 0
-    doubt_nanos: int = 0
-    doubt_tokens: int = 0
-
-    def __add__(self, other: "Totals") -> "Totals":
-        return Totals(
-            *(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True))
-        )
-
-    def __sub__(self, other: "Totals") -> "Totals":
-        return self + Totals(*(-n for n in vars(other).values()))
-
-    @property
-    def cache_hit_rate(self) -> float | None:
-        """The share of input tokens that were read from a cache."""
-        return self.cache_read_tokens / self.input_tokens if self.input_tokens > 0 else None
-
-    @property
-    def known_cost_nanos(self) -> int | None:
-        """None where $0 would only mean that nothing had a price."""
-        return None if self.unpriced_requests and not self.cost_nanos else self.cost_nanos
-
-
-@dataclass(frozen=True)
 class Report:
     by: Sequence[str]
     rows: list[tuple[tuple[str, ...], Totals]]
     total: Totals
-
-
-class Page(NamedTuple):
-    limit: int
-    after: Sequence[str] | None = None
-    """The names of the last group of the page before."""
 
 
 def parse_groupings(text: str) -> list[str]:
@@ -113,7 +70,7 @@ async def page_of_report(
     window: Window,
     zone: tzinfo,
     only: Mapping[str, str],
-    page: Page,
+    page: PageRequest,
 ) -> tuple[Report, Sequence[str] | None]:
     """In order of time and then of names, with the whole window's total and where to go on."""
     time = next((name for name in by if name in TIMES), None)
@@ -123,7 +80,7 @@ async def page_of_report(
         if page.after and label < page.after[0]:
             continue
         after = page.after[1:] if page.after and label == page.after[0] else None
-        rest = Page(page.limit + 1 - len(rows), after)
+        rest = PageRequest(page.limit + 1 - len(rows), after)
         for values, totals in await grouped(connection, fields, part, only, booked=True, page=rest):
             named = dict(zip(fields, values, strict=True))
             rows.append((tuple(named.get(name, label) for name in by), totals))
@@ -169,101 +126,3 @@ async def _parts(
         label = whole.start.astimezone(zone).strftime("%Y-%m" if time == "month" else "%Y-%m-%d")
         yield label, Window(max(whole.start, start), min(whole.end, window.end))
         start = whole.end
-
-
-async def grouped(
-    connection: AsyncConnection,
-    fields: Sequence[str],
-    window: Window,
-    only: Mapping[str, str] | None = None,
-    rows_where: sa.ColumnElement[bool] | None = None,
-    *,
-    booked: bool = False,
-    dearest: int | None = None,
-    page: Page | None = None,
-) -> list[tuple[tuple[str, ...], Totals]]:
-    """A row counts when its call was made, as budgets and providers have it, or else when
-    `booked`."""
-    source = summands(fields, window, only or {}, rows_where, booked)
-    groups = list(source.c)[: len(fields)]
-    sums = {name: sa.func.sum(source.c[name]) for name in ROLLUP_SUMS}
-    query = sa.select(*groups, *sums.values()).group_by(*groups)
-    query = query.having(sa.or_(*(each != 0 for each in sums.values())))  # Buckets can cancel.
-    if dearest:
-        query = query.order_by(sums["cost_nanos"].desc(), *groups).limit(dearest)
-    if page:
-        query = query.order_by(*groups).limit(page.limit)
-        if page.after is not None:
-            later = sa.tuple_(*groups) > sa.tuple_(*map(sa.literal, page.after))
-            query = query.where(later if groups else sa.false())
-    rows = await connection.execute(query)
-    return [(tuple(row[: len(fields)]), Totals(*map(int, row[len(fields) :]))) for row in rows]
-
-
-def summands(
-    fields: Sequence[str],
-    window: Window,
-    only: Mapping[str, str],
-    rows_where: sa.ColumnElement[bool] | None,
-    booked: bool = False,
-) -> sa.Subquery:
-    """`fields`, and then ROLLUP_SUMS. From the rollups, unless it needs what only rows have."""
-    if rows_where is None and all(name in ROLLUP_DIMENSIONS for name in (*fields, *only)):
-        table, query = rollups, _from_rollups(fields, window, booked)
-    else:
-        table, query = ledger_rows, _from_rows(fields, window, booked)
-    query = query.where(*(table.c[name] == value for name, value in only.items()))
-    return (query if rows_where is None else query.where(rows_where)).subquery()
-
-
-def _from_rollups(fields: Sequence[str], window: Window, booked: bool) -> sa.Select[Any]:
-    buckets, sign = covering(window, booked)
-    sums = ((rollups.c[name] * sign).label(name) for name in ROLLUP_SUMS)
-    return sa.select(*(rollups.c[name] for name in fields), *sums).where(buckets)
-
-
-def _from_rows(fields: Sequence[str], window: Window, booked: bool) -> sa.Select[Any]:
-    row = ledger_rows.c
-    groups = [
-        sa.func.coalesce(row.tags[name[4:]].as_string(), "") if ":" in name else row[name]
-        for name in fields
-    ]
-    return sa.select(
-        *(group.label(f"group_{index}") for index, group in enumerate(groups)),
-        *summed_columns(booked),
-    ).where(booked_in(window) if booked else _started_in(window))
-
-
-def _started_in(window: Window) -> sa.ColumnElement[bool]:
-    return (ledger_rows.c.started_at >= window.start) & (ledger_rows.c.started_at < window.end)
-
-
-def on_time(window: Window) -> sa.ColumnElement[bool]:
-    return _started_in(window) & ledger_rows.c.booked_at.is_(None)
-
-
-def booked_late(window: Window) -> sa.ColumnElement[bool]:
-    return (ledger_rows.c.booked_at >= window.start) & (ledger_rows.c.booked_at < window.end)
-
-
-def booked_in(window: Window) -> sa.ColumnElement[bool]:
-    return on_time(window) | booked_late(window)
-
-
-def summed_columns(booked: bool = False) -> list[sa.ColumnElement[Any]]:
-    """What one row adds to each of ROLLUP_SUMS."""
-    row = ledger_rows.c
-    prices_one, settles_one = (
-        flag & row.booked_at.is_(None) if booked else flag
-        for flag in (row.first_price, row.ends_estimate)
-    )
-    derived = {
-        "requests": sa.case((row.kind == "usage", 1), else_=0),
-        "cost_nanos": sa.func.coalesce(row.cost_nanos, 0),
-        "unpriced_requests": sa.case(
-            (prices_one, -1), (row.cost_nanos.is_(None) & (row.kind == "usage"), 1), else_=0
-        ),
-        "estimated_requests": sa.case((settles_one, -1), (row.estimated, 1), else_=0),
-        "cut_short_requests": sa.case((row.cut_short, 1), else_=0),
-    }
-    return [derived[name].label(name) if name in derived else row[name] for name in ROLLUP_SUMS]

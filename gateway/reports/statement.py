@@ -10,11 +10,12 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 
 from gateway.access.cost_centres import load_cost_centres
 from gateway.ledger.closing import closing_of
+from gateway.ledger.sums import Totals, booked_late, grouped
 from gateway.money import Usd, in_cents
 from gateway.periods import Month, Window, days
 from gateway.reports.formats import Figures
 from gateway.reports.rows import Only
-from gateway.reports.spend import Totals, booked_late, grouped, report
+from gateway.reports.spend import report
 
 _LINE = ("team", "provider", "model")
 

@@ -14,15 +14,16 @@ from typing import NamedTuple, Self
 import msgspec
 from sqlalchemy.ext.asyncio import AsyncConnection
 
+from gateway.ledger.sums import Totals, booked_late, grouped
 from gateway.money import Usd
 from gateway.periods import Window
 from gateway.reports.rows import Only
-from gateway.reports.spend import Totals, booked_late, grouped, has_late_rows
+from gateway.reports.spend import has_late_rows
 
-Model = tuple[str, str]
+ModelKey = tuple[str, str]
 RatesOf = Callable[[str, str], Mapping[str, int]]
 """A provider's model's rates by class. Only their proportions matter."""
-_Usage = dict[Model, Totals]
+_Usage = dict[ModelKey, Totals]
 
 _USUAL_PROPORTIONS = {"input": 20, "cache_read": 2, "cache_write": 25, "output": 100}
 

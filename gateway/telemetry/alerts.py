@@ -1,19 +1,15 @@
 """Alerts, and the table that makes each happen once however many gateways notice it."""
 
 import asyncio
-import hashlib
 import logging
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import sqlalchemy as sa
 
-from gateway.budgets.budget import Standing
-from gateway.budgets.definitions import budget_id
-from gateway.database.connection import Database, upsert
-from gateway.database.tables import alerts
-from gateway.periods import iso_utc
+from gateway.storage.database import Database, upsert
+from gateway.storage.tables import alerts
 from gateway.telemetry.destinations import SEND_TIMEOUT_S, Destinations
 
 log = logging.getLogger(__name__)
@@ -24,7 +20,7 @@ _LOG = "log"
 _BATCH = 20
 
 
-class Notice(Protocol):
+class Alert(Protocol):
     @property
     def id(self) -> str:
         """The same wherever and however often the same thing is noticed."""
@@ -32,34 +28,12 @@ class Notice(Protocol):
     def event(self, now: datetime) -> dict[str, Any]: ...
 
 
-class Alert(NamedTuple):
-    standing: Standing
-    percent: int
-
-    @property
-    def id(self) -> str:
-        """A budget whose amount is changed alerts afresh."""
-        budget, subject, window, *_ = self.standing
-        what = (budget_id(budget), budget.amount, subject.fixed, window.start.timestamp())
-        return f"alert_{hashlib.sha256(repr((what, self.percent)).encode()).hexdigest()[:32]}"
-
-    def event(self, now: datetime) -> dict[str, Any]:
-        standing, budget = self.standing, self.standing.budget
-        spent = f"{budget.unit.show(standing.spent)} spent"
-        if budget.hard and self.percent == 100:
-            text = f"The {standing} is used up, and refuses calls: {spent}."
-        else:
-            text = f"The {standing} has reached {self.percent}%: {spent}."
-        data = {"threshold_percent": self.percent, "text": text, **standing.for_json()}
-        return {"type": "budget.threshold", "timestamp": iso_utc(now), "data": data}
-
-
 class Outbox:
     def __init__(self, database: Database, destinations: Destinations) -> None:
         self._database = database
         self._destinations = destinations
 
-    async def raise_once(self, noticed: Sequence[Notice]) -> None:
+    async def raise_once(self, noticed: Sequence[Alert]) -> None:
         if not noticed:
             return
         now = datetime.now(UTC)

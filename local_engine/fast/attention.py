@@ -11,7 +11,7 @@ import numpy as np
 
 from local_engine.fast import tiles
 from local_engine.fast.instructions import LANES
-from local_engine.fast.records import Array, Batch, Scratch, Shape, Workspace
+from local_engine.fast.records import Array, ModelShape, Scratch, StepBatch, Workspace
 from local_engine.fast.rows import LOG2_E
 from local_engine.fast.target import HEIGHTS, TALLEST, kernel
 
@@ -27,7 +27,9 @@ class _Past(NamedTuple):
 
 
 @kernel
-def attend(task: int, kv: Array, shape: Shape, batch: Batch, work: Workspace, own: Scratch) -> None:
+def attend(
+    task: int, kv: Array, shape: ModelShape, batch: StepBatch, work: Workspace, own: Scratch
+) -> None:
     tile, kv_head = divmod(task, shape.kv_heads)
     first, count = batch.query_tiles[tile, 0], batch.query_tiles[tile, 1]
     size, group = shape.head_size, shape.heads // shape.kv_heads

@@ -1,9 +1,17 @@
 """One step of the model, as stages whose tasks can run in any order and on any thread."""
 
-from local_engine.fast import crew
+from local_engine.fast import thread_pool
 from local_engine.fast.attention import attend
 from local_engine.fast.products import multiply, quantise
-from local_engine.fast.records import Array, Batch, Matrices, Scratch, Shape, Weights, Workspace
+from local_engine.fast.records import (
+    Array,
+    Matrices,
+    ModelShape,
+    ModelWeights,
+    Scratch,
+    StepBatch,
+    Workspace,
+)
 from local_engine.fast.rows import activate, add_and_norm, remember, rotate
 from local_engine.fast.target import entry, kernel
 
@@ -33,14 +41,14 @@ def count_stages(layers: int) -> int:
 def forward(
     member: int,
     board: Array,
-    weights: Weights,
-    shape: Shape,
+    weights: ModelWeights,
+    shape: ModelShape,
     kv: Array,
-    batch: Batch,
+    batch: StepBatch,
     work: Workspace,
     own: Scratch,
 ) -> None:
-    """From the embeddings in `work.stream` to `work.logits`. Every member of the crew runs it."""
+    """From the embeddings in `work.stream` to `work.logits`. Every thread of the pool runs it."""
     for index in range(len(board)):
         layer, kind = divmod(index, _PER_LAYER)
         rows = len(batch.positions)
@@ -53,7 +61,7 @@ def forward(
             tasks = len(batch.query_tiles) * shape.kv_heads if kind == _ATTEND else rows
 
         stage, done = board[index], 0
-        task = crew.claim(stage, member, tasks)
+        task = thread_pool.claim(stage, member, tasks)
         while task >= 0:
             if kind in _PRODUCTS:
                 multiply(work.quantised, rows, by, layer, task, out)
@@ -64,12 +72,12 @@ def forward(
                 remember(work.heads[task], kv[layer], shape, batch, task)
             else:
                 _prepare(kind, layer, task, weights, shape, batch, work, own)
-            task, done = crew.claim(stage, member, tasks), done + 1
-        crew.finish(stage, done, tasks)
+            task, done = thread_pool.claim(stage, member, tasks), done + 1
+        thread_pool.finish(stage, done, tasks)
 
 
 @kernel
-def _operands(kind: int, weights: Weights, work: Workspace) -> tuple[Matrices, Array]:
+def _operands(kind: int, weights: ModelWeights, work: Workspace) -> tuple[Matrices, Array]:
     if kind == _QUERY_KEY_VALUE:
         return weights.query_key_value, work.heads
     if kind == _OUTPUT:
@@ -86,9 +94,9 @@ def _prepare(
     kind: int,
     layer: int,
     row: int,
-    weights: Weights,
-    shape: Shape,
-    batch: Batch,
+    weights: ModelWeights,
+    shape: ModelShape,
+    batch: StepBatch,
     work: Workspace,
     own: Scratch,
 ) -> None:

@@ -9,7 +9,7 @@ from numba.extending import intrinsic, models, register_model
 
 LANES = 16
 
-Value = Any
+IrValue = Any
 """An LLVM value."""
 Builder = Any
 Instruction = Callable[..., Any]
@@ -33,19 +33,19 @@ class _TileModel(models.PrimitiveModel):  # type: ignore[misc]
         super().__init__(manager, tile, ir.ArrayType(row, tile.height))
 
 
-class Memory(NamedTuple):
+class FlatArray(NamedTuple):
     """A contiguous array, whatever its shape, indexed from its first element."""
 
     builder: Builder
-    start: Value
+    start: IrValue
 
-    def pointer(self, at: Value, kind: Any) -> Value:
+    def pointer(self, at: IrValue, kind: Any) -> IrValue:
         return self.builder.bitcast(self.builder.gep(self.start, [at]), kind.as_pointer())
 
-    def read(self, at: Value, kind: Any) -> Value:
+    def read(self, at: IrValue, kind: Any) -> IrValue:
         return self.builder.load(self.pointer(at, kind), align=1)
 
-    def write(self, at: Value, value: Value) -> None:
+    def write(self, at: IrValue, value: IrValue) -> None:
         self.builder.store(value, self.pointer(at, value.type), align=1)
 
 
@@ -57,7 +57,7 @@ def instruction(returns: Any) -> Callable[[Callable[..., Any]], Instruction]:
     """
 
     def define(emit: Callable[..., Any]) -> Instruction:
-        def generate(context: Any, builder: Builder, signature: Any, packed: Any) -> Value:
+        def generate(context: Any, builder: Builder, signature: Any, packed: Any) -> IrValue:
             given = zip(signature.args[0], cgutils.unpack_tuple(builder, packed[0]), strict=True)
             result = emit(builder, *(_unwrapped(context, builder, *each) for each in given))
             if isinstance(result, list):
@@ -75,12 +75,12 @@ def instruction(returns: Any) -> Callable[[Callable[..., Any]], Instruction]:
     return define
 
 
-def _unwrapped(context: Any, builder: Builder, kind: Any, value: Value) -> Any:
+def _unwrapped(context: Any, builder: Builder, kind: Any, value: IrValue) -> Any:
     if isinstance(kind, TileType):
         return cgutils.unpack_tuple(builder, value, kind.height)
     if isinstance(kind, types.Array):
         assert kind.is_c_contig
-        return Memory(builder, context.make_array(kind)(context, builder, value).data)
+        return FlatArray(builder, context.make_array(kind)(context, builder, value).data)
     wanted = types.float32 if isinstance(kind, types.Float) else types.int64
     return context.cast(builder, value, kind, wanted)
 
@@ -89,20 +89,20 @@ def vector(element: Any, length: int = LANES) -> Any:
     return ir.VectorType(element, length)
 
 
-def constant(element: Any, number: float) -> Value:
+def constant(element: Any, number: float) -> IrValue:
     return vector(element)([element(number)] * LANES)
 
 
-def shuffle(builder: Builder, lanes: Any, first: Value, second: Value | None = None) -> Value:
+def shuffle(builder: Builder, lanes: Any, first: IrValue, second: IrValue | None = None) -> IrValue:
     chosen = [I32(lane) for lane in lanes]
     return builder.shuffle_vector(first, second or first, vector(I32, len(chosen))(chosen))
 
 
-def splat(builder: Builder, scalar: Value) -> Value:
+def splat(builder: Builder, scalar: IrValue) -> IrValue:
     first = builder.insert_element(vector(scalar.type)(ir.Undefined), scalar, I32(0))
     return shuffle(builder, [0] * LANES, first)
 
 
-def call(builder: Builder, name: str, result: Any, *arguments: Value) -> Value:
+def call(builder: Builder, name: str, result: Any, *arguments: IrValue) -> IrValue:
     kind = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)

@@ -13,7 +13,7 @@ from local_engine.architecture import Architecture
 from local_engine.cache_folder import cache_folder
 from local_engine.checkpoint import CheckpointError, Tensor
 from local_engine.fast.instructions import LANES
-from local_engine.fast.records import GROUP, Array, Matrices, Weights
+from local_engine.fast.records import GROUP, Array, Matrices, ModelWeights
 from local_engine.tensors import Tensors
 
 _LAYOUT = 1
@@ -35,7 +35,7 @@ def padded(width: int) -> int:
     return -(-width // GROUP) * GROUP
 
 
-def load_weights(tensors: Tensors, architecture: Architecture) -> tuple[Matrices, Weights]:
+def load_weights(tensors: Tensors, architecture: Architecture) -> tuple[Matrices, ModelWeights]:
     """The embeddings, and the rest."""
     layers = [f"model.layers.{index}" for index in range(architecture.layers)]
     stacks = {
@@ -56,7 +56,7 @@ def load_weights(tensors: Tensors, architecture: Architecture) -> tuple[Matrices
     has_head_norms = f"{layers[0]}.self_attn.q_norm.weight" in tensors
     heads = [f"{layer}.self_attn.{kind}_norm" for layer in layers for kind in "qk"]
     head_norms = read(heads if has_head_norms else []).reshape(-1, 2, architecture.head_size)
-    return embedding, Weights(**matrices, norms=_widened(norms), head_norms=head_norms)
+    return embedding, ModelWeights(**matrices, norms=_widened(norms), head_norms=head_norms)
 
 
 def unpack_rows(matrices: Matrices, rows: Array) -> Tensor:

@@ -21,7 +21,7 @@ class Matrices(NamedTuple):
     """float32: layer, panel, output."""
 
 
-class Weights(NamedTuple):
+class ModelWeights(NamedTuple):
     query_key_value: Matrices
     output: Matrices
     gate_up: Matrices
@@ -33,7 +33,7 @@ class Weights(NamedTuple):
     """Layer, query or key, dimension. It has no layers if the model has no such norms."""
 
 
-class Shape(NamedTuple):
+class ModelShape(NamedTuple):
     hidden: int
     heads: int
     kv_heads: int
@@ -79,7 +79,7 @@ class Scratch(NamedTuple):
     totals: Array
 
 
-class Batch(NamedTuple):
+class StepBatch(NamedTuple):
     """One step's tokens, a row for each."""
 
     positions: Array

@@ -6,7 +6,7 @@ import numpy as np
 
 from local_engine.fast import tiles
 from local_engine.fast.instructions import LANES
-from local_engine.fast.records import Array, Batch, Shape
+from local_engine.fast.records import Array, ModelShape, StepBatch
 from local_engine.fast.target import kernel
 from local_engine.pages import PAGE_TOKENS
 
@@ -14,7 +14,9 @@ LOG2_E = math.log2(math.e)
 
 
 @kernel
-def add_and_norm(stream: Array, update: Array, weight: Array, shape: Shape, out: Array) -> None:
+def add_and_norm(
+    stream: Array, update: Array, weight: Array, shape: ModelShape, out: Array
+) -> None:
     squares = tiles.zero_row()
     for at in range(0, len(stream), LANES):
         lanes = tiles.load(stream, at) + tiles.load(update, at)
@@ -35,7 +37,9 @@ def activate(gate_up: Array, out: Array) -> None:
 
 
 @kernel
-def rotate(heads: Array, norms: Array, layer: int, shape: Shape, batch: Batch, row: int) -> None:
+def rotate(
+    heads: Array, norms: Array, layer: int, shape: ModelShape, batch: StepBatch, row: int
+) -> None:
     """Give the queries and keys their position."""
     size, cos, sin = shape.head_size, batch.cos[row], batch.sin[row]
     for index in range(shape.heads + shape.kv_heads):
@@ -59,7 +63,7 @@ def _norm_head(head: Array, weight: Array, epsilon: float) -> None:
 
 
 @kernel
-def remember(heads: Array, kv: Array, shape: Shape, batch: Batch, row: int) -> None:
+def remember(heads: Array, kv: Array, shape: ModelShape, batch: StepBatch, row: int) -> None:
     """Put a token's keys and values in its page. Keys lie by dimension, and values by token."""
     size, position = shape.head_size, batch.positions[row]
     page, token = batch.pages[batch.tables[row] + position // PAGE_TOKENS], position % PAGE_TOKENS

@@ -11,14 +11,22 @@ from filelock import FileLock
 from local_engine.architecture import Architecture
 from local_engine.checkpoint import Tensor
 from local_engine.fast import target
-from local_engine.fast.crew import Crew
 from local_engine.fast.forward import count_stages, forward
 from local_engine.fast.instructions import LANES
 from local_engine.fast.packing import load_weights, padded, unpack_rows
-from local_engine.fast.records import GROUP, Array, Batch, Quantised, Scratch, Shape, Workspace
+from local_engine.fast.records import (
+    GROUP,
+    Array,
+    ModelShape,
+    Quantised,
+    Scratch,
+    StepBatch,
+    Workspace,
+)
 from local_engine.fast.target import TALLEST
+from local_engine.fast.thread_pool import ThreadPool
 from local_engine.pages import PAGE_TOKENS
-from local_engine.scheduler import MAX_STEP_TOKENS, Piece
+from local_engine.scheduler import MAX_STEP_TOKENS, StepSlice
 from local_engine.tensors import Tensors
 
 assert PAGE_TOKENS == LANES
@@ -32,28 +40,28 @@ class FastRunner:
         self._architecture = a = architecture
         self._embedding, self._weights = load_weights(tensors, architecture)
         window = a.sliding_window or a.context_window
-        self._shape = Shape(a.hidden, a.heads, a.kv_heads, a.head_size, window, a.norm_epsilon)
+        self._shape = ModelShape(a.hidden, a.heads, a.kv_heads, a.head_size, window, a.norm_epsilon)
         self._kv = _zeros((a.layers, a.kv_heads, 2, pages, PAGE_TOKENS * a.head_size), np.uint16)
         self._work = self._workspace()
-        self._crew = Crew(threads)
+        self._pool = ThreadPool(threads)
         self._scratch = [self._own_scratch() for _ in range(threads)]
         with FileLock(target.CODE_FOLDER.with_suffix(".lock")):  # One process compiles for all.
-            self.run([Piece([0], 0, [0], wants_logits=True)])
+            self.run([StepSlice([0], 0, [0], wants_logits=True)])
 
-    def run(self, pieces: Sequence[Piece]) -> Tensor:
+    def run(self, pieces: Sequence[StepSlice]) -> Tensor:
         """The logits are valid until the next step."""
         tokens = np.fromiter(chain.from_iterable(piece.tokens for piece in pieces), np.int64)
         batch, work, scratch = self._batch(pieces), self._work, self._scratch
         work.stream[: len(tokens)] = unpack_rows(self._embedding, tokens)
         work.update[: len(tokens)] = 0
         shared = self._weights, self._shape, self._kv, batch, work
-        self._crew.run(
+        self._pool.run(
             lambda member, board: forward(member, board, *shared, scratch[member]),
             count_stages(self._architecture.layers),
         )
         return work.logits[: len(batch.wanted), : self._architecture.outputs]
 
-    def _batch(self, pieces: Sequence[Piece]) -> Batch:
+    def _batch(self, pieces: Sequence[StepSlice]) -> StepBatch:
         group = self._shape.heads // self._shape.kv_heads
         positions: list[int] = []
         tables: list[int] = []
@@ -69,7 +77,7 @@ class FastRunner:
             if piece.wants_logits:
                 wanted.append(len(positions) - 1)
         angles = np.outer(np.array(positions, np.float32), self._architecture.rope_frequencies)
-        return Batch(
+        return StepBatch(
             positions=np.array(positions),
             tables=np.array(tables),
             pages=np.fromiter(chain.from_iterable(piece.pages for piece in pieces), np.int64),

@@ -21,10 +21,10 @@ from local_engine.fast.instructions import (
     I64,
     LANES,
     Builder,
+    FlatArray,
     Instruction,
-    Memory,
+    IrValue,
     TileType,
-    Value,
     call,
     constant,
     instruction,
@@ -35,7 +35,7 @@ from local_engine.fast.instructions import (
 from local_engine.fast.target import AVX2, AVX512, HEIGHTS
 
 Tile = Any
-Rows = list[Value]
+Rows = list[IrValue]
 
 _ROW = TileType(1)
 _FLOATS, _INTEGERS = vector(F32), vector(I32)
@@ -49,13 +49,13 @@ def _tallest(*kinds: Any) -> TileType:
     return TileType(max(getattr(kind, "height", 1) for kind in kinds))
 
 
-def _aligned(b: Builder, *operands: Rows | Value) -> Iterator[tuple[Value, ...]]:
+def _aligned(b: Builder, *operands: Rows | IrValue) -> Iterator[tuple[IrValue, ...]]:
     tiles = [each if isinstance(each, list) else [splat(b, each)] for each in operands]
     for index in range(max(map(len, tiles))):
         yield tuple(tile[index % len(tile)] for tile in tiles)
 
 
-def _places(b: Builder, tile: Rows, at: Value, stride: Value) -> list[Value]:
+def _places(b: Builder, tile: Rows, at: IrValue, stride: IrValue) -> list[IrValue]:
     return [b.add(at, b.mul(stride, I64(index))) for index in range(len(tile))]
 
 
@@ -75,7 +75,7 @@ def exact_zeros(b: Builder, like: Rows) -> Rows:
 
 
 @instruction(_like_first)
-def column(b: Builder, like: Rows, array: Memory, at: Value, stride: Value) -> Rows:
+def column(b: Builder, like: Rows, array: FlatArray, at: IrValue, stride: IrValue) -> Rows:
     """Each row is one number, in all of its lanes."""
     return [splat(b, array.read(place, F32)) for place in _places(b, like, at, stride)]
 
@@ -84,23 +84,23 @@ def column(b: Builder, like: Rows, array: Memory, at: Value, stride: Value) -> R
 
 
 @instruction(_ROW)
-def load(b: Builder, array: Memory, at: Value) -> Rows:
+def load(b: Builder, array: FlatArray, at: IrValue) -> Rows:
     return [array.read(at, _FLOATS)]
 
 
 @instruction(_like_first)
-def load_rows(b: Builder, like: Rows, array: Memory, at: Value, stride: Value) -> Rows:
+def load_rows(b: Builder, like: Rows, array: FlatArray, at: IrValue, stride: IrValue) -> Rows:
     return [array.read(place, _FLOATS) for place in _places(b, like, at, stride)]
 
 
 @instruction(_ROW)
-def load_bfloat16(b: Builder, array: Memory, at: Value) -> Rows:
+def load_bfloat16(b: Builder, array: FlatArray, at: IrValue) -> Rows:
     bits = b.zext(array.read(at, vector(I16)), _INTEGERS)
     return [b.bitcast(b.shl(bits, constant(I32, 16)), _FLOATS)]
 
 
 @instruction(_ROW)
-def load_float16(b: Builder, array: Memory, at: Value) -> Rows:
+def load_float16(b: Builder, array: FlatArray, at: IrValue) -> Rows:
     if AVX2:
         return [b.fpext(array.read(at, vector(F16)), _FLOATS)]
     # Move the sign, exponent and fraction to where a float32 has them, and mend the bias.
@@ -110,18 +110,18 @@ def load_float16(b: Builder, array: Memory, at: Value) -> Rows:
 
 
 @instruction(types.none)
-def store(b: Builder, array: Memory, at: Value, stride: Value, tile: Rows) -> None:
+def store(b: Builder, array: FlatArray, at: IrValue, stride: IrValue, tile: Rows) -> None:
     for place, row in zip(_places(b, tile, at, stride), tile, strict=True):
         array.write(place, row)
 
 
 @instruction(types.none)
-def store_int16(b: Builder, array: Memory, at: Value, row: Rows) -> None:
+def store_int16(b: Builder, array: FlatArray, at: IrValue, row: Rows) -> None:
     array.write(at, b.trunc(_rounded(b, row[0])[1], vector(I16)))
 
 
 @instruction(types.none)
-def prefetch(b: Builder, array: Memory, at: Value) -> None:
+def prefetch(b: Builder, array: FlatArray, at: IrValue) -> None:
     """`at` may lie past the array's end."""
     call(b, "llvm.prefetch.p0", ir.VoidType(), array.pointer(at, I8), I32(0), I32(3), I32(1))
 
@@ -131,7 +131,13 @@ def prefetch(b: Builder, array: Memory, at: Value) -> None:
 
 @instruction(_like_first)
 def add_pair_products(
-    b: Builder, sums: Rows, x: Memory, at: Value, stride: Value, weights: Memory, first: Value
+    b: Builder,
+    sums: Rows,
+    x: FlatArray,
+    at: IrValue,
+    stride: IrValue,
+    weights: FlatArray,
+    first: IrValue,
 ) -> Rows:
     """Each row has one pair of int16, and each lane one pair of int8. Adds their dot product."""
     wide = b.sext(weights.read(first, vector(I8, 2 * LANES)), vector(I16, 2 * LANES))
@@ -142,7 +148,7 @@ def add_pair_products(
     ]
 
 
-def _pair_products(b: Builder, left: Value, right: Value) -> Value:
+def _pair_products(b: Builder, left: IrValue, right: IrValue) -> IrValue:
     if AVX512:  # LLVM joins this with the addition after it, where the processor has VNNI.
         return call(b, "llvm.x86.avx512.pmaddw.d.512", _INTEGERS, left, right)
     if AVX2:
@@ -164,26 +170,26 @@ def to_float(b: Builder, exact: Rows) -> Rows:
 # Float arithmetic
 
 
-def _lanewise(emit: Callable[..., Value]) -> Instruction:
+def _lanewise(emit: Callable[..., IrValue]) -> Instruction:
     return instruction(_tallest)(lambda b, *given: [emit(b, *row) for row in _aligned(b, *given)])
 
 
-def _multiply_add(b: Builder, x: Value, y: Value, z: Value) -> Value:
+def _multiply_add(b: Builder, x: IrValue, y: IrValue, z: IrValue) -> IrValue:
     return call(b, "llvm.fma.v16f32", _FLOATS, x, y, z) if AVX2 else b.fadd(b.fmul(x, y), z)
 
 
-def _maximum(b: Builder, x: Value, y: Value) -> Value:
+def _maximum(b: Builder, x: IrValue, y: IrValue) -> IrValue:
     return b.select(b.fcmp_ordered(">", x, y), x, y)
 
 
-def _rounded(b: Builder, x: Value) -> tuple[Value, Value]:
+def _rounded(b: Builder, x: IrValue) -> tuple[IrValue, IrValue]:
     """As floats and as integers. Adding 1.5 * 2**23 pushes the fraction out of a float32."""
     shift = constant(F32, 1.5 * 2**23)
     shifted = b.fadd(x, shift)
     return b.fsub(shifted, shift), b.sub(*(b.bitcast(v, _INTEGERS) for v in (shifted, shift)))
 
 
-def _exp2(b: Builder, x: Value) -> Value:
+def _exp2(b: Builder, x: IrValue) -> IrValue:
     """2**x, as 2**whole times a series for the rest. It is exactly 0 below -100, and x < 100."""
     near, whole = _rounded(b, x)
     rest, series = b.fsub(x, near), constant(F32, math.log(2) ** 6 / math.factorial(6))
@@ -198,8 +204,8 @@ def _exp2(b: Builder, x: Value) -> Value:
 multiply_add, maximum, exp2 = _lanewise(_multiply_add), _lanewise(_maximum), _lanewise(_exp2)
 
 
-def _across_lanes(join: Callable[..., Value]) -> Instruction:
-    def emit(b: Builder, row: Rows) -> Value:
+def _across_lanes(join: Callable[..., IrValue]) -> Instruction:
+    def emit(b: Builder, row: Rows) -> IrValue:
         [lanes] = row
         while half := lanes.type.count // 2:
             lanes = join(b, *(shuffle(b, range(at, at + half), lanes) for at in (0, half)))
@@ -211,7 +217,7 @@ def _across_lanes(join: Callable[..., Value]) -> Instruction:
 total, largest = _across_lanes(ir.IRBuilder.fadd), _across_lanes(_maximum)
 
 
-def _define_operator(symbol: Callable[..., Any], emit: Callable[..., Value]) -> None:
+def _define_operator(symbol: Callable[..., Any], emit: Callable[..., IrValue]) -> None:
     apply = _lanewise(emit)
 
     def on_tiles(left, right):  # type: ignore[no-untyped-def]  # Numba compares the signatures.

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import msgspec
 
-Role = Literal["tool", "system", "user", "assistant"]
+BlockRole = Literal["tool", "system", "user", "assistant"]
 """`tool` is a definition. A tool's result is on the user's side."""
 
 BYTES_PER_TOKEN = 4
@@ -25,14 +25,14 @@ _MEDIA_TYPES = (
 _NESTING = ("content", "output")
 _UNSEEN = frozenset((*MARKERS, "status"))
 _NOT_EXTRA = frozenset((*_UNSEEN, "role", "content", "tool_calls", "type", "id", "annotations"))
-_ROLES: dict[str, Role] = {"system": "system", "developer": "system", "assistant": "assistant"}
+_ROLES: dict[str, BlockRole] = {"system": "system", "developer": "system", "assistant": "assistant"}
 
 _encode = msgspec.json.encode
 
 
 class Block(msgspec.Struct, gc=False):
     digest: int
-    role: Role
+    role: BlockRole
     tokens: float
     """Estimated, before any ratio for the model."""
     marker: str | None = None
@@ -115,7 +115,7 @@ def _message(message: dict[str, Any], digests: Digests) -> list[Block]:
     return blocks
 
 
-def _part(part: Any, role: Role, lead: bytes, digests: Digests) -> Block:
+def _part(part: Any, role: BlockRole, lead: bytes, digests: Digests) -> Block:
     block = Block(0, role, FRAME_TOKENS)
     plain = _plain(part, block, digests)
     if isinstance(plain, str):

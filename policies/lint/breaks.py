@@ -5,10 +5,10 @@ from dataclasses import replace
 from policies.lint.alignment import Alignment, align
 from policies.lint.blocks import BYTES_PER_TOKEN
 from policies.lint.differences import KEY_ORDER, Difference, difference
-from policies.lint.findings import LEAST_TOKENS, LEAST_UNMARKED_TOKENS, Miss, Rule
+from policies.lint.findings import LEAST_TOKENS, LEAST_UNMARKED_TOKENS, LintRule, Miss
 from policies.lint.outline import Outline
 from policies.lint.patterns import PER_CALL
-from policies.lint.sighting import Sighting
+from policies.lint.sighting import SeenRequest
 from policies.lint.texts import overlap
 
 _GENERATED = (*PER_CALL, "date", "time-of-day")
@@ -17,7 +17,7 @@ _COMPACTED = 4
 """A history that sheds so many times what it keeps was shortened to save money, and does."""
 
 
-def find_break(now: Sighting, earlier: Sighting, shared: int, read: float) -> Miss | None:
+def find_break(now: SeenRequest, earlier: SeenRequest, shared: int, read: float) -> Miss | None:
     """Some request had its first `shared` blocks, and the provider should find `read` tokens."""
     outline = now.outline
     lined = align(outline, earlier.outline, shared) if now.soon_after(earlier, True) else None
@@ -49,14 +49,14 @@ def find_break(now: Sighting, earlier: Sighting, shared: int, read: float) -> Mi
     return replace(miss, dropped=earlier.shed + lined.dropped) if in_history else miss
 
 
-def _may_be_the_same_prompt(now: Sighting, earlier: Sighting, shared: int) -> bool:
+def _may_be_the_same_prompt(now: SeenRequest, earlier: SeenRequest, shared: int) -> bool:
     """Not if it goes on from a request of its own: then the likeness is a coincidence."""
     blocks = now.outline.blocks
     grew = 0 < shared < len(blocks) and blocks[shared].role == "assistant"
     return now.model.name == earlier.model.name and not (grew and blocks[shared - 1].role == "user")
 
 
-def _spoils_its_block(now: Sighting, lined: Alignment, read: float) -> bool:
+def _spoils_its_block(now: SeenRequest, lined: Alignment, read: float) -> bool:
     """A cache with markers takes a block whole, so a change at its very end loses all of it."""
     outline, index = now.outline, lined.index
     differs = outline.blocks[index].tokens - lined.within - lined.after
@@ -118,7 +118,7 @@ def _among_tools(outline: Outline, earlier: Outline, lined: Alignment) -> Miss |
     path = outline.place(index).path if index < len(ours) else f"tools[{index}]"
     names, earlier_names = ([tool.name for tool in tools] for tools in (ours, theirs))
     if sorted(tool.shape for tool in ours) == sorted(tool.shape for tool in theirs):
-        rule: Rule = "key-order" if ours[index].shape == theirs[index].shape else "tool-order"
+        rule: LintRule = "key-order" if ours[index].shape == theirs[index].shape else "tool-order"
         return Miss(rule, Difference(path, kind="tools"))
     if names == earlier_names:
         where = difference(outline.place(index), theirs[index])

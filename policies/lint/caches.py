@@ -15,14 +15,14 @@ BILLING_HEADER = "x-anthropic-billing-header"
 LIFETIMES_S = {"5m": 300, "30m": 1800, "1h": 3600, "12h": 43200, "in_memory": 600, "24h": 86400}
 
 
-class Section(IntEnum):
+class PromptSection(IntEnum):
     TOOLS = 0
     SYSTEM = 1
     MESSAGES = 2
 
 
 @dataclass(frozen=True)
-class Cache:
+class CacheBehaviour:
     minimum: int
     """A prefix of fewer tokens is not kept."""
     lifetimes: tuple[str, ...] = ()
@@ -37,7 +37,7 @@ class Cache:
     """How many blocks a marker searches for a kept prefix, its own included."""
     write_rates: Mapping[str, str] = field(default_factory=dict)
     """The price class of a write, by lifetime. Without one, a write costs what input does."""
-    settings: Mapping[str, Section] = field(default_factory=dict)
+    settings: Mapping[str, PromptSection] = field(default_factory=dict)
     """A change of one of these loses that section, and what follows it."""
     skips_billing_header: bool = False
     binds_prefix: bool = False
@@ -59,23 +59,23 @@ _EFFORT = ("reasoning_effort", "reasoning.effort", "output_config.effort", "thin
 _FORMAT = ("response_format", "text.format", "output_config.format")
 _OPENAIS_OWN = ("prompt_cache_key", "service_tier", "verbosity", "text.verbosity")
 
-CLAUDE = Cache(
+CLAUDE = CacheBehaviour(
     minimum=1_024,
     lifetimes=("5m", "1h"),
     marker="cache_control",
     lookback=20,
     write_rates={"5m": "cache_write", "1h": "cache_write_1h"},
     settings={
-        "speed": Section.SYSTEM,
-        **dict.fromkeys(("tool_choice", *_EFFORT, *_FORMAT), Section.MESSAGES),
+        "speed": PromptSection.SYSTEM,
+        **dict.fromkeys(("tool_choice", *_EFFORT, *_FORMAT), PromptSection.MESSAGES),
     },
     skips_billing_header=True,
 )
-_EARLIER_GPT = Cache(
+_EARLIER_GPT = CacheBehaviour(
     minimum=1_024,
     lifetimes=("24h", "in_memory"),
     step=128,
-    settings=dict.fromkeys((*_OPENAIS_OWN, *_EFFORT, *_FORMAT), Section.TOOLS),
+    settings=dict.fromkeys((*_OPENAIS_OWN, *_EFFORT, *_FORMAT), PromptSection.TOOLS),
 )
 _RECENT_GPT = replace(
     _EARLIER_GPT,
@@ -85,12 +85,14 @@ _RECENT_GPT = replace(
     marks_the_end=True,
     write_rates={"30m": "cache_write", "12h": "cache_write_12h"},
 )
-UNKNOWN = Cache(minimum=1_024)
+UNKNOWN = CacheBehaviour(minimum=1_024)
 """What most servers do: keep any long prefix for a few minutes."""
-BUILT_IN = Cache(minimum=256, step=16, settings=dict.fromkeys(_FORMAT, Section.SYSTEM))
+BUILT_IN = CacheBehaviour(
+    minimum=256, step=16, settings=dict.fromkeys(_FORMAT, PromptSection.SYSTEM)
+)
 """The gateway's own decoder keeps even one page, but so few tokens are not worth a finding."""
 
-_ROWS: dict[str, Cache | None] = {
+_ROWS: dict[str, CacheBehaviour | None] = {
     r"claude-3(-5|\.5)?-haiku|claude-opus-4[-.]7": replace(CLAUDE, minimum=2_048),
     r"claude-(opus-4[-.][56]|haiku-4)": replace(CLAUDE, minimum=4_096),
     r"claude-3|claude-\w+-4|claude-sonnet-5(-\d{8}|-latest|$)": CLAUDE,
@@ -101,15 +103,15 @@ _ROWS: dict[str, Cache | None] = {
     r"gpt-oss": UNKNOWN,
     r"(chat)?gpt-4|gpt-5(\.[1-5])?(-|$)|o\d+(-|$)|codex-": _EARLIER_GPT,
     r"gpt-\d": _RECENT_GPT,
-    r"gemini-2": Cache(minimum=2_048),
-    r"gemini-": Cache(minimum=4_096),
-    r"nova-": Cache(1_024, ("5m",), marker="cache_control", lookback=20),
+    r"gemini-2": CacheBehaviour(minimum=2_048),
+    r"gemini-": CacheBehaviour(minimum=4_096),
+    r"nova-": CacheBehaviour(1_024, ("5m",), marker="cache_control", lookback=20),
     r"": UNKNOWN,
 }
 
 SETTINGS = tuple(dict.fromkeys(name for row in _ROWS.values() if row for name in row.settings))
 
 
-def cache_of(name: str) -> Cache | None:
+def cache_of(name: str) -> CacheBehaviour | None:
     """By the maker's own name for a model. None if it caches nothing."""
     return next(row for pattern, row in _ROWS.items() if re.match(pattern, name))

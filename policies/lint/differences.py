@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from policies.lint.blocks import Block
-from policies.lint.outline import Place
+from policies.lint.outline import BlockLocation
 from policies.lint.patterns import kind_at
 from policies.lint.texts import common_end, common_start, overlap
 
@@ -25,7 +25,7 @@ class Difference(NamedTuple):
     earlier_text: str = ""
 
 
-def difference(place: Place, earlier: Block) -> Difference:
+def difference(place: BlockLocation, earlier: Block) -> Difference:
     block = place.block
     if block.text is None or earlier.text is None or block.is_text != earlier.is_text:
         return Difference(place.text_path if block.is_text else place.path, kind="unknown")

@@ -7,9 +7,9 @@ from typing import Literal, NamedTuple
 from policies.lint.differences import Difference
 from policies.lint.outline import Outline
 from policies.lint.patterns import PER_CALL
-from policies.lint.sighting import Model, Sighting
+from policies.lint.sighting import LintModel, SeenRequest
 
-Rule = Literal[
+LintRule = Literal[
     "volatile-content",
     "tool-order",
     "key-order",
@@ -23,7 +23,7 @@ Rule = Literal[
     "ttl-expired",
     "gateway-edit",
 ]
-Rates = Mapping[str, int]
+TokenRates = Mapping[str, int]
 """Nano-dollars per million tokens, by class."""
 
 LEAST_TOKENS = 64
@@ -42,13 +42,13 @@ _DEFECTS = (
 class Miss:
     """All sizes are estimated tokens."""
 
-    rule: Rule
+    rule: LintRule
     where: Difference
     possible: float = 0
     """What the provider would have read from its cache, had this been mended."""
     read: float = 0
     """What it should read as things are."""
-    earlier: Sighting | None = None
+    earlier: SeenRequest | None = None
     needs_a_repeat: bool = False
     """Once, it may be two different prompts, or a user's own edit."""
     is_a_guess: bool = False
@@ -76,7 +76,7 @@ class Miss:
         return self.recurs or (is_mechanical and self.rule != "history-rewritten")
 
 
-class Reported(NamedTuple):
+class ReportedUsage(NamedTuple):
     """The provider's own counts for the call."""
 
     input: int
@@ -93,7 +93,7 @@ class Finding:
 
 
 def weigh(
-    miss: Miss, now: Sighting, rates: Rates, reported: Reported | None = None
+    miss: Miss, now: SeenRequest, rates: TokenRates, reported: ReportedUsage | None = None
 ) -> Finding | None:
     """None where the provider's counts show that there was no such miss."""
     if miss.rule == "below-minimum":
@@ -113,7 +113,7 @@ def weigh(
     return Finding(miss, possible - read, nanos)
 
 
-def calibrated(model: Model, outline: Outline, reported: Reported) -> Model:
+def calibrated(model: LintModel, outline: Outline, reported: ReportedUsage) -> LintModel:
     """The provider's count of the whole prompt corrects the estimate of its parts."""
     if outline.hides_history or any(block.has_media for block in outline.blocks):
         return model
@@ -122,7 +122,9 @@ def calibrated(model: Model, outline: Outline, reported: Reported) -> Model:
     return model._replace(token_ratio=min(ratio, 2 * model.token_ratio))
 
 
-def _nanos(miss: Miss, now: Sighting, rates: Rates, read: int, possible: int, ratio: float) -> int:
+def _nanos(
+    miss: Miss, now: SeenRequest, rates: TokenRates, read: int, possible: int, ratio: float
+) -> int:
     def rate(name: str) -> int:
         return rates.get(name, rates["input"])
 

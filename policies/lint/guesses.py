@@ -6,16 +6,16 @@ import msgspec
 
 from policies.lint.differences import Difference
 from policies.lint.findings import LEAST_TOKENS, LEAST_UNMARKED_TOKENS, Miss
-from policies.lint.outline import Place
+from policies.lint.outline import BlockLocation
 from policies.lint.patterns import first_suspect
-from policies.lint.sighting import Sighting
+from policies.lint.sighting import SeenRequest
 
 _SEARCHED_TOKENS = 32_000
 _SUSPECT_CHARS = 80
 
 
 def guess(
-    now: Sighting, shared: int, relatives: Sequence[Sighting], is_a_template: bool = False
+    now: SeenRequest, shared: int, relatives: Sequence[SeenRequest], is_a_template: bool = False
 ) -> Miss | None:
     """Its first `shared` blocks repeat whatever they look like, and so does what a relative has."""
     outline, ends = now.outline, now.outline.ends
@@ -41,19 +41,19 @@ def guess(
     return None
 
 
-def _occurs_in(relatives: Sequence[Sighting], text: str) -> bool:
+def _occurs_in(relatives: Sequence[SeenRequest], text: str) -> bool:
     openings = (each.outline.blocks[: each.outline.opening] for each in relatives)
     return any(text in (block.text or "") for blocks in openings for block in blocks)
 
 
-def _meant_to_repeat(now: Sighting) -> int:
+def _meant_to_repeat(now: SeenRequest) -> int:
     """In blocks: all but the last turn, and what its author has marked before the last block."""
     outline = now.outline
     marked = [m.blocks for m in now.markers if m.on_a_block and m.blocks < len(outline)]
     return max([outline.last_turn, *marked])
 
 
-def _text_of(place: Place) -> tuple[str, str]:
+def _text_of(place: BlockLocation) -> tuple[str, str]:
     """Of a tool only the description counts: a schema's examples are fixed."""
     block = place.block
     if block.is_text:

@@ -9,9 +9,9 @@ from itertools import count, repeat
 from typing import NamedTuple
 
 from policies.lint.caches import LIFETIMES_S
-from policies.lint.memory import ENTRY_BYTES, Memory, Table
+from policies.lint.memory import ENTRY_BYTES, LintMemory, MemoryTable
 from policies.lint.outline import Outline
-from policies.lint.sighting import Sighting
+from policies.lint.sighting import SeenRequest
 from policies.lint.texts import anchors
 
 _MAX_RELATIVES = 6
@@ -21,12 +21,12 @@ _SIGHTING_BYTES = 2_500
 _BYTES_PER_BLOCK = 110
 
 
-class Entry(NamedTuple):
+class CachedPrefix(NamedTuple):
     used_at_s: float | None
     lifetime: str
 
 
-class Kept(NamedTuple):
+class ExpectedCache(NamedTuple):
     """What the provider should have of a request's prefix, in blocks."""
 
     read: int = 0
@@ -36,16 +36,16 @@ class Kept(NamedTuple):
     lifetime: str = ""
 
 
-class History:
-    def __init__(self, memory: Memory) -> None:
+class PromptHistory:
+    def __init__(self, memory: LintMemory) -> None:
         self._memory = memory
-        self._by_prefix: Table[int, Sighting] = memory.table()
-        self._by_block: Table[int, Sighting] = memory.table()
-        self._blocks_by_anchor: Table[int, int] = memory.table()
-        self._entries: Table[int, Entry] = memory.table()
+        self._by_prefix: MemoryTable[int, SeenRequest] = memory.table()
+        self._by_block: MemoryTable[int, SeenRequest] = memory.table()
+        self._blocks_by_anchor: MemoryTable[int, int] = memory.table()
+        self._entries: MemoryTable[int, CachedPrefix] = memory.table()
         self._serials = count(1)
 
-    def longest(self, outline: Outline) -> tuple[int, Sighting | None]:
+    def longest(self, outline: Outline) -> tuple[int, SeenRequest | None]:
         """The most blocks that it begins with that were seen before, and where they last were."""
         low, high = 0, len(outline)
         while low < high:
@@ -56,9 +56,9 @@ class History:
                 high = middle - 1
         return low, self._by_prefix.get(outline.prefixes[low])
 
-    def relatives(self, outline: Outline, shared: int) -> list[Sighting]:
+    def relatives(self, outline: Outline, shared: int) -> list[SeenRequest]:
         """Requests that have something of what follows its first `shared` blocks."""
-        weights: dict[Sighting, float] = {}
+        weights: dict[SeenRequest, float] = {}
         for block in outline.blocks[shared:]:
             if earlier := self._by_block.get(block.digest):
                 weights[earlier] = weights.get(earlier, 0) + block.tokens
@@ -69,8 +69,8 @@ class History:
         heaviest = sorted(weights, key=weights.__getitem__, reverse=True)[:_MAX_RELATIVES]
         return list(dict.fromkeys([*heaviest, *furthest]))
 
-    def kept(self, now: Sighting, shared: int) -> Kept:
-        found = Kept()
+    def kept(self, now: SeenRequest, shared: int) -> ExpectedCache:
+        found = ExpectedCache()
         for blocks in _searched(now, shared):
             if now.outline.ends[blocks] < now.model.minimum:
                 break
@@ -79,10 +79,10 @@ class History:
                 if idle_s <= LIFETIMES_S[entry.lifetime]:
                     return found._replace(read=blocks)
                 if not found.lapsed:
-                    found = Kept(0, blocks, idle_s, entry.lifetime)
+                    found = ExpectedCache(0, blocks, idle_s, entry.lifetime)
         return found
 
-    def remember(self, now: Sighting, was_sent: bool = True) -> None:
+    def remember(self, now: SeenRequest, was_sent: bool = True) -> None:
         outline = now.outline
         shared, nearest = self.longest(outline)
         before = self._size()
@@ -98,10 +98,10 @@ class History:
             grown -= _bytes_of(nearest)  # Nothing points to it any more.
         self._memory.charge(grown)
 
-    def _write(self, now: Sighting, read: int) -> None:
+    def _write(self, now: SeenRequest, read: int) -> None:
         entries = self._entries
         if now.model.cache.marker is None:
-            outline, entry = now.outline, Entry(now.at_s, now.lifetime)
+            outline, entry = now.outline, CachedPrefix(now.at_s, now.lifetime)
             bounds = (0, outline.tools, outline.head, len(outline))
             for salt, start, end in zip(now.salts, bounds, bounds[1:], strict=False):
                 keys = map(salt.__xor__, outline.prefixes[start + 1 : end + 1])
@@ -111,7 +111,7 @@ class History:
             entries.new[now.key(read)] = hit._replace(used_at_s=now.at_s)
         for marker in now.markers:
             if marker.blocks:
-                entries.new[now.key(marker.blocks)] = Entry(now.at_s, marker.lifetime)
+                entries.new[now.key(marker.blocks)] = CachedPrefix(now.at_s, marker.lifetime)
 
     def _anchors(self, outline: Outline, shared: int) -> Iterator[tuple[int, int, float]]:
         """Each with the digest and tokens of its block, for the large new blocks of the opening."""
@@ -129,7 +129,7 @@ class History:
         return sum(len(table.new) for table in tables)
 
 
-def _searched(now: Sighting, shared: int) -> list[int] | range:
+def _searched(now: SeenRequest, shared: int) -> list[int] | range:
     """The lengths of prefix that the provider looks for, longest first."""
     cache = now.model.cache
     if cache.marker is None:
@@ -140,5 +140,5 @@ def _searched(now: Sighting, shared: int) -> list[int] | range:
     return sorted({n for window in windows for n in window if 0 < n <= shared}, reverse=True)
 
 
-def _bytes_of(sighting: Sighting) -> int:
+def _bytes_of(sighting: SeenRequest) -> int:
     return _SIGHTING_BYTES + _BYTES_PER_BLOCK * len(sighting.outline)

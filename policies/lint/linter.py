@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from policies.lint.breaks import find_break
 from policies.lint.findings import Miss
-from policies.lint.history import History
-from policies.lint.memory import Memory
+from policies.lint.history import PromptHistory
+from policies.lint.memory import LintMemory
 from policies.lint.misses import continues, find_miss, useless_marker
 from policies.lint.outline import Outliner
-from policies.lint.sighting import Sighting
+from policies.lint.sighting import SeenRequest
 
 
 @dataclass(frozen=True)
@@ -17,19 +17,19 @@ class Review:
     misses: list[Miss]
     shared: int
     """How many of its blocks some earlier request began with."""
-    relatives: list[Sighting]
+    relatives: list[SeenRequest]
     """Those that have some of its prompt."""
-    parted_from: list[Sighting]
+    parted_from: list[SeenRequest]
     """Those of them that it was seen to differ from, which leaves nothing to guess."""
 
 
 class Linter:
     def __init__(self, memory_bytes: int, count_tokens: Callable[[str], int] | None = None) -> None:
-        self.memory = Memory(memory_bytes)
+        self.memory = LintMemory(memory_bytes)
         self.outliner = Outliner(self.memory, count_tokens)
-        self.history = History(self.memory)
+        self.history = PromptHistory(self.memory)
 
-    def review(self, now: Sighting) -> Review:
+    def review(self, now: SeenRequest) -> Review:
         """Only the first place where it parts from its relatives is reported. Remembers nothing."""
         outline = now.outline
         shared, nearest = self.history.longest(outline)
@@ -58,7 +58,7 @@ class Linter:
         return Review(misses, shared, relatives, [miss.earlier for miss in found if miss.earlier])
 
 
-def _carried(now: Sighting, nearest: Sighting | None, shared: int) -> tuple[str, str] | None:
+def _carried(now: SeenRequest, nearest: SeenRequest | None, shared: int) -> tuple[str, str] | None:
     """A setting that each conversation has of its own shows only between their first turns."""
     if nearest and nearest.suspicion and continues(now, nearest, shared):
         return nearest.suspicion if nearest.suspicion[0] == "parameter-change" else None

@@ -12,7 +12,7 @@ _V = TypeVar("_V")
 ENTRY_BYTES = 120
 
 
-class Table(Generic[_K, _V]):
+class MemoryTable(Generic[_K, _V]):
     def __init__(self) -> None:
         self.new: dict[_K, _V] = {}
         self.old: dict[_K, _V] = {}
@@ -22,15 +22,15 @@ class Table(Generic[_K, _V]):
         return self.old.get(key) if found is None else found
 
 
-class Memory:
+class LintMemory:
     def __init__(self, limit_bytes: int) -> None:
         self.limit_bytes = limit_bytes
         self.generation = 0
-        self._tables: list[Table[Any, Any]] = []
+        self._tables: list[MemoryTable[Any, Any]] = []
         self._used_bytes = 0
 
-    def table(self) -> Table[Any, Any]:
-        self._tables.append(table := Table[Any, Any]())
+    def table(self) -> MemoryTable[Any, Any]:
+        self._tables.append(table := MemoryTable[Any, Any]())
         return table
 
     def charge(self, size_bytes: int) -> None:

@@ -2,9 +2,9 @@
 
 from policies.lint.caches import LIFETIMES_S
 from policies.lint.differences import Difference
-from policies.lint.findings import LEAST_TOKENS, LEAST_UNMARKED_TOKENS, Miss, Rule
-from policies.lint.history import Kept
-from policies.lint.sighting import Marker, Sighting
+from policies.lint.findings import LEAST_TOKENS, LEAST_UNMARKED_TOKENS, LintRule, Miss
+from policies.lint.history import ExpectedCache
+from policies.lint.sighting import Marker, SeenRequest
 from policies.lint.texts import common_start
 
 _SURELY_BELOW = 0.85
@@ -12,11 +12,13 @@ _RENEWALS = 4
 """After more lifetimes than this, keeping a prefix warm would hardly have paid."""
 
 
-def continues(now: Sighting, earlier: Sighting, shared: int) -> bool:
+def continues(now: SeenRequest, earlier: SeenRequest, shared: int) -> bool:
     return len(earlier.outline) == shared < now.outline.last_turn
 
 
-def find_miss(now: Sighting, earlier: Sighting, shared: int, kept: Kept) -> Miss | None:
+def find_miss(
+    now: SeenRequest, earlier: SeenRequest, shared: int, kept: ExpectedCache
+) -> Miss | None:
     """`earlier` is the last request that began with the same `shared` blocks."""
     ends = now.outline.ends
     read = ends[kept.read]
@@ -32,7 +34,7 @@ def find_miss(now: Sighting, earlier: Sighting, shared: int, kept: Kept) -> Miss
     return None
 
 
-def _lapsed(now: Sighting, earlier: Sighting, kept: Kept) -> Miss | None:
+def _lapsed(now: SeenRequest, earlier: SeenRequest, kept: ExpectedCache) -> Miss | None:
     cache, ends = now.model.cache, now.outline.ends
     longest = cache.longest_lifetime
     if not cache.lifetimes or kept.idle_s > _RENEWALS * LIFETIMES_S[longest]:
@@ -45,7 +47,7 @@ def _lapsed(now: Sighting, earlier: Sighting, kept: Kept) -> Miss | None:
     return Miss("ttl-expired", where, ends[kept.lapsed], ends[kept.read], earlier, upgrade=upgrade)
 
 
-def _another_cache(now: Sighting, earlier: Sighting, shared: int, read: float) -> Miss | None:
+def _another_cache(now: SeenRequest, earlier: SeenRequest, shared: int, read: float) -> Miss | None:
     outline, asked, before = now.outline, now.asked, earlier.asked
     possible = earlier.marked(shared) if earlier.model.cache.marker else outline.ends[shared]
     if possible < now.model.minimum or possible - read < LEAST_TOKENS:
@@ -56,7 +58,7 @@ def _another_cache(now: Sighting, earlier: Sighting, shared: int, read: float) -
         if not (goes_on or (is_a_repeat and outline.has_history)):
             return None  # One question may well be put to several models.
         by_us = asked and before and asked.model == before.model
-        rule: Rule = "gateway-edit" if by_us else "model-switch"
+        rule: LintRule = "gateway-edit" if by_us else "model-switch"
         return Miss(rule, Difference("model", kind="model"), possible, read, earlier)
     ours, theirs, matter = outline.settings, earlier.outline.settings, now.model.cache.settings
     name = min((n for n in matter if ours.get(n) != theirs.get(n)), key=matter.__getitem__)
@@ -69,7 +71,7 @@ def _another_cache(now: Sighting, earlier: Sighting, shared: int, read: float) -
     )
 
 
-def _unmarked(now: Sighting, earlier: Sighting, shared: int, read: float) -> Miss | None:
+def _unmarked(now: SeenRequest, earlier: SeenRequest, shared: int, read: float) -> Miss | None:
     """The prefix repeats, and no marker makes the provider keep it or find it."""
     outline, goes_on = now.outline, continues(now, earlier, shared)
     if now.markers and not earlier.markers:
@@ -111,7 +113,7 @@ def _unmarked(now: Sighting, earlier: Sighting, shared: int, read: float) -> Mis
     )
 
 
-def _same_start(now: Sighting, earlier: Sighting, shared: int) -> tuple[int, float]:
+def _same_start(now: SeenRequest, earlier: SeenRequest, shared: int) -> tuple[int, float]:
     """Of the first block that differs, in characters and tokens, if that is worth a block."""
     if shared >= min(len(now.outline), len(earlier.outline)):
         return 0, 0
@@ -123,7 +125,7 @@ def _same_start(now: Sighting, earlier: Sighting, shared: int) -> tuple[int, flo
     return (offset, tokens) if tokens >= LEAST_UNMARKED_TOKENS else (0, 0)
 
 
-def useless_marker(now: Sighting) -> Miss | None:
+def useless_marker(now: SeenRequest) -> Miss | None:
     """A marker on a short prefix is harmless while a later one works, and so is no finding."""
     own = [marker for marker in now.markers if marker.is_the_authors and marker.blocks]
     if not own or (now.outline.hides_history and not own[-1].on_a_block):
@@ -136,5 +138,5 @@ def useless_marker(now: Sighting) -> Miss | None:
     return Miss("below-minimum", Difference(marker_path(now, own[-1]), kind="marker"))
 
 
-def marker_path(now: Sighting, marker: Marker) -> str:
+def marker_path(now: SeenRequest, marker: Marker) -> str:
     return now.outline.place(marker.blocks - 1).path if marker.on_a_block else "cache_control"

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import msgspec
 
 from policies.lint.blocks import FRAME_TOKENS, Block, Digests, blocks_of, lifetime_in
-from policies.lint.caches import BILLING_HEADER, SETTINGS, Section
-from policies.lint.memory import Memory, Table
+from policies.lint.caches import BILLING_HEADER, SETTINGS, PromptSection
+from policies.lint.memory import LintMemory, MemoryTable
 
 Fields = Mapping[str, msgspec.Raw]
 """A body's top level."""
@@ -33,7 +33,7 @@ _decode_items = msgspec.json.Decoder(list[msgspec.Raw]).decode
 _encode_sorted = msgspec.json.Encoder(order="sorted").encode
 
 
-class Place(NamedTuple):
+class BlockLocation(NamedTuple):
     field: str
     item: int | None
     """None if the field is no list."""
@@ -105,14 +105,14 @@ class Outline:
     def has_history(self) -> bool:
         return self.opening < len(self)
 
-    def section(self, index: int) -> Section:
-        return Section((index >= self.tools) + (index >= self.head))
+    def section(self, index: int) -> PromptSection:
+        return PromptSection((index >= self.tools) + (index >= self.head))
 
-    def place(self, index: int) -> Place:
+    def place(self, index: int) -> BlockLocation:
         for name, is_list, items in self.layout:
             for number, blocks in enumerate(items):
                 if index < len(blocks):
-                    return Place(name, number if is_list else None, blocks[index])
+                    return BlockLocation(name, number if is_list else None, blocks[index])
                 index -= len(blocks)
         raise IndexError(index)
 
@@ -127,11 +127,13 @@ def _extended(prefix: int, digest: int) -> int:
 class Outliner:
     """Each turn repeats the ones before it, so an item that was seen lately is not read again."""
 
-    def __init__(self, memory: Memory, count_tokens: Callable[[str], int] | None = None) -> None:
+    def __init__(
+        self, memory: LintMemory, count_tokens: Callable[[str], int] | None = None
+    ) -> None:
         """Without `count_tokens`, a block is sized by its bytes."""
         self._count_tokens = count_tokens
         self._memory = memory
-        self._known: Table[tuple[int, str, int], Sequence[Block]] = memory.table()
+        self._known: MemoryTable[tuple[int, str, int], Sequence[Block]] = memory.table()
 
     def outline(self, fields: Fields, digests: Digests, skip_billing_header: bool) -> Outline:
         """Takes any JSON: what is malformed is the provider's to refuse."""

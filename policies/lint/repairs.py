@@ -10,12 +10,12 @@ import msgspec
 from msgspec import Raw
 
 from policies.lint.blocks import MARKERS, TEXT_TYPES
-from policies.lint.caches import BILLING_HEADER, MAX_MARKERS, Cache
+from policies.lint.caches import BILLING_HEADER, MAX_MARKERS, CacheBehaviour
 from policies.lint.findings import LEAST_UNMARKED_TOKENS
-from policies.lint.outline import Fields, Place, decoded, items_in
-from policies.lint.sighting import Sighting
+from policies.lint.outline import BlockLocation, Fields, decoded, items_in
+from policies.lint.sighting import SeenRequest
 
-Changes = dict[str, Any]
+FieldChanges = dict[str, Any]
 
 _ONE_OFFS = 3
 """After so many first turns with no second, a prompt's first turn is no longer written."""
@@ -24,7 +24,7 @@ _MARKS = {"cache_control": {"type": "ephemeral"}, "prompt_cache_breakpoint": {"m
 _decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
-def sort_tools(fields: Fields) -> Changes:
+def sort_tools(fields: Fields) -> FieldChanges:
     """A marker keeps its place in the list, since it stands for the prefix and not for a tool."""
     raws = items_in(fields.get("tools"))
     tools = [decoded(raw) for raw in raws]
@@ -48,9 +48,9 @@ def _sort_key(tool: dict[str, Any]) -> tuple[bool, str, str]:
     return tool.get("defer_loading") is True, str(name), str(kind)
 
 
-def drop_lines(fields: Fields, starts: Sequence[str], cache: Cache) -> Changes:
+def drop_lines(fields: Fields, starts: Sequence[str], cache: CacheBehaviour) -> FieldChanges:
     """Lines of the system prompt that start with one of these go, and so does an emptied block."""
-    changes: Changes = {}
+    changes: FieldChanges = {}
     for name in ("system", "instructions"):
         content, kept = decoded(fields.get(name)), []
         if name == "system" and cache.skips_billing_header and _opens_with_billing(content):
@@ -107,7 +107,7 @@ def _without(content: Any, starts: Sequence[str]) -> Any:
     return parts
 
 
-def add_markers(fields: Fields, now: Sighting, shared: int, marker: str) -> Changes:
+def add_markers(fields: Fields, now: SeenRequest, shared: int, marker: str) -> FieldChanges:
     """Its first `shared` blocks are known to repeat. `marker` is the field that marks a block.
 
     A write costs a quarter more, and a read saves nine tenths. So besides what has repeated, the
@@ -122,7 +122,7 @@ def add_markers(fields: Fields, now: Sighting, shared: int, marker: str) -> Chan
     )
     room = MAX_MARKERS - written - sum(not each.on_a_block for each in now.markers)
     goes_on = bool(outline.tools or outline.has_history) and now.one_offs < _ONE_OFFS
-    changes: Changes = {}
+    changes: FieldChanges = {}
     if now.marked() < outline.ends[-1] and room > 0 and (goes_on or shared == len(outline)):
         changes["cache_control"], room = _MARKS["cache_control"], room - 1
     if cache.binds_prefix:
@@ -143,7 +143,7 @@ def add_markers(fields: Fields, now: Sighting, shared: int, marker: str) -> Chan
     return changes
 
 
-def _markable(now: Sighting, index: int, marker: str) -> bool:
+def _markable(now: SeenRequest, index: int, marker: str) -> bool:
     block = now.outline.blocks[index]
     if not block.is_text and marker != "cache_control":
         return False
@@ -156,7 +156,7 @@ def _markable(now: Sighting, index: int, marker: str) -> bool:
     return block.role in ("tool", "user") and (block.text or "").startswith("{")
 
 
-def _marked(field: Raw | list[Any], place: Place, marker: str) -> list[Any]:
+def _marked(field: Raw | list[Any], place: BlockLocation, marker: str) -> list[Any]:
     """All else keeps its bytes."""
     block, text_type = place.block, "input_text" if place.field == "input" else "text"
 

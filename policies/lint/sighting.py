@@ -5,14 +5,14 @@ from functools import cached_property
 from typing import NamedTuple
 from zlib import crc32
 
-from policies.lint.caches import LIFETIMES_S, MAX_MARKERS, Cache, Section
+from policies.lint.caches import LIFETIMES_S, MAX_MARKERS, CacheBehaviour, PromptSection
 from policies.lint.outline import Outline
 
 
-class Model(NamedTuple):
+class LintModel(NamedTuple):
     name: str
     """Two calls share a cache only if this is the same."""
-    cache: Cache
+    cache: CacheBehaviour
     token_ratio: float = 1.0
     """Its tokens for each one of the estimate."""
 
@@ -41,9 +41,9 @@ class Marker(NamedTuple):
 
 
 @dataclass(eq=False)
-class Sighting:
+class SeenRequest:
     outline: Outline
-    model: Model
+    model: LintModel
     at_s: float | None = None
     asked: Asked | None = None
     source: str = ""
@@ -85,7 +85,7 @@ class Sighting:
         salt = crc32(self.model.name.encode())
         return [
             hash((salt, *[settings.get(name, 0) for name in matter if matter[name] <= section]))
-            for section in Section
+            for section in PromptSection
         ]
 
     def key(self, blocks: int) -> int:
@@ -108,7 +108,7 @@ class Sighting:
         """With no clock, no time passes."""
         return 0 if self.at_s is None or since_s is None else self.at_s - since_s
 
-    def soon_after(self, earlier: "Sighting", at_best: bool = False) -> bool:
+    def soon_after(self, earlier: "SeenRequest", at_best: bool = False) -> bool:
         """Whether what the earlier one wrote could still be there, or could have been made to."""
         lifetimes = [earlier.lifetime, *(marker.lifetime for marker in earlier.markers)]
         lifetimes += [earlier.model.cache.longest_lifetime] * at_best

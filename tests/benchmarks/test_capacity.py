@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 import sqlalchemy as sa
 
-from gateway.database.tables import ledger_rows
+from gateway.storage.tables import ledger_rows
 from tests.support.fake_provider import chat_events, chat_usage
 from tests.support.harness import CHAT, HELLO, until
 from tests.support.memory import resident_mb

@@ -18,7 +18,7 @@ import numpy as np
 import pytest
 from safetensors import safe_open
 
-from gateway.providers.engine_process import EngineProcess
+from gateway.providers.local.engine_process import EngineProcess
 from local_engine import protocol
 from local_engine.checkpoint import Checkpoint
 from local_engine.tensors import Tensors
@@ -76,7 +76,7 @@ async def generate(engine, prompt, tokens, sampling=ENDLESS):
     with closing(engine.new_job()) as job:
         start = first = time.perf_counter()
         engine.tell(protocol.Generate(job.id, prompt, tokens, sampling, salt=next(_salts)))
-        while not isinstance(report := await job.next(), protocol.Finished):
+        while not isinstance(report := await job.next(), protocol.Completed):
             if isinstance(report, protocol.Prefilled):
                 first = time.perf_counter()
     assert report.output_tokens == tokens

@@ -12,9 +12,9 @@ from statistics import median
 from gateway.dialects.body import Body
 from policies.lint.blocks import Digests
 from policies.lint.caches import CLAUDE
-from policies.lint.findings import Reported, calibrated, weigh
+from policies.lint.findings import ReportedUsage, calibrated, weigh
 from policies.lint.linter import Linter
-from policies.lint.sighting import Model, Sighting
+from policies.lint.sighting import LintModel, SeenRequest
 from tests.lint_corpus.client import Client
 from tests.lint_corpus.prose import CODING
 from tests.lint_corpus.toolboxes import coding_tools
@@ -49,9 +49,9 @@ def lint_s(bodies):
         began = time.process_time()
         outline, reported = (
             linter.outliner.outline(fields, digests, True),
-            Reported(size // 4, 0, 0),
+            ReportedUsage(size // 4, 0, 0),
         )
-        now = Sighting(outline, calibrated(Model("m", CLAUDE), outline, reported))
+        now = SeenRequest(outline, calibrated(LintModel("m", CLAUDE), outline, reported))
         findings = [weigh(miss, now, RATES, reported) for miss in linter.review(now).misses]
         linter.history.remember(now)
         spent.append(time.process_time() - began)

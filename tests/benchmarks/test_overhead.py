@@ -15,8 +15,8 @@ import pytest
 import sqlalchemy as sa
 
 from gateway.access.keys import create_key
-from gateway.database.directory_changes import changing_directory
-from gateway.database.tables import ledger_rows
+from gateway.storage.directory_changes import changing_directory
+from gateway.storage.tables import ledger_rows
 from tests.benchmarks import workloads
 from tests.benchmarks.servers import Server, bare_relay, litellm, pin
 from tests.support.harness import Harness, rule

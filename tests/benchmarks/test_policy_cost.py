@@ -12,7 +12,7 @@ from statistics import median
 
 import sqlalchemy as sa
 
-from gateway.database.tables import ledger_rows
+from gateway.storage.tables import ledger_rows
 from tests.support.harness import CHAT, HELLO, priced, rule
 from tests.support.memory import cpu_s
 

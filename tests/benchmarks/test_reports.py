@@ -9,9 +9,9 @@ from statistics import median, quantiles
 import sqlalchemy as sa
 
 from gateway.access.teams import create_team
-from gateway.database.tables import ROLLUP_DIMENSIONS, ROLLUP_SUMS, ledger_rows, rollups
 from gateway.ledger.rollups import DAY_S, QUARTER_S
-from gateway.reports.spend import summed_columns
+from gateway.ledger.sums import summed_columns
+from gateway.storage.tables import ROLLUP_DIMENSIONS, ROLLUP_SUMS, ledger_rows, rollups
 from tests.support.books import call
 from tests.support.rows import store
 from tests.support.visitor import Visitor

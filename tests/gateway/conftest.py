@@ -1,5 +1,7 @@
 import pytest
 
+from gateway.access.roles import Role
+from tests.support.harness import priced
 from tests.support.tiny_model import write_tiny_model
 
 
@@ -9,3 +11,29 @@ def tiny(gateway, tmp_path):
     write_tiny_model(tmp_path / "tiny", max_position_embeddings=100_000)
     gateway.config["providers"]["local"] = {"model": "tiny", "threads": 1, "max_active": 2}
     return gateway
+
+
+@pytest.fixture
+async def pair(production, gateway):
+    """A gateway in this process and one that can be killed, with $1 between them."""
+    await gateway.start(
+        catalog={"openai/free": priced(0, 0)}, redis={"lease": "1s"}, timeouts={"budget_wait": "1s"}
+    )
+    other = await gateway.replica()
+    await other.spawn()
+    await gateway.budget(usd="1")
+    await other.settled()
+    return gateway, other
+
+
+@pytest.fixture
+def saved(gateway):
+    """What the admin API says of each lever."""
+
+    async def read():
+        key = await gateway.new_key(role=Role.VIEWER)
+        await gateway.settled()
+        found = (await gateway.admin("GET /levers", key)).json["data"]
+        return {each.pop("lever"): each for each in found}
+
+    return read

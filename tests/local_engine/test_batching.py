@@ -4,13 +4,21 @@ import pytest
 from msgspec.structs import replace
 
 from local_engine.batcher import Batcher
-from local_engine.protocol import Failed, Finished, Generate, Prefilled, Sampling, Text, Turn
+from local_engine.protocol import (
+    Completed,
+    Failed,
+    Generate,
+    GeneratedText,
+    Prefilled,
+    Sampling,
+    Turn,
+)
 from tests.support.engine import GREEDY, PROSE, complete, load, said
 from tests.support.tiny_model import write_tiny_model
 
 
 def exactly(reports):
-    return [(r.text, r.odds) for r in reports if isinstance(r, Text) and r.answer == 0]
+    return [(r.text, r.odds) for r in reports if isinstance(r, GeneratedText) and r.answer == 0]
 
 
 def cached(reports):
@@ -54,8 +62,8 @@ def test_several_answers_share_one_prompt_and_differ(tmp_path, precision):
     batcher = Batcher(load(write_tiny_model(tmp_path / "tiny"), max_active=2, precision=precision))
     reports = complete(batcher, Generate(1, [5] * 50, 12, Sampling(seed=1), answers=3))[1]
     assert len({said(reports, answer=index) for index in range(3)}) == 3
-    ends = [each for each in reports if isinstance(each, Finished)]
-    assert (ends, cached(reports)) == ([Finished(1, n, "length", 12) for n in range(3)], 0)
+    ends = [each for each in reports if isinstance(each, Completed)]
+    assert (ends, cached(reports)) == ([Completed(1, n, "length", 12) for n in range(3)], 0)
 
 
 def test_one_jobs_fault_spares_the_others_and_frees_its_pages(tmp_path):
@@ -63,7 +71,7 @@ def test_one_jobs_fault_spares_the_others_and_frees_its_pages(tmp_path):
     broken = Generate(1, [1] * 40, 5, Sampling(logit_bias={9999: 1}), answers=2)
     reports = complete(batcher, broken, Generate(2, [2], 5))
     assert reports[1][-1] == Failed(1, "fault", "IndexError")
-    assert reports[2][-1] == Finished(2, 0, "length", 5)
+    assert reports[2][-1] == Completed(2, 0, "length", 5)
     assert batcher.pages.available == batcher.pages.count
 
 

@@ -10,12 +10,12 @@ from local_engine.grammar import Constraint
 from local_engine.protocol import (
     Arguments,
     Calling,
+    Completed,
     Demands,
     Encode,
-    Finished,
     Generate,
     Sampling,
-    Tool,
+    ToolSpec,
     Turn,
     Unservable,
 )
@@ -34,7 +34,7 @@ SCHEMA = {
     "additionalProperties": False,
 }
 NOTHING = {"type": "object", "properties": {}, "additionalProperties": False}
-TOOLS = (Tool("weather", "", SCHEMA), Tool("weather_now", "", NOTHING))
+TOOLS = (ToolSpec("weather", "", SCHEMA), ToolSpec("weather_now", "", NOTHING))
 NAMES = ("weather", "weather_now")
 UNIQUE = {"type": "object", "properties": {"x": {"type": "array", "uniqueItems": True}}}
 
@@ -51,7 +51,7 @@ def answers(decoder, demands, count=12, **sampling):
     settings = Sampling(seed=1, **sampling)
     job = Generate(1, encoded.prompt[-20:], 900, settings, answers=count, grammar=encoded.grammar)
     reports = complete(Batcher(decoder), job)[1]
-    assert [each.reason for each in reports if isinstance(each, Finished)] == ["end"] * count
+    assert [each.reason for each in reports if isinstance(each, Completed)] == ["end"] * count
     for index in range(count):
         calls = []
         for report in reports:
@@ -122,9 +122,9 @@ def test_a_keyword_that_cannot_be_enforced_is_refused_unless_the_tool_is_not_str
     def grammar(demands):
         return noise.encode(Encode(1, [Turn("user", "Hi")], demands=demands)).grammar
 
-    assert grammar(Demands((Tool("f", "", UNIQUE),), ("f",))).is_loose
+    assert grammar(Demands((ToolSpec("f", "", UNIQUE),), ("f",))).is_loose
     assert not grammar(Demands(TOOLS, NAMES)).is_loose
     with pytest.raises(Unservable, match=r"f: .*uniqueItems"):
-        grammar(Demands((Tool("f", "", UNIQUE, strict=True),), ("f",)))
+        grammar(Demands((ToolSpec("f", "", UNIQUE, strict=True),), ("f",)))
     with pytest.raises(Unservable, match="uniqueItems"):
         grammar(Demands(is_json=True, schema=UNIQUE | {"x-guidance": {"lenient": True}}))

@@ -9,7 +9,7 @@ import pytest
 from numba.core.codegen import get_host_cpu_features
 from safetensors.numpy import load_file, save_file
 
-from local_engine.scheduler import Piece
+from local_engine.scheduler import StepSlice
 from tests.support.engine import PROSE, load, logits_of, reference_logits, surprise
 from tests.support.tiny_model import write_tiny_model
 
@@ -41,7 +41,7 @@ def test_each_architecture_matches_the_reference_however_it_is_cut_up(tmp_path, 
     ):
         start = 0
         for size in (1, 2, 3, 4, 5, 7, 8, 9, 13, 33, 65):
-            [row] = runner.run([Piece(TOKENS[start : start + size], start, scattered, True)])
+            [row] = runner.run([StepSlice(TOKENS[start : start + size], start, scattered, True)])
             start += size
             if is_exact:
                 assert (row == ours[start - 1]).all()

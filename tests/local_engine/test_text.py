@@ -5,16 +5,25 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from local_engine.batcher import Batcher
-from local_engine.protocol import Call, Demands, Generate, Sampling, Text, Tool, Turn, Unservable
+from local_engine.protocol import (
+    Demands,
+    FunctionCall,
+    Generate,
+    GeneratedText,
+    Sampling,
+    ToolSpec,
+    Turn,
+    Unservable,
+)
 from local_engine.text_stream import TextStream
 from local_engine.tool_calls import CallReader
 from tests.support.engine import complete, load
 from tests.support.tiny_model import TEMPLATE, write_tiny_model
 
-TOOLS = Demands((Tool("f", "Does it.", {"type": "object"}),), ("f",))
+TOOLS = Demands((ToolSpec("f", "Does it.", {"type": "object"}),), ("f",))
 ROUND = [
     Turn("user", "Hi"),
-    Turn("assistant", "", (Call("f", {"x": "é"}), Call("f", {}))),
+    Turn("assistant", "", (FunctionCall("f", {"x": "é"}), FunctionCall("f", {}))),
     Turn("tool", "1"),
     Turn("tool", "2"),
 ]
@@ -73,7 +82,7 @@ def test_streaming_never_splits_a_character(tmp_path):
     decoder = load(write_tiny_model(tmp_path / "tiny", tie_word_embeddings=True))
     halves = Sampling(seed=1, logit_bias={0xC3: 100, 0xA9: 100}, temperature=2, frequency_penalty=2)
     reports = complete(Batcher(decoder), Generate(1, [65], 60, halves, logprobs=0))[1]
-    texts = [each for each in reports if isinstance(each, Text)]
+    texts = [each for each in reports if isinstance(each, GeneratedText)]
     spelt = b"".join(odds.token for each in texts for odds in each.odds)
     assert len(spelt) == 60
     assert all(len(each.odds) > 1 for each in texts if "é" in each.text)

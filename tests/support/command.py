@@ -19,8 +19,8 @@ _FORKS.set_forkserver_preload(
         *("__main__", "aiohttp.web", "aiosqlite", "alembic.command", "asyncpg", "filelock"),
         *("genai_prices.data", "pydantic_settings", "redis.asyncio", "rich.table", "typer", "yaml"),
         *("sqlalchemy.dialects.postgresql", "sqlalchemy.dialects.sqlite", "sqlalchemy.ext.asyncio"),
-        *("gateway.cli.app", "gateway.cli.findings", "gateway.database.schema"),
-        *("gateway.accounting.verification", "gateway.rehearsal.replay", "gateway.reports.export"),
+        *("gateway.cli.app", "gateway.cli.findings", "gateway.storage.schema"),
+        *("gateway.admin.verification", "gateway.simulation.replay", "gateway.reports.export"),
     ]
 )
 

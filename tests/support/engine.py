@@ -10,7 +10,7 @@ from local_engine.decoder import Decoder
 from local_engine.kv_cache import KVCache
 from local_engine.model import Model
 from local_engine.pages import pages_for
-from local_engine.scheduler import Piece
+from local_engine.scheduler import StepSlice
 from local_engine.tensors import Tensors
 
 GREEDY = protocol.Sampling(temperature=0)
@@ -37,14 +37,14 @@ def complete(batcher, *jobs):
     return by_job
 
 
-def said(reports, kind=protocol.Text, answer=0):
+def said(reports, kind=protocol.GeneratedText, answer=0):
     return "".join(r.text for r in reports if isinstance(r, kind) and r.answer == answer)
 
 
 def logits_of(decoder, tokens, chunk=100):
     """At every position. Each token is a piece of its own, since a piece gives one row."""
     pages = list(range(pages_for(len(tokens))))
-    pieces = [Piece([token], at, pages, True) for at, token in enumerate(tokens)]
+    pieces = [StepSlice([token], at, pages, True) for at, token in enumerate(tokens)]
     steps = (pieces[at : at + chunk] for at in range(0, len(pieces), chunk))
     return np.concatenate([decoder.runner.run(step).copy() for step in steps])
 

@@ -30,15 +30,15 @@ from gateway.budgets.rate_limit import Rate, RateLimit
 from gateway.budgets.scope import Scope
 from gateway.config.loader import load_config
 from gateway.config.settings import Settings
-from gateway.database.connection import Database
-from gateway.database.directory_changes import changing_directory
-from gateway.database.schema import upgrade
 from gateway.money import to_nanos
 from gateway.periods import ALL_TIME, Period
 from gateway.proxy.directory import REFRESH_EVERY_S
-from gateway.proxy.listener import Listener
-from gateway.proxy.server import serving
 from gateway.reports.export import export_jsonl
+from gateway.server.listener import Listener
+from gateway.server.process import serving
+from gateway.storage.database import Database
+from gateway.storage.directory_changes import changing_directory
+from gateway.storage.schema import upgrade
 
 PROVIDER_KEY = "sk-provider-secret-0123456789"
 HELLO = [{"role": "user", "content": "Hello"}]

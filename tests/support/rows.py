@@ -5,11 +5,11 @@ from datetime import UTC, datetime
 
 import sqlalchemy as sa
 
-from gateway.database.tables import ledger_rows
 from gateway.ledger.row import Row
 from gateway.ledger.storage import store_rows
+from gateway.ledger.sums import grouped
 from gateway.periods import ALL_TIME
-from gateway.reports.spend import grouped
+from gateway.storage.tables import ledger_rows
 
 
 def make_row(**fields):

@@ -15,16 +15,16 @@ from gateway.console.api.endpoints import (
     write_cursor,
 )
 from gateway.console.api.slices import Chosen, Slice, choose, only_team
-from gateway.console.desk import ADMINS, READERS, WHOLE_BOOKS, Desk
+from gateway.console.context import ADMINS, READERS, SEE_ALL_TEAMS, RequestContext
 from gateway.console.failures import as_call_error
-from gateway.database.audit_log import AuditEntry, audit_entries
 from gateway.errors import CallError, invalid_request
 from gateway.ledger.closing import close_month
 from gateway.periods import Month
-from gateway.reports.export import FILE_TYPES, Format, export
+from gateway.reports.export import FILE_TYPES, ExportKind, export
 from gateway.reports.invoices import read_invoice
 from gateway.reports.reconciliation import Reconciliation, providers_for, reconcile
 from gateway.reports.statement import Statement, statement
+from gateway.storage.audit_log import AuditEntry, audit_entries
 
 STALLED_AFTER_S = 60
 
@@ -47,7 +47,7 @@ class StatementQuery(OneMonth, kw_only=True):
 
 
 class ExportQuery(Slice, kw_only=True):
-    format: Format = "csv"
+    format: ExportKind = "csv"
 
 
 class InvoiceQuery(Parameters, kw_only=True):
@@ -56,24 +56,24 @@ class InvoiceQuery(Parameters, kw_only=True):
 
 @dataclass(frozen=True)
 class Download:
-    desk: Desk
-    form: Format
+    ctx: RequestContext
+    form: ExportKind
     chosen: Chosen
 
     async def send(self, http: web.Request, headers: dict[str, str]) -> web.StreamResponse:
         """If it fails halfway the connection is cut, so that half a file never passes for one."""
-        office, (span, window, only), kind = self.desk.office, self.chosen, FILE_TYPES[self.form]
-        if office.downloads.locked():
+        console, (span, window, only), kind = self.ctx.console, self.chosen, FILE_TYPES[self.form]
+        if console.downloads.locked():
             message = "Two exports are running. Try again when one has finished."
             raise CallError(429, "exports_busy", message, headers={"retry-after": "10"})
-        owner = "synthetic" if office.demo_keys else "tallygate"
+        owner = "synthetic" if console.demo_keys else "tallygate"
         name = f"{owner}-{kind.stem}-{span.first}-to-{span.last}"
         disposition = f'attachment; filename="{name}.{kind.suffix}"'
         own = {"content-type": kind.media_type, "content-disposition": disposition}
         response = web.StreamResponse(headers=headers | own)
         try:
-            async with office.downloads, office.database.read() as connection:
-                zone, for_a_team = self.desk.zone, self.desk.principal.is_a_teams
+            async with console.downloads, console.database.read() as connection:
+                zone, for_a_team = self.ctx.zone, self.ctx.principal.is_a_teams
                 async for chunk in export(connection, self.form, window, zone, only, for_a_team):
                     await response.prepare(http)
                     await asyncio.wait_for(response.write(chunk), STALLED_AFTER_S)
@@ -88,44 +88,44 @@ class Download:
 
 
 @endpoint("GET /export", READERS)
-async def get_export(desk: Desk, asked: ExportQuery) -> Download:
+async def get_export(ctx: RequestContext, asked: ExportQuery) -> Download:
     """The ledger as CSV or JSON Lines, as FOCUS 1.2, or as a statement for each month in XLSX."""
-    async with desk.read() as connection:
-        return Download(desk, asked.format, await choose(connection, desk, asked))
+    async with ctx.read() as connection:
+        return Download(ctx, asked.format, await choose(connection, ctx, asked))
 
 
 @endpoint("GET /statements/{month}", READERS)
-async def get_statement(desk: Desk, asked: StatementQuery) -> Statement:
+async def get_statement(ctx: RequestContext, asked: StatementQuery) -> Statement:
     """What each cost centre is charged for a month, such as 2026-11."""
-    async with desk.read() as connection:
-        only = await only_team(connection, desk, asked.team)
-        return await statement(connection, asked.parsed(), desk.zone, only)
+    async with ctx.read() as connection:
+        only = await only_team(connection, ctx, asked.team)
+        return await statement(connection, asked.parsed(), ctx.zone, only)
 
 
 @endpoint("POST /statements/{month}/close", ADMINS)
-async def close_statement(desk: Desk, asked: OneMonth) -> Statement:
+async def close_statement(ctx: RequestContext, asked: OneMonth) -> Statement:
     """Close a month, and those before it, for good."""
-    async with desk.change() as connection:
-        await close_month(connection, asked.parsed(), desk.zone)
-    return await get_statement(desk, StatementQuery(month=asked.month))
+    async with ctx.change() as connection:
+        await close_month(connection, asked.parsed(), ctx.zone)
+    return await get_statement(ctx, StatementQuery(month=asked.month))
 
 
-@endpoint("POST /reconcile", WHOLE_BOOKS, takes_a_file=True)
-async def reconcile_invoice(desk: Desk, asked: InvoiceQuery) -> Reconciliation:
+@endpoint("POST /reconcile", SEE_ALL_TEAMS, takes_a_file=True)
+async def reconcile_invoice(ctx: RequestContext, asked: InvoiceQuery) -> Reconciliation:
     """Compare a provider's cost export, which is the body, with the ledger. Nothing is stored."""
-    invoice = await asyncio.to_thread(read_invoice, desk.upload)
-    providers = providers_for(invoice, desk.config.vendors, (asked.provider or "").split(","))
-    async with desk.read() as connection:
+    invoice = await asyncio.to_thread(read_invoice, ctx.upload)
+    providers = providers_for(invoice, ctx.config.vendors, (asked.provider or "").split(","))
+    async with ctx.read() as connection:
         return await reconcile(connection, invoice, providers)
 
 
-@endpoint("GET /audit", WHOLE_BOOKS)
-async def list_audit(desk: Desk, asked: Paged) -> Listing[AuditEntry]:
+@endpoint("GET /audit", SEE_ALL_TEAMS)
+async def list_audit(ctx: RequestContext, asked: Paged) -> Listing[AuditEntry]:
     """Every administrative change, the newest first."""
     [before] = read_cursor(asked.cursor, 1) or [""]
     if before and not (before.isascii() and before.isdigit() and int(before) < 2**31):
         raise bad_cursor()
-    async with desk.read() as connection:
+    async with ctx.read() as connection:
         entries = await audit_entries(connection, asked.limit + 1, int(before) if before else None)
     has_more, page = len(entries) > asked.limit, entries[: asked.limit]
     return Listing(page, write_cursor([str(page[-1].id)] if has_more else None))

@@ -10,14 +10,14 @@ from gateway.access.cost_centres import Assignment, CostCentres, load_cost_centr
 from gateway.access.keys import Key, create_key, list_keys, revoke_key, stored_key
 from gateway.access.roles import Role
 from gateway.access.teams import Team, create_team, list_teams
-from gateway.accounting.chargeback import set_cost_centre
-from gateway.accounting.naming import ModelNames, named_scope
-from gateway.accounting.standings import ledger_standings
-from gateway.budgets.budget import Budget, Standing, Unit
+from gateway.admin.chargeback import set_cost_centre
+from gateway.admin.scopes import ModelNames, named_scope
+from gateway.budgets.budget import Budget, BudgetStatus, Unit
 from gateway.budgets.definitions import budget_id, list_budgets, remove_budget, set_budget
+from gateway.budgets.statuses import ledger_statuses
 from gateway.config.values import parse_thresholds
 from gateway.console.api.endpoints import Listing, Paged, Parameters, endpoint, paged
-from gateway.console.desk import ADMINS, READERS, Desk
+from gateway.console.context import ADMINS, READERS, RequestContext
 from gateway.console.failures import not_found
 from gateway.errors import invalid_request
 from gateway.periods import Period, days, today
@@ -117,96 +117,96 @@ class NewAmount(ById, kw_only=True):
 
 
 @endpoint("GET /me", READERS)
-async def get_me(desk: Desk, _: Parameters) -> Me:
+async def get_me(ctx: RequestContext, _: Parameters) -> Me:
     """Whose key this is."""
-    return Me(desk.principal.name, desk.principal.role, list(desk.principal.teams))
+    return Me(ctx.principal.name, ctx.principal.role, list(ctx.principal.teams))
 
 
 @endpoint("GET /teams", READERS)
-async def get_teams(desk: Desk, asked: Paged) -> Listing[TeamRecord]:
+async def get_teams(ctx: RequestContext, asked: Paged) -> Listing[TeamRecord]:
     """The teams, with their cost centres."""
-    async with desk.read() as connection:
+    async with ctx.read() as connection:
         teams, centres = await list_teams(connection), await load_cost_centres(connection)
-    seen = [_team(desk, team, centres) for team in teams if desk.principal.sees(team.name)]
+    seen = [_team(ctx, team, centres) for team in teams if ctx.principal.sees(team.name)]
     return paged(seen, lambda team: team.name.casefold()[:256], asked)
 
 
 @endpoint("POST /teams", ADMINS, status=201)
-async def post_team(desk: Desk, asked: NewTeam) -> TeamRecord:
+async def post_team(ctx: RequestContext, asked: NewTeam) -> TeamRecord:
     """Create a team."""
-    async with desk.change() as connection:
+    async with ctx.change() as connection:
         team = await create_team(connection, asked.name)
         if asked.cost_centre:
-            await set_cost_centre(connection, team.name, asked.cost_centre, None, desk.zone)
-        return _team(desk, team, await load_cost_centres(connection))
+            await set_cost_centre(connection, team.name, asked.cost_centre, None, ctx.zone)
+        return _team(ctx, team, await load_cost_centres(connection))
 
 
 @endpoint("POST /cost-centres", ADMINS)
-async def post_cost_centre(desk: Desk, asked: NewCostCentre) -> Assignment:
+async def post_cost_centre(ctx: RequestContext, asked: NewCostCentre) -> Assignment:
     """Charge a team to a cost centre from a day on."""
-    async with desk.change() as connection:
-        return await set_cost_centre(connection, asked.team, asked.code, asked.since, desk.zone)
+    async with ctx.change() as connection:
+        return await set_cost_centre(connection, asked.team, asked.code, asked.since, ctx.zone)
 
 
-def _team(desk: Desk, team: Team, centres: CostCentres) -> TeamRecord:
-    code = centres.of(team.name, today(desk.zone))
+def _team(ctx: RequestContext, team: Team, centres: CostCentres) -> TeamRecord:
+    code = centres.of(team.name, today(ctx.zone))
     return TeamRecord(team.name, team.created_at, code or None, centres.history(team.name))
 
 
 @endpoint("GET /keys", READERS)
-async def get_keys(desk: Desk, asked: OfTeam) -> Listing[KeyRecord]:
+async def get_keys(ctx: RequestContext, asked: OfTeam) -> Listing[KeyRecord]:
     """The keys, the oldest first. A key itself is never kept."""
-    async with desk.read() as connection:
-        keys = await list_keys(connection, desk.principal.team(asked.team) if asked.team else None)
-    seen = [_key(desk, key) for key in keys if desk.principal.sees(key.team)]
+    async with ctx.read() as connection:
+        keys = await list_keys(connection, ctx.principal.team(asked.team) if asked.team else None)
+    seen = [_key(ctx, key) for key in keys if ctx.principal.sees(key.team)]
     return paged(seen, lambda key: f"{key.created_at:%Y%m%d%H%M%S%f}{key.id}", asked)
 
 
 @endpoint("POST /keys", ADMINS, status=201)
-async def post_key(desk: Desk, asked: NewKey) -> CreatedKey:
+async def post_key(ctx: RequestContext, asked: NewKey) -> CreatedKey:
     """Create a key."""
     if asked.role.needs_team and not asked.team:
         raise invalid_request(f"A {asked.role}'s key needs a team.", "team")
-    if (last := asked.expires) and not today(desk.zone) <= last < date(9000, 1, 1):
+    if (last := asked.expires) and not today(ctx.zone) <= last < date(9000, 1, 1):
         raise invalid_request(f"{last} cannot be its last day. Choose today or later.", "expires")
-    ends = days(last, last, desk.zone).end if last else None
-    async with desk.change() as connection:
+    ends = days(last, last, ctx.zone).end if last else None
+    async with ctx.change() as connection:
         key, secret = await create_key(connection, asked.team or None, asked.name, asked.role, ends)
-    return CreatedKey(**msgspec.structs.asdict(_key(desk, key)), key=secret)
+    return CreatedKey(**msgspec.structs.asdict(_key(ctx, key)), key=secret)
 
 
 @endpoint("DELETE /keys/{id}", ADMINS)
-async def delete_key(desk: Desk, asked: ById) -> KeyRecord:
+async def delete_key(ctx: RequestContext, asked: ById) -> KeyRecord:
     """Revoke a key. That also ends its sessions in the console."""
-    async with desk.change() as connection:
+    async with ctx.change() as connection:
         if await stored_key(connection, id=asked.id) is None:
             raise not_found("No key has that id.")
-        return _key(desk, await revoke_key(connection, asked.id))
+        return _key(ctx, await revoke_key(connection, asked.id))
 
 
-def _key(desk: Desk, key: Key) -> KeyRecord:
-    state = key.state(desk.now)
+def _key(ctx: RequestContext, key: Key) -> KeyRecord:
+    state = key.state(ctx.now)
     return KeyRecord(key.id, key.label, key.team, key.role, state, key.created_at, key.expires_at)
 
 
 @endpoint("GET /budgets", READERS)
-async def get_budgets(desk: Desk, asked: OfTeam) -> Listing[BudgetRecord]:
+async def get_budgets(ctx: RequestContext, asked: OfTeam) -> Listing[BudgetRecord]:
     """The budgets, and what is spent of each."""
-    team = desk.principal.team(asked.team) if asked.team else None
-    async with desk.read() as connection:
+    team = ctx.principal.team(asked.team) if asked.team else None
+    async with ctx.read() as connection:
         seen = [
             budget
             for budget in await list_budgets(connection)
-            if desk.principal.sees(budget.scope.team or None)
+            if ctx.principal.sees(budget.scope.team or None)
             and (team is None or team.casefold() == budget.scope.team.casefold())
         ]
         page = paged(seen, lambda b: f"{b.scope.team.casefold()[:200]} {budget_id(b)}", asked)
-        standings = await ledger_standings(connection, page.data, desk.zone)
-    return Listing(list(map(_budget, standings)), page.next_cursor)
+        statuses = await ledger_statuses(connection, page.data, ctx.zone)
+    return Listing(list(map(_budget, statuses)), page.next_cursor)
 
 
 @endpoint("POST /budgets", ADMINS)
-async def post_budget(desk: Desk, asked: NewBudget) -> BudgetRecord:
+async def post_budget(ctx: RequestContext, asked: NewBudget) -> BudgetRecord:
     """Set a budget, in place of any of the same scope, period, unit and kind."""
     amounts = [(unit, given) for unit in Unit if (given := getattr(asked, unit)) is not None]
     if len(amounts) != 1:
@@ -225,33 +225,33 @@ async def post_budget(desk: Desk, asked: NewBudget) -> BudgetRecord:
     names = {
         n: getattr(asked, n) for n in ("team", "key", "feature", "model", "user", "run", "each")
     }
-    models = ModelNames(desk.config.aliases.keys() - {"local"}, desk.config.providers)
-    async with desk.change() as connection:
+    models = ModelNames(ctx.config.aliases.keys() - {"local"}, ctx.config.providers)
+    async with ctx.change() as connection:
         scope = await named_scope(connection, models, **names)
         budget = Budget(scope, asked.period, unit, not asked.soft, amount, thresholds)
         await set_budget(connection, budget)
-    return await _standing(desk, budget)
+    return await _status(ctx, budget)
 
 
 @endpoint("POST /budgets/{id}", ADMINS)
-async def change_budget(desk: Desk, asked: NewAmount) -> BudgetRecord:
+async def change_budget(ctx: RequestContext, asked: NewAmount) -> BudgetRecord:
     """Change a budget's limit, in its own unit."""
-    async with desk.change() as connection:
+    async with ctx.change() as connection:
         budget = _find(await list_budgets(connection), asked.id)
         try:
             budget = replace(budget, amount=budget.unit.parse(str(asked.limit)))
         except ValueError as error:
             raise invalid_request(str(error), "limit") from None
         await set_budget(connection, budget)
-    return await _standing(desk, budget)
+    return await _status(ctx, budget)
 
 
 @endpoint("DELETE /budgets/{id}", ADMINS)
-async def delete_budget(desk: Desk, asked: ById) -> BudgetRecord:
+async def delete_budget(ctx: RequestContext, asked: ById) -> BudgetRecord:
     """Remove a budget."""
-    async with desk.change() as connection:
+    async with ctx.change() as connection:
         await remove_budget(connection, budget := _find(await list_budgets(connection), asked.id))
-    return await _standing(desk, budget)
+    return await _status(ctx, budget)
 
 
 def _find(budgets: list[Budget], wanted: str) -> Budget:
@@ -260,12 +260,12 @@ def _find(budgets: list[Budget], wanted: str) -> Budget:
     raise not_found("No budget has that id. It may have been removed.")
 
 
-async def _standing(desk: Desk, budget: Budget) -> BudgetRecord:
-    async with desk.read() as connection:
-        return _budget((await ledger_standings(connection, [budget], desk.zone))[0])
+async def _status(ctx: RequestContext, budget: Budget) -> BudgetRecord:
+    async with ctx.read() as connection:
+        return _budget((await ledger_statuses(connection, [budget], ctx.zone))[0])
 
 
-def _budget(standing: Standing) -> BudgetRecord:
-    budget = standing.budget
+def _budget(status: BudgetStatus) -> BudgetRecord:
+    budget = status.budget
     own = {"id": budget_id(budget), "scope": budget.scope.fixed, "alerts": budget.thresholds}
-    return msgspec.convert(msgspec.to_builtins(standing.for_json() | own), BudgetRecord)
+    return msgspec.convert(msgspec.to_builtins(status.for_json() | own), BudgetRecord)

@@ -10,7 +10,7 @@ import msgspec
 from msgspec.inspect import EnumType, LiteralType, StructType, UnionType, type_info
 
 from gateway.access.roles import Role
-from gateway.console.desk import Desk
+from gateway.console.context import RequestContext
 from gateway.console.routing import Routes
 from gateway.errors import invalid_request
 from gateway.text import MAX_LABEL_CHARS, as_label, is_label
@@ -42,17 +42,17 @@ class Listing(msgspec.Struct, Generic[_R]):
 
 
 @dataclass(frozen=True)
-class Endpoint(Generic[_P, _R]):
+class AdminEndpoint(Generic[_P, _R]):
     method: str
     path: str
     roles: Collection[Role]
-    work: Callable[[Desk, _P], Awaitable[_R]]
+    work: Callable[[RequestContext, _P], Awaitable[_R]]
     status: int
     takes_a_file: bool
 
-    async def __call__(self, desk: Desk, parameters: _P) -> _R:
-        desk.principal.require(self.roles)
-        return await self.work(desk, parameters)
+    async def __call__(self, ctx: RequestContext, parameters: _P) -> _R:
+        ctx.principal.require(self.roles)
+        return await self.work(ctx, parameters)
 
     @property
     def parameters(self) -> type[_P]:
@@ -72,17 +72,17 @@ class Endpoint(Generic[_P, _R]):
         return self.method == "POST" and not self.takes_a_file
 
 
-ROUTES: Routes[Endpoint[Any, Any]] = Routes()
+ROUTES: Routes[AdminEndpoint[Any, Any]] = Routes()
 
 
 def endpoint(
     route: str, roles: Collection[Role], status: int = 200, takes_a_file: bool = False
-) -> Callable[[Callable[[Desk, _P], Awaitable[_R]]], Endpoint[_P, _R]]:
+) -> Callable[[Callable[[RequestContext, _P], Awaitable[_R]]], AdminEndpoint[_P, _R]]:
     """No endpoint exists without naming who may use it."""
 
-    def declare(work: Callable[[Desk, _P], Awaitable[_R]]) -> Endpoint[_P, _R]:
+    def declare(work: Callable[[RequestContext, _P], Awaitable[_R]]) -> AdminEndpoint[_P, _R]:
         method, path = route.split()
-        declared = Endpoint(method, PREFIX + path, roles, work, status, takes_a_file)
+        declared = AdminEndpoint(method, PREFIX + path, roles, work, status, takes_a_file)
         ROUTES.add(method, declared.path, declared)
         return declared
 

@@ -3,7 +3,7 @@
 from gateway.access.grants import Grant, add_grant, list_grants, remove_grant
 from gateway.console.api.directory import OfTeam
 from gateway.console.api.endpoints import Listing, Parameters, endpoint, paged
-from gateway.console.desk import ADMINS, READERS, Desk
+from gateway.console.context import ADMINS, READERS, RequestContext
 
 
 class OneGrant(Parameters, kw_only=True):
@@ -16,29 +16,29 @@ class NewGrant(OneGrant, kw_only=True):
 
 
 @endpoint("GET /grants", READERS)
-async def get_grants(desk: Desk, asked: OfTeam) -> Listing[Grant]:
+async def get_grants(ctx: RequestContext, asked: OfTeam) -> Listing[Grant]:
     """The stored objects that teams may use without having made them."""
-    team = desk.principal.team(asked.team) if asked.team else ""
-    async with desk.read() as connection:
+    team = ctx.principal.team(asked.team) if asked.team else ""
+    async with ctx.read() as connection:
         seen = [
             grant
             for grant in await list_grants(connection)
-            if desk.principal.sees(grant.team)
+            if ctx.principal.sees(grant.team)
             and (not team or team.casefold() == grant.team.casefold())
         ]
     return paged(seen, lambda grant: f"{grant.team[:100]} {grant.id[:150]}", asked)
 
 
 @endpoint("POST /grants", ADMINS, status=201)
-async def post_grant(desk: Desk, asked: NewGrant) -> Grant:
+async def post_grant(ctx: RequestContext, asked: NewGrant) -> Grant:
     """Let a team name, read and delete an object at a provider."""
-    async with desk.change() as connection:
-        known = desk.config.providers
+    async with ctx.change() as connection:
+        known = ctx.config.providers
         return await add_grant(connection, asked.team, asked.id, asked.provider, known)
 
 
 @endpoint("DELETE /grants", ADMINS)
-async def delete_grant(desk: Desk, asked: OneGrant) -> Grant:
+async def delete_grant(ctx: RequestContext, asked: OneGrant) -> Grant:
     """Take a grant back."""
-    async with desk.change() as connection:
+    async with ctx.change() as connection:
         return await remove_grant(connection, asked.team, asked.id)

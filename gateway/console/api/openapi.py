@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 
 from gateway.console.api.books import Download
-from gateway.console.api.endpoints import ROUTES, Endpoint, Parameters, endpoint
-from gateway.console.desk import READERS, Desk
+from gateway.console.api.endpoints import ROUTES, AdminEndpoint, Parameters, endpoint
+from gateway.console.context import READERS, RequestContext
 from gateway.reports.export import FILE_TYPES
 
 _REF = "#/components/schemas/{name}"
@@ -26,7 +26,7 @@ class Failure(msgspec.Struct):
 
 
 @endpoint("GET /openapi.json", READERS)
-async def get_openapi(desk: Desk, asked: Parameters) -> dict[str, Any]:
+async def get_openapi(ctx: RequestContext, asked: Parameters) -> dict[str, Any]:
     """This document."""
     endpoints = [each for _, _, each in ROUTES.all]
     results = [dict if each.result is Download else each.result for each in endpoints]
@@ -54,7 +54,7 @@ async def get_openapi(desk: Desk, asked: Parameters) -> dict[str, Any]:
 
 
 def _operation(
-    each: Endpoint[Any, Any], asked: dict[str, Any], result: object, failure: object
+    each: AdminEndpoint[Any, Any], asked: dict[str, Any], result: object, failure: object
 ) -> dict[str, Any]:
     in_path, required = re.findall(r"\{(\w+)\}", each.path), asked.get("required", [])
     others = {name: schema for name, schema in asked["properties"].items() if name not in in_path}

@@ -18,9 +18,10 @@ from gateway.console.api.endpoints import (
     write_cursor,
 )
 from gateway.console.api.slices import Days, Slice, Span, checked_span, choose
-from gateway.console.desk import READERS, Desk
+from gateway.console.context import READERS, RequestContext
 from gateway.console.failures import not_found
 from gateway.errors import invalid_request
+from gateway.ledger.sums import PageRequest
 from gateway.periods import span_before
 from gateway.reports.breakdown import Breakdown, breakdown
 from gateway.reports.formats import Figures, as_json
@@ -29,12 +30,14 @@ from gateway.reports.overview import Overview, overview
 from gateway.reports.rows import exported, page_of_rows, rows_of_call
 from gateway.reports.runs import RunCosts, run_costs
 from gateway.reports.savings import Saving, savings
-from gateway.reports.spend import TIMES, Page, first_use, page_of_report, parse_groupings
+from gateway.reports.spend import TIMES, first_use, page_of_report, parse_groupings
 from gateway.reports.variance import Variance, variance
 
 _R = TypeVar("_R")
 
-Row = Annotated[dict[str, Any], msgspec.Meta(description="As `export --format jsonl` writes it.")]
+ExportedRow = Annotated[
+    dict[str, Any], msgspec.Meta(description="As `export --format jsonl` writes it.")
+]
 Dimension = Literal["team", "feature", "model", "provider", "key_id", "user", "run", "status"]
 
 
@@ -68,12 +71,12 @@ class VarianceQuery(Days, kw_only=True):
     against_from: date | None = None
     against_to: date | None = None
 
-    def against(self, period: Span, desk: Desk) -> Span:
+    def against(self, period: Span, ctx: RequestContext) -> Span:
         if self.against_from or self.against_to:
             length = period.last - period.first
             last = self.against_to or min(self.against_from or date.min, date.max - length) + length
             return checked_span(
-                self.against_from or max(last, date.min + length) - length, last, desk
+                self.against_from or max(last, date.min + length) - length, last, ctx
             )
         return Span(*span_before(period.first, period.last))
 
@@ -91,81 +94,83 @@ class OneCall(Parameters, kw_only=True):
     request_id: str
 
 
-async def _first_day(connection: AsyncConnection, desk: Desk) -> date | None:
+async def _first_day(connection: AsyncConnection, ctx: RequestContext) -> date | None:
     began = await first_use(connection)
-    return began.astimezone(desk.zone).date() if began else None
+    return began.astimezone(ctx.zone).date() if began else None
 
 
 @endpoint("GET /spend", READERS)
-async def get_spend(desk: Desk, asked: SpendQuery) -> SpendPage:
+async def get_spend(ctx: RequestContext, asked: SpendQuery) -> SpendPage:
     """Requests, tokens and dollars by any fields. The total is of all pages."""
     try:
         by = parse_groupings(asked.by)
     except ValueError as error:
         raise invalid_request(str(error), "by") from None
-    page = Page(asked.limit, read_cursor(asked.cursor, 1 + sum(name not in TIMES for name in by)))
-    async with desk.read() as connection:
-        span, window, only = await choose(connection, desk, asked)
-        report, last = await page_of_report(connection, by, window, desk.zone, only, page)
+    page = PageRequest(
+        asked.limit, read_cursor(asked.cursor, 1 + sum(name not in TIMES for name in by))
+    )
+    async with ctx.read() as connection:
+        span, window, only = await choose(connection, ctx, asked)
+        report, last = await page_of_report(connection, by, window, ctx.zone, only, page)
     return SpendPage(span, as_json(report)["rows"], Figures.of(report.total), write_cursor(last))
 
 
 @endpoint("GET /overview", READERS)
-async def get_overview(desk: Desk, asked: Days) -> Compared[Overview]:
+async def get_overview(ctx: RequestContext, asked: Days) -> Compared[Overview]:
     """Spend by day and team, against the period before and the budgets, with a forecast."""
-    async with desk.read() as connection:
-        span, window, only = await choose(connection, desk, asked)
+    async with ctx.read() as connection:
+        span, window, only = await choose(connection, ctx, asked)
         against, budgets = Span(*span_before(span.first, span.last)), await list_budgets(connection)
         found = await overview(
-            connection, window, against.window(desk), only, budgets, desk.zone, desk.now
+            connection, window, against.window(ctx), only, budgets, ctx.zone, ctx.now
         )
-        return Compared(span, against, await _first_day(connection, desk), found)
+        return Compared(span, against, await _first_day(connection, ctx), found)
 
 
 @endpoint("GET /breakdown", READERS)
-async def get_breakdown(desk: Desk, asked: BreakdownQuery) -> Over[Breakdown]:
+async def get_breakdown(ctx: RequestContext, asked: BreakdownQuery) -> Over[Breakdown]:
     """The hundred dearest values of one field, with the rest together, and their latency."""
-    async with desk.read() as connection:
-        span, window, only = await choose(connection, desk, asked)
+    async with ctx.read() as connection:
+        span, window, only = await choose(connection, ctx, asked)
         return Over(span, await breakdown(connection, asked.by, window, only))
 
 
 @endpoint("GET /runs", READERS)
-async def get_runs(desk: Desk, asked: Slice) -> Over[RunCosts]:
+async def get_runs(ctx: RequestContext, asked: Slice) -> Over[RunCosts]:
     """The cost of a run, and of one that was resolved."""
-    async with desk.read() as connection:
-        span, window, only = await choose(connection, desk, asked)
+    async with ctx.read() as connection:
+        span, window, only = await choose(connection, ctx, asked)
         return Over(span, await run_costs(connection, window, only))
 
 
 @endpoint("GET /variance", READERS)
-async def get_variance(desk: Desk, asked: VarianceQuery) -> Compared[Variance]:
+async def get_variance(ctx: RequestContext, asked: VarianceQuery) -> Compared[Variance]:
     """Why spend differs from another period's: volume, size, model mix, cache hits and price."""
-    async with desk.read() as connection:
-        span, window, only = await choose(connection, desk, asked)
-        against = asked.against(span, desk)
-        found = await variance(connection, against.window(desk), window, only, desk.rates_of)
-        return Compared(span, against, await _first_day(connection, desk), found)
+    async with ctx.read() as connection:
+        span, window, only = await choose(connection, ctx, asked)
+        against = asked.against(span, ctx)
+        found = await variance(connection, against.window(ctx), window, only, ctx.rates_of)
+        return Compared(span, against, await _first_day(connection, ctx), found)
 
 
 @endpoint("GET /savings", READERS)
-async def get_savings(desk: Desk, asked: Days) -> Over[list[Saving]]:
+async def get_savings(ctx: RequestContext, asked: Days) -> Over[list[Saving]]:
     """What need not have been spent, the largest first."""
-    async with desk.read() as connection:
-        span, window, only = await choose(connection, desk, asked)
-        return Over(span, await savings(connection, window, only, desk.rates_of, desk.now))
+    async with ctx.read() as connection:
+        span, window, only = await choose(connection, ctx, asked)
+        return Over(span, await savings(connection, window, only, ctx.rates_of, ctx.now))
 
 
 @endpoint("GET /levers", READERS)
-async def get_levers(desk: Desk, asked: Days) -> Over[list[LeverSaving]]:
+async def get_levers(ctx: RequestContext, asked: Days) -> Over[list[LeverSaving]]:
     """What the response cache, cascades and batches have saved, net of what they cost."""
-    async with desk.read() as connection:
-        span, window, only = await choose(connection, desk, asked)
+    async with ctx.read() as connection:
+        span, window, only = await choose(connection, ctx, asked)
         return Over(span, await lever_savings(connection, window, only))
 
 
 @endpoint("GET /calls", READERS)
-async def list_calls(desk: Desk, asked: CallsQuery) -> Listing[Row]:
+async def list_calls(ctx: RequestContext, asked: CallsQuery) -> Listing[ExportedRow]:
     """The ledger's rows, the newest first."""
     before = None
     if place := read_cursor(asked.cursor, 2):
@@ -173,19 +178,19 @@ async def list_calls(desk: Desk, asked: CallsQuery) -> Listing[Row]:
             before = datetime.fromisoformat(place[0]).astimezone(UTC), place[1]
         except (ValueError, OverflowError):
             raise bad_cursor() from None
-    async with desk.read() as connection:
-        _, window, only = await choose(connection, desk, asked)
+    async with ctx.read() as connection:
+        _, window, only = await choose(connection, ctx, asked)
         found = await page_of_rows(connection, window, only, asked.limit + 1, before)
-    rows = [exported(row, desk.principal.is_a_teams) for row in found[: asked.limit]]
+    rows = [exported(row, ctx.principal.is_a_teams) for row in found[: asked.limit]]
     last = [rows[-1]["started_at"], rows[-1]["id"]] if len(found) > asked.limit else None
     return Listing(rows, write_cursor(last))
 
 
 @endpoint("GET /calls/{request_id}", READERS)
-async def get_call(desk: Desk, asked: OneCall) -> Listing[Row]:
+async def get_call(ctx: RequestContext, asked: OneCall) -> Listing[ExportedRow]:
     """One call's attempts, and any adjustments to them."""
-    async with desk.read() as connection:
+    async with ctx.read() as connection:
         rows = await rows_of_call(connection, asked.request_id.strip())
-    if not rows or not desk.principal.sees(rows[0]["team"]):
+    if not rows or not ctx.principal.sees(rows[0]["team"]):
         raise not_found("The ledger has no such call. Its id is in x-tallygate-request-id.")
-    return Listing([exported(row, desk.principal.is_a_teams) for row in rows], None)
+    return Listing([exported(row, ctx.principal.is_a_teams) for row in rows], None)

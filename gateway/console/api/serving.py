@@ -7,10 +7,10 @@ from aiohttp import web
 
 from gateway.access.keys import digest_of, offered_keys, stored_key, usable
 from gateway.console.api import books, directory, grants, openapi, reports
-from gateway.console.api.endpoints import ROUTES, Endpoint, read_parameters
-from gateway.console.desk import READERS, Desk, Principal
+from gateway.console.api.endpoints import ROUTES, AdminEndpoint, read_parameters
+from gateway.console.app import ConsoleApp
+from gateway.console.context import READERS, Principal, RequestContext
 from gateway.console.failures import as_call_error
-from gateway.console.office import Office
 from gateway.errors import invalid_request
 from gateway.money import usd
 
@@ -23,38 +23,41 @@ _HEADERS = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
 _encode = msgspec.json.Encoder(enc_hook=usd).encode
 
 
-async def handle(office: Office, http: web.Request) -> web.StreamResponse:
+async def handle(console: ConsoleApp, http: web.Request) -> web.StreamResponse:
     try:
-        desk = Desk(office, await _authenticate(office, http), "api")
-        desk.principal.require(READERS)
+        ctx = RequestContext(console, await _authenticate(console, http), "api")
+        ctx.principal.require(READERS)
         endpoint, in_path = ROUTES.find(http.method, http.path)
-        return await _serve(endpoint, http, desk, in_path)
+        return await _serve(endpoint, http, ctx, in_path)
     except Exception as error:
         failure = as_call_error(error)
         problem = openapi.Failure(openapi.Problem(failure.code, failure.message))
         return _json(problem, failure.status, failure.headers | {"x-tallygate-error": failure.code})
 
 
-async def _authenticate(office: Office, http: web.Request) -> Principal:
+async def _authenticate(console: ConsoleApp, http: web.Request) -> Principal:
     offered, key = offered_keys(http.headers), None
     if offered:
-        async with office.database.read() as connection:
+        async with console.database.read() as connection:
             for secret in offered:
                 key = key or await stored_key(connection, digest=digest_of(secret))
     return Principal.of(usable(key, bool(offered)))
 
 
 async def _serve(
-    endpoint: Endpoint[Any, Any], http: web.Request, desk: Desk, in_path: dict[str, str]
+    endpoint: AdminEndpoint[Any, Any],
+    http: web.Request,
+    ctx: RequestContext,
+    in_path: dict[str, str],
 ) -> web.StreamResponse:
-    desk.principal.require(endpoint.roles)
+    ctx.principal.require(endpoint.roles)
     if repeated := next((name for name in http.query if len(http.query.getall(name)) > 1), None):
         raise invalid_request(f"Give `{repeated[:40]}` once.")
     given = await _body(http) if endpoint.takes_json else dict(http.query)
     if endpoint.takes_a_file:
-        desk.upload = await http.read()
+        ctx.upload = await http.read()
     asked = read_parameters(endpoint.parameters, given | in_path, not endpoint.takes_json)
-    result = await endpoint(desk, asked)
+    result = await endpoint(ctx, asked)
     if isinstance(result, books.Download):
         return await result.send(http, _HEADERS)
     return _json(result, endpoint.status, {})

@@ -8,7 +8,7 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 
 from gateway.access.teams import find_team
 from gateway.console.api.endpoints import Parameters
-from gateway.console.desk import Desk
+from gateway.console.context import RequestContext
 from gateway.errors import invalid_request
 from gateway.ledger.row import Status
 from gateway.periods import FIRST_DAY, Window, days, span, today
@@ -42,8 +42,8 @@ class Span(msgspec.Struct, frozen=True):
     first: date = msgspec.field(name="from")
     last: date = msgspec.field(name="to")
 
-    def window(self, desk: Desk) -> Window:
-        return days(self.first, self.last, desk.zone)
+    def window(self, ctx: RequestContext) -> Window:
+        return days(self.first, self.last, ctx.zone)
 
 
 class Chosen(NamedTuple):
@@ -52,23 +52,25 @@ class Chosen(NamedTuple):
     only: dict[str, str]
 
 
-def checked_span(first: date | None, last: date | None, desk: Desk) -> Span:
+def checked_span(first: date | None, last: date | None, ctx: RequestContext) -> Span:
     clamped = (
-        day and min(max(day, FIRST_DAY), LAST_DAY) for day in (first, last or today(desk.zone))
+        day and min(max(day, FIRST_DAY), LAST_DAY) for day in (first, last or today(ctx.zone))
     )
-    first, last = span(next(clamped), next(clamped), desk.zone)
+    first, last = span(next(clamped), next(clamped), ctx.zone)
     if first > last:
         raise invalid_request(f"The first day, {first}, is after the last, {last}. Swap them.")
     return Span(first, last)
 
 
-async def only_team(connection: AsyncConnection, desk: Desk, asked: str | None) -> dict[str, str]:
-    team = desk.principal.team(asked or None)
+async def only_team(
+    connection: AsyncConnection, ctx: RequestContext, asked: str | None
+) -> dict[str, str]:
+    team = ctx.principal.team(asked or None)
     return {} if team is None else {"team": await find_team(connection, team)}
 
 
-async def choose(connection: AsyncConnection, desk: Desk, asked: Days) -> Chosen:
-    chosen = checked_span(asked.first, asked.last, desk)
+async def choose(connection: AsyncConnection, ctx: RequestContext, asked: Days) -> Chosen:
+    chosen = checked_span(asked.first, asked.last, ctx)
     given = {name: getattr(asked, name, None) for name in FILTERS if name != "team"}
     only = {name: value for name, value in given.items() if value is not None}
-    return Chosen(chosen, chosen.window(desk), await only_team(connection, desk, asked.team) | only)
+    return Chosen(chosen, chosen.window(ctx), await only_team(connection, ctx, asked.team) | only)

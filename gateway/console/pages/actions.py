@@ -5,29 +5,29 @@ from dataclasses import dataclass
 from typing import Any
 
 from gateway.console.api import books, directory
-from gateway.console.api.endpoints import Endpoint
+from gateway.console.api.endpoints import AdminEndpoint
 from gateway.console.pages import views
 from gateway.errors import invalid_request
 
-Form = dict[str, str]
+FormFields = dict[str, str]
 
 
 @dataclass(frozen=True)
 class Action:
-    endpoint: Endpoint[Any, Any]
+    endpoint: AdminEndpoint[Any, Any]
     page: views.Page
     done: str = ""
     """What the page then says. With nothing, it shows the result itself."""
-    prepare: Callable[[Form], Form] = dict
+    prepare: Callable[[FormFields], FormFields] = dict
 
 
-def _new_budget(form: Form) -> Form:
+def _new_budget(form: FormFields) -> FormFields:
     """The form has one amount and its unit, and no team stands for all."""
     amount = {form.get("unit", "usd"): form.get("amount", "")}
     return form | amount | {"org": str(not form.get("team")).lower()}
 
 
-def _confirmed(form: Form) -> Form:
+def _confirmed(form: FormFields) -> FormFields:
     if not form.get("confirm"):
         raise invalid_request("Closing cannot be undone. Tick the box to confirm it.")
     return form

@@ -7,7 +7,7 @@ from urllib.parse import urlencode
 import jinja2
 from aiohttp import web
 
-from gateway.console.office import Office
+from gateway.console.app import ConsoleApp
 from gateway.console.pages import wording
 from gateway.errors import CallError, invalid_request
 
@@ -56,12 +56,15 @@ _TEMPLATES.filters |= {
 
 
 async def render(
-    office: Office, template: str, context: Mapping[str, object], failure: CallError | None = None
+    console: ConsoleApp,
+    template: str,
+    context: Mapping[str, object],
+    failure: CallError | None = None,
 ) -> web.Response:
     """In a thread, since calls to models share this process and a chart takes a while."""
 
     def write() -> str:
-        shared = {"is_demo": bool(office.demo_keys), "failure": failure, "desk": None}
+        shared = {"is_demo": bool(console.demo_keys), "failure": failure, "ctx": None}
         return _TEMPLATES.get_template(f"{template}.html").render(shared | dict(context))
 
     headers = failure.headers | {"x-tallygate-error": failure.code} if failure else {}

@@ -13,10 +13,10 @@ from aiohttp import web
 from gateway.access.keys import digest_of, stored_key
 from gateway.access.roles import Role
 from gateway.config.schema import Oidc
-from gateway.console.desk import READERS, Principal
-from gateway.console.office import Office
-from gateway.database.tables import console_sessions
+from gateway.console.app import ConsoleApp
+from gateway.console.context import READERS, Principal
 from gateway.errors import CallError
+from gateway.storage.tables import console_sessions
 
 SESSION = "tallygate_session"
 VISIT = "tallygate_visit"
@@ -24,13 +24,13 @@ VISIT = "tallygate_visit"
 
 
 async def start_session(
-    office: Office, name: str, key_id: str | None = None, groups: Sequence[str] = ()
+    console: ConsoleApp, name: str, key_id: str | None = None, groups: Sequence[str] = ()
 ) -> str:
     """Returns the cookie's value, of which only a digest is kept."""
     token, now = secrets.token_urlsafe(32), datetime.now(UTC)
-    ends = now + timedelta(seconds=office.current()[0].console.session)
+    ends = now + timedelta(seconds=console.current()[0].console.session)
     session = {"digest": digest_of(token), "key_id": key_id, "name": name, "groups": list(groups)}
-    async with office.database.write() as connection:
+    async with console.database.write() as connection:
         await connection.execute(
             console_sessions.delete().where(console_sessions.c.expires_at < now)
         )
@@ -38,21 +38,21 @@ async def start_session(
     return token
 
 
-async def end_session(office: Office, token: str) -> None:
-    async with office.database.write() as connection:
+async def end_session(console: ConsoleApp, token: str) -> None:
+    async with console.database.write() as connection:
         await connection.execute(console_sessions.delete().filter_by(digest=digest_of(token)))
 
 
-async def signed_in(office: Office, http: web.Request) -> Principal | None:
+async def signed_in(console: ConsoleApp, http: web.Request) -> Principal | None:
     if not (token := http.cookies.get(SESSION)):
         return None
     now, query = datetime.now(UTC), sa.select(console_sessions).filter_by(digest=digest_of(token))
-    async with office.database.read() as connection:
+    async with console.database.read() as connection:
         session = (await connection.execute(query)).first()
         if session is None or session.expires_at <= now:
             return None
         if session.key_id is None:
-            return by_groups(office.current()[0].console.oidc, session.name, session.groups)
+            return by_groups(console.current()[0].console.oidc, session.name, session.groups)
         key = await stored_key(connection, id=session.key_id)
     return Principal.of(key) if key and key.state(now) == "active" else None
 

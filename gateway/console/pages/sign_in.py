@@ -12,9 +12,9 @@ import msgspec
 from aiohttp import web
 
 from gateway.access.keys import digest_of, stored_key, usable
-from gateway.console.desk import READERS, Principal
+from gateway.console.app import ConsoleApp
+from gateway.console.context import READERS, Principal
 from gateway.console.failures import not_found
-from gateway.console.office import Office
 from gateway.console.pages import sessions
 from gateway.console.pages.rendering import read_form, redirect, render
 from gateway.errors import CallError
@@ -39,26 +39,26 @@ def _onward(asked: object) -> str:
 
 
 async def show_form(
-    office: Office, http: web.Request, failure: CallError | None = None, onward: object = None
+    console: ConsoleApp, http: web.Request, failure: CallError | None = None, onward: object = None
 ) -> web.Response:
     visit = http.cookies.get(sessions.VISIT, "")
     visit = visit if re.fullmatch(r"[\w-]{22}", visit, re.ASCII) else secrets.token_urlsafe(16)
     context = {
         "token": sessions.form_token(visit),
         "onward": _onward(onward or http.query.get("next")),
-        "has_oidc": office.current()[0].console.oidc is not None,
-        "demo_keys": office.demo_keys,
+        "has_oidc": console.current()[0].console.oidc is not None,
+        "demo_keys": console.demo_keys,
     }
-    response = await render(office, "sign_in", context, failure)
+    response = await render(console, "sign_in", context, failure)
     sessions.set_cookie(http, response, sessions.VISIT, visit, 86_400)
     return response
 
 
-async def with_a_key(office: Office, http: web.Request) -> web.Response:
+async def with_a_key(console: ConsoleApp, http: web.Request) -> web.Response:
     form = await read_form(http)
     try:
         sessions.check_form(http, http.cookies.get(sessions.VISIT), form.get("token"))
-        async with office.database.read() as connection:
+        async with console.database.read() as connection:
             key = await stored_key(connection, digest=digest_of(str(form.get("key", "")).strip()))
         if key is None:
             raise CallError(
@@ -68,52 +68,52 @@ async def with_a_key(office: Office, http: web.Request) -> web.Response:
             message = "This key calls models. The console needs an admin, finance or viewer key."
             raise CallError(403, "role_denied", message)
     except CallError as failure:
-        return await show_form(office, http, failure, form.get("next"))
-    token = await sessions.start_session(office, Principal.of(key).name, key_id=key.id)
-    return _enter(office, http, token, form.get("next"))
+        return await show_form(console, http, failure, form.get("next"))
+    token = await sessions.start_session(console, Principal.of(key).name, key_id=key.id)
+    return _enter(console, http, token, form.get("next"))
 
 
-async def go_to_provider(office: Office, http: web.Request) -> web.Response:
-    flow = await (await _provider(office)).begin()
+async def go_to_provider(console: ConsoleApp, http: web.Request) -> web.Response:
+    flow = await (await _provider(console)).begin()
     response = redirect(flow.pop("url"))
     kept = msgspec.json.encode(flow | {"next": _onward(http.query.get("next"))})
     sessions.set_cookie(http, response, FLOW, base64.urlsafe_b64encode(kept).decode(), FLOW_S)
     return response
 
 
-async def return_from_provider(office: Office, http: web.Request) -> web.Response:
-    provider = await _provider(office)
+async def return_from_provider(console: ConsoleApp, http: web.Request) -> web.Response:
+    provider = await _provider(console)
     try:
         flow = _flow_of(http)
         if not http.query.get("code"):
             raise CallError(401, "sign_in_failed", "The identity provider did not sign you in.")
         person = await provider.finish(http.query["code"], flow)
-        if sessions.by_groups(office.current()[0].console.oidc, *person) is None:
+        if sessions.by_groups(console.current()[0].console.oidc, *person) is None:
             message = f"{person.name} is in no group that has a role here. Ask an admin for one."
             raise CallError(403, "role_denied", message)
     except CallError as failure:
-        response = await show_form(office, http, failure)
+        response = await show_form(console, http, failure)
     else:
-        token = await sessions.start_session(office, person.name, groups=person.groups)
-        response = _enter(office, http, token, flow.get("next"))
+        token = await sessions.start_session(console, person.name, groups=person.groups)
+        response = _enter(console, http, token, flow.get("next"))
     sessions.set_cookie(http, response, FLOW, "", 0)
     return response
 
 
-async def sign_out(office: Office, http: web.Request) -> web.Response:
+async def sign_out(console: ConsoleApp, http: web.Request) -> web.Response:
     if token := http.cookies.get(sessions.SESSION):
         sessions.check_form(http, token, (await read_form(http)).get("token"))
-        await sessions.end_session(office, token)
+        await sessions.end_session(console, token)
     response = redirect(f"{HOME}/sign-in")
     if token:
         sessions.set_cookie(http, response, sessions.SESSION, "", 0)
     return response
 
 
-def _enter(office: Office, http: web.Request, token: str, onward: object) -> web.Response:
+def _enter(console: ConsoleApp, http: web.Request, token: str, onward: object) -> web.Response:
     response = redirect(_onward(onward))
     sessions.set_cookie(
-        http, response, sessions.SESSION, token, office.current()[0].console.session
+        http, response, sessions.SESSION, token, console.current()[0].console.session
     )
     return response
 
@@ -131,8 +131,8 @@ def _flow_of(http: web.Request) -> dict[str, str]:
     raise CallError(403, "form_refused", "This sign-in has expired, or began elsewhere. Try again.")
 
 
-async def _provider(office: Office) -> "IdentityProvider":
-    options = office.current()[0].console
+async def _provider(console: ConsoleApp) -> "IdentityProvider":
+    options = console.current()[0].console
     if options.oidc is None:
         raise not_found("Single sign-on is not set up. Sign in with a key.")
     module = await asyncio.to_thread(import_module, "gateway.console.pages.oidc")

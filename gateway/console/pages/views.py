@@ -9,9 +9,9 @@ import msgspec
 
 from gateway.access.roles import Role
 from gateway.console.api import books, directory, reports
-from gateway.console.api.endpoints import MAX_PAGE, Endpoint, Paged, read_parameters
+from gateway.console.api.endpoints import MAX_PAGE, AdminEndpoint, Paged, read_parameters
 from gateway.console.api.slices import FILTERS, Span
-from gateway.console.desk import READERS, WHOLE_BOOKS, Desk
+from gateway.console.context import READERS, SEE_ALL_TEAMS, RequestContext
 from gateway.console.pages.charts import bridge_chart, spend_chart
 from gateway.ledger.closing import CLOSES_AFTER
 from gateway.money import in_cents
@@ -51,7 +51,7 @@ class Page:
     path: str
     template: str
     roles: Collection[Role]
-    view: Callable[[Desk, Query], Awaitable[Context]]
+    view: Callable[[RequestContext, Query], Awaitable[Context]]
 
 
 PAGES: dict[str, Page] = {}
@@ -59,28 +59,30 @@ PAGES: dict[str, Page] = {}
 
 def page(
     path: str, roles: Collection[Role]
-) -> Callable[[Callable[[Desk, Query], Awaitable[Context]]], Page]:
-    def declare(view: Callable[[Desk, Query], Awaitable[Context]]) -> Page:
+) -> Callable[[Callable[[RequestContext, Query], Awaitable[Context]]], Page]:
+    def declare(view: Callable[[RequestContext, Query], Awaitable[Context]]) -> Page:
         PAGES[path] = Page(path, view.__name__, roles, view)
         return PAGES[path]
 
     return declare
 
 
-async def ask(endpoint: Endpoint[Any, _R], desk: Desk, query: Query, **more: str) -> _R:
+async def ask(
+    endpoint: AdminEndpoint[Any, _R], ctx: RequestContext, query: Query, **more: str
+) -> _R:
     """With those of a page's parameters that the endpoint takes."""
     known = {field.encode_name for field in msgspec.structs.fields(endpoint.parameters)}
     given = {name: value for name, value in {**query, **more}.items() if name in known}
-    return await endpoint(desk, read_parameters(endpoint.parameters, given, from_text=True))
+    return await endpoint(ctx, read_parameters(endpoint.parameters, given, from_text=True))
 
 
-async def _team_names(desk: Desk) -> list[str]:
-    return [team.name for team in (await directory.get_teams(desk, Paged(limit=MAX_PAGE))).data]
+async def _team_names(ctx: RequestContext) -> list[str]:
+    return [team.name for team in (await directory.get_teams(ctx, Paged(limit=MAX_PAGE))).data]
 
 
-async def _picker(desk: Desk, period: Span) -> Context:
+async def _picker(ctx: RequestContext, period: Span) -> Context:
     """For the bar that chooses the days and the team."""
-    now = today(desk.zone)
+    now = today(ctx.zone)
     month = Month.of(now)
     presets: dict[str, tuple[date, date]] = {
         "This month": (month.first_day, now),
@@ -88,12 +90,12 @@ async def _picker(desk: Desk, period: Span) -> Context:
         "30 days": (now - timedelta(29), now),
         "90 days": (now - timedelta(89), now),
     }
-    return {"period": period, "presets": presets, "team_names": await _team_names(desk)}
+    return {"period": period, "presets": presets, "team_names": await _team_names(ctx)}
 
 
 @page("", READERS)
-async def overview(desk: Desk, query: Query) -> Context:
-    found = await ask(reports.get_overview, desk, query)
+async def overview(ctx: RequestContext, query: Query) -> Context:
+    found = await ask(reports.get_overview, ctx, query)
     chart, legend = spend_chart(found.data, found.period.first, found.period.last)
     shown = {
         "overview": found.data,
@@ -102,28 +104,28 @@ async def overview(desk: Desk, query: Query) -> Context:
         "chart": chart,
         "legend": legend,
     }
-    return await _picker(desk, found.period) | shown
+    return await _picker(ctx, found.period) | shown
 
 
 @page("/explore", READERS)
-async def explore(desk: Desk, query: Query) -> Context:
+async def explore(ctx: RequestContext, query: Query) -> Context:
     """A row leads to the next field that is not yet fixed, and in the end to single calls."""
     fixed = {name: query[name] for name in FILTERS if name in query}
-    is_own = desk.principal.role is Role.VIEWER
+    is_own = ctx.principal.role is Role.VIEWER
     free = [name for name in _DRILL_DOWN if name not in fixed and not (is_own and name == "team")]
     by = query.get("by") or ("calls" if "run" in fixed or not free else free[0])
-    found = await ask(reports.get_breakdown, desk, query, by="status" if by == "calls" else by)
+    found = await ask(reports.get_breakdown, ctx, query, by="status" if by == "calls" else by)
     later = [name for name in free if name != by]
     calls = runs = None
     if by == "calls":
-        calls = await ask(reports.list_calls, desk, query, limit=_CALLS_A_PAGE)
+        calls = await ask(reports.list_calls, ctx, query, limit=_CALLS_A_PAGE)
     if by == "run" or "run" in fixed:
-        runs = (await ask(reports.get_runs, desk, query)).data
+        runs = (await ask(reports.get_runs, ctx, query)).data
     names = dict(fixed)
     if "key_id" in fixed:
-        keys = (await ask(reports.get_breakdown, desk, query, by="key_id")).data.parts
+        keys = (await ask(reports.get_breakdown, ctx, query, by="key_id")).data.parts
         names["key_id"] = keys[0].name if keys else fixed["key_id"]
-    return await _picker(desk, found.period) | {
+    return await _picker(ctx, found.period) | {
         "slice": found.data,
         "by": by,
         "fixed": names,
@@ -135,18 +137,18 @@ async def explore(desk: Desk, query: Query) -> Context:
 
 
 @page("/calls/{request_id}", READERS)
-async def call(desk: Desk, query: Query) -> Context:
-    return {"rows": (await ask(reports.get_call, desk, query)).data}
+async def call(ctx: RequestContext, query: Query) -> Context:
+    return {"rows": (await ask(reports.get_call, ctx, query)).data}
 
 
 @page("/why", READERS)
-async def why(desk: Desk, query: Query) -> Context:
-    found = await ask(reports.get_variance, desk, query)
+async def why(ctx: RequestContext, query: Query) -> Context:
+    found = await ask(reports.get_variance, ctx, query)
     drivers = found.data.drivers
     rest = Parts.total(driver.parts for driver in drivers[_SHOWN_DRIVERS:])
     total = _in_cents(found.data.total)
     steps = [(name, brief, getattr(total, field)) for name, brief, field, _ in PARTS]
-    return await _picker(desk, found.period) | {
+    return await _picker(ctx, found.period) | {
         "against": found.against,
         "compared": found,
         "earlier_months": _earlier_months(found.period, found.ledger_starts or date.min),
@@ -180,56 +182,56 @@ def _in_cents(parts: Parts) -> Parts:
 
 
 @page("/savings", READERS)
-async def savings(desk: Desk, query: Query) -> Context:
-    found = await ask(reports.get_savings, desk, query)
-    levers = await ask(reports.get_levers, desk, query)
-    return await _picker(desk, found.period) | {"savings": found.data, "levers": levers.data}
+async def savings(ctx: RequestContext, query: Query) -> Context:
+    found = await ask(reports.get_savings, ctx, query)
+    levers = await ask(reports.get_levers, ctx, query)
+    return await _picker(ctx, found.period) | {"savings": found.data, "levers": levers.data}
 
 
 @page("/statement", READERS)
-async def statement(desk: Desk, query: Query) -> Context:
+async def statement(ctx: RequestContext, query: Query) -> Context:
     """Last month's, which is the one to close, unless it has nothing."""
-    this_month = Month.of(today(desk.zone))
-    found = await ask(books.get_statement, desk, {"month": str(this_month.plus(-1))} | dict(query))
+    this_month = Month.of(today(ctx.zone))
+    found = await ask(books.get_statement, ctx, {"month": str(this_month.plus(-1))} | dict(query))
     if "month" not in query and not found.cost_centres:
-        found = await ask(books.get_statement, desk, query, month=str(this_month))
+        found = await ask(books.get_statement, ctx, query, month=str(this_month))
     month = Month.parse(found.month)
     return {
         "statement": found,
         "month": month,
         "months": sorted({month, *(this_month.plus(-n) for n in range(13))}, reverse=True),
-        "has_ended": desk.now >= month.window(desk.zone).end + CLOSES_AFTER,
-        "team_names": await _team_names(desk),
+        "has_ended": ctx.now >= month.window(ctx.zone).end + CLOSES_AFTER,
+        "team_names": await _team_names(ctx),
     }
 
 
-@page("/reconcile", WHOLE_BOOKS)
-async def reconcile(desk: Desk, query: Query) -> Context:
-    return {"providers": sorted(desk.config.vendors)}
+@page("/reconcile", SEE_ALL_TEAMS)
+async def reconcile(ctx: RequestContext, query: Query) -> Context:
+    return {"providers": sorted(ctx.config.vendors)}
 
 
 @page("/budgets", READERS)
-async def budgets(desk: Desk, query: Query) -> Context:
-    found = await ask(directory.get_budgets, desk, query)
-    return {"budgets": found, "team_names": await _team_names(desk)}
+async def budgets(ctx: RequestContext, query: Query) -> Context:
+    found = await ask(directory.get_budgets, ctx, query)
+    return {"budgets": found, "team_names": await _team_names(ctx)}
 
 
 @page("/teams", READERS)
-async def teams(desk: Desk, query: Query) -> Context:
+async def teams(ctx: RequestContext, query: Query) -> Context:
     return {
-        "teams": await ask(directory.get_teams, desk, query),
-        "team_names": await _team_names(desk),
+        "teams": await ask(directory.get_teams, ctx, query),
+        "team_names": await _team_names(ctx),
     }
 
 
 @page("/keys", READERS)
-async def keys(desk: Desk, query: Query) -> Context:
+async def keys(ctx: RequestContext, query: Query) -> Context:
     return {
-        "keys": await ask(directory.get_keys, desk, query),
-        "team_names": await _team_names(desk),
+        "keys": await ask(directory.get_keys, ctx, query),
+        "team_names": await _team_names(ctx),
     }
 
 
-@page("/audit", WHOLE_BOOKS)
-async def audit(desk: Desk, query: Query) -> Context:
-    return {"entries": await ask(books.list_audit, desk, query)}
+@page("/audit", SEE_ALL_TEAMS)
+async def audit(ctx: RequestContext, query: Query) -> Context:
+    return {"entries": await ask(books.list_audit, ctx, query)}

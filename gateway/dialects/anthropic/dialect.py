@@ -9,19 +9,25 @@ import msgspec
 from msgspec import Meta
 from msgspec.json import Decoder
 
-from gateway.catalog.prompt import Prompt, Survey
+from gateway.catalog.prompt import Prompt, RequestFeatures
 from gateway.config.vendors import Vendor
 from gateway.dialects import fields
 from gateway.dialects.anthropic import tools
-from gateway.dialects.anthropic.meter import MessagesMeter, terms_of
+from gateway.dialects.anthropic.foreign_reasoning import without_foreign_reasoning
 from gateway.dialects.anthropic.read_request import read_conversation
 from gateway.dialects.anthropic.threads import read_thread
-from gateway.dialects.anthropic.unsealing import without_seals
+from gateway.dialects.anthropic.usage import MessagesUsageTracker, terms_of
 from gateway.dialects.anthropic.write_reply import MessagesWriter
-from gateway.dialects.base import ConversationDialect, Meter, Outgoing, Progress, Request
+from gateway.dialects.base import (
+    ConversationDialect,
+    Outgoing,
+    Request,
+    StreamProgress,
+    UsageTracker,
+)
 from gateway.dialects.body import Body
 from gateway.dialects.neutral.conversation import Conversation
-from gateway.dialects.neutral.writer import Heading, Writer
+from gateway.dialects.neutral.writer import ReplyMetadata, Writer
 from gateway.dialects.prompts import count_documents, count_media, read_prompt
 from gateway.dialects.references import Reference
 from gateway.dialects.sse import write_event
@@ -78,7 +84,7 @@ class Messages(ConversationDialect):
             self,
             body,
             model,
-            _survey(body, model, stored=thread is not None and thread.type != "create"),
+            _features(body, model, stored=thread is not None and thread.type != "create"),
             stream=bool(body.get("stream", fields.FLAG)),
             cap=body.get("max_tokens", _CAP),
             cap_field="max_tokens",
@@ -102,17 +108,17 @@ class Messages(ConversationDialect):
     def prompt(self, body: Body) -> Prompt:
         return read_prompt(body, body.get("system", _SYSTEM))
 
-    def limits(self, request: Request, limited: Survey) -> Outgoing:
-        return tools.write_limits(request.body, request.survey, limited)
+    def limits(self, request: Request, limited: RequestFeatures) -> Outgoing:
+        return tools.write_limits(request.body, request.features, limited)
 
     def pass_through(
         self, request: Request, model: str, cap: int | None, vendor: Vendor
     ) -> Outgoing:
-        unsealed = without_seals(request)
-        return Outgoing({"model": model, "max_tokens": cap, **unsealed.fields}, unsealed.changed)
+        stripped = without_foreign_reasoning(request)
+        return Outgoing({"model": model, "max_tokens": cap, **stripped.fields}, stripped.changed)
 
-    def meter(self, request: Request) -> Meter:
-        return MessagesMeter("thread" in request.body, "diagnostics" in request.body)
+    def tracker(self, request: Request) -> UsageTracker:
+        return MessagesUsageTracker("thread" in request.body, "diagnostics" in request.body)
 
     def error_body(self, error: CallError, request_id: str) -> object:
         usual = "api_error" if error.status >= 500 else "invalid_request_error"
@@ -123,7 +129,7 @@ class Messages(ConversationDialect):
         }
         return {"type": "error", "error": detail, "request_id": request_id}
 
-    def error_event(self, error: CallError, request_id: str, progress: Progress) -> bytes:
+    def error_event(self, error: CallError, request_id: str, progress: StreamProgress) -> bytes:
         return write_event(self.error_body(error, request_id), "error")
 
     def rate_headers(
@@ -140,8 +146,8 @@ class Messages(ConversationDialect):
     def conversation(self, request: Request) -> Conversation:
         return read_conversation(request.body)
 
-    def writer(self, request: Request, heading: Heading) -> Writer:
-        return MessagesWriter(heading)
+    def writer(self, request: Request, reply_metadata: ReplyMetadata) -> Writer:
+        return MessagesWriter(reply_metadata)
 
 
 def _effort(body: Body, thinking: _Thinking) -> str:
@@ -152,10 +158,10 @@ def _effort(body: Body, thinking: _Thinking) -> str:
     return effort_for(thinking.budget_tokens) if thinking.budget_tokens else "high"
 
 
-def _survey(body: Body, model: str, stored: bool) -> Survey:
+def _features(body: Body, model: str, stored: bool) -> RequestFeatures:
     hosted, preambles = tools.read_tools(body)
     speed, region = body.get("speed", fields.TEXT), body.get("inference_geo", fields.TEXT)
-    return Survey(
+    return RequestFeatures(
         body_bytes=len(body),
         media=count_media(body),
         documents=count_documents(body),

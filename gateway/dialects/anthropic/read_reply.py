@@ -17,7 +17,7 @@ from gateway.dialects.neutral.events import (
     ReasoningEnd,
     TextDelta,
 )
-from gateway.dialects.neutral.seals import CLAUDE, Seal
+from gateway.dialects.neutral.signatures import CLAUDE, ReasoningSignature
 from gateway.dialects.neutral.toolbox import to_json
 from gateway.dialects.wire import Reader
 
@@ -118,9 +118,9 @@ class MessagesReader(Reader):
         if block.type == "tool_use":
             yield CallEnd(index)
         elif block.type == "thinking":
-            yield ReasoningEnd(Seal(CLAUDE, block.signature))
+            yield ReasoningEnd(ReasoningSignature(CLAUDE, block.signature))
         elif block.type == "redacted_thinking":
-            yield ReasoningEnd(Seal(CLAUDE, block.data, redacted=True))
+            yield ReasoningEnd(ReasoningSignature(CLAUDE, block.data, redacted=True))
 
     def _stopped(self, stop: _Message | _Block) -> None:
         self.reason = _REASONS.get(stop.stop_reason or "", "end")

@@ -6,13 +6,13 @@ from typing import Literal
 
 from gateway.dialects.anthropic.threads import no_threads
 from gateway.dialects.body import Body
-from gateway.dialects.neutral import seals
+from gateway.dialects.neutral import signatures
 from gateway.dialects.neutral.conversation import (
     Conversation,
-    Format,
     Media,
     Message,
-    Part,
+    MessagePart,
+    OutputFormat,
     Reasoning,
     Text,
     Thinking,
@@ -28,7 +28,7 @@ from gateway.dialects.neutral.reading import (
     read_sampling,
     read_stop,
 )
-from gateway.dialects.neutral.seals import CLAUDE, Seal
+from gateway.dialects.neutral.signatures import CLAUDE, ReasoningSignature
 from gateway.dialects.neutral.toolbox import Declared, to_json
 from gateway.errors import Untranslatable, invalid_request
 from policies.facts import Effort
@@ -120,7 +120,7 @@ def _read_output(root: Node, conversation: Conversation) -> None:
     if older or "format" in output:
         form = root.child("output_format") if older else output.child("format")
         form.need("type", Literal["json_schema"])
-        conversation.format = Format(form.need("schema", dict), strict=True)
+        conversation.format = OutputFormat(form.need("schema", dict), strict=True)
         conversation.spellings = {**_SPELLINGS, "format": form.path}
     kind, display = thinking.take("type", str), thinking.take("display", str)
     enabled = None if kind is None else kind != "disabled"
@@ -131,11 +131,11 @@ def _read_output(root: Node, conversation: Conversation) -> None:
     conversation.shows_reasoning = bool(enabled or conversation.tools)
 
 
-def _parts(node: Node, name: str, conversation: Conversation) -> list[Part]:
+def _parts(node: Node, name: str, conversation: Conversation) -> list[MessagePart]:
     content = node.text_or_children(name)
     if isinstance(content, str):
         return [Text(content)]
-    parts: list[Part] = []
+    parts: list[MessagePart] = []
     for block in content:
         marker = read_marker(block)
         parts += _block(block, conversation)
@@ -146,19 +146,21 @@ def _parts(node: Node, name: str, conversation: Conversation) -> list[Part]:
     return parts
 
 
-def _block(node: Node, conversation: Conversation) -> Iterator[Part]:
+def _block(node: Node, conversation: Conversation) -> Iterator[MessagePart]:
     match kind := node.need("type", str):
         case "text":
             yield Text(node.need("text", str))
         case "image" | "document":
             yield from _media(node, kind, conversation)
         case "thinking":
-            signature = node.take("signature", str) or ""
-            seal = seals.unwrap(signature, Seal(CLAUDE, signature) if signature else Seal())
-            yield Reasoning(node.take("thinking", str) or "", seal)
+            data = node.take("signature", str) or ""
+            signature = signatures.unwrap(data, ReasoningSignature(CLAUDE if data else "", data))
+            yield Reasoning(node.take("thinking", str) or "", signature)
         case "redacted_thinking":
             data = node.need("data", str)
-            yield Reasoning("", seals.unwrap(data, Seal(CLAUDE, data, redacted=True)))
+            yield Reasoning(
+                "", signatures.unwrap(data, ReasoningSignature(CLAUDE, data, redacted=True))
+            )
         case "tool_use":
             node.skip("caller")
             name = conversation.toolbox.flat(Declared(node.need("name", str)))
@@ -169,7 +171,7 @@ def _block(node: Node, conversation: Conversation) -> Iterator[Part]:
             yield from _about_tools(node, kind, conversation)
 
 
-def _about_tools(node: Node, kind: str, conversation: Conversation) -> Iterator[Part]:
+def _about_tools(node: Node, kind: str, conversation: Conversation) -> Iterator[MessagePart]:
     """Changes to the set of tools are put in words. What Anthropic's own tools did is left out."""
     if kind in ("tool_reference", "tool_addition", "tool_removal"):
         tool = node if kind == "tool_reference" else node.child("tool")
@@ -198,7 +200,7 @@ def _result(node: Node, conversation: Conversation) -> ToolResult:
     return replace(result, failed=bool(node.take("is_error", bool)))
 
 
-def _media(node: Node, kind: str, conversation: Conversation) -> Iterator[Part]:
+def _media(node: Node, kind: str, conversation: Conversation) -> Iterator[MessagePart]:
     source, title = node.child("source"), node.take("title", str)
     what: Literal["image", "document"] = "image" if kind == "image" else "document"
     if node.child("citations").take("enabled", bool):

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from msgspec.json import Decoder
 
-from gateway.catalog.prompt import Fallback, HostedTool, Survey
+from gateway.catalog.prompt import Fallback, HostedTool, RequestFeatures
 from gateway.catalog.usage import TOOL
 from gateway.dialects import fields
 from gateway.dialects.base import Outgoing
@@ -35,14 +35,14 @@ _DEFAULT_FALLBACKS = {
 class _Tool(msgspec.Struct):
     type: str
     max_uses: fields.Uses | None = None
-    max_content_tokens: fields.Cap | None = None
-    model: fields.Name | None = None
-    max_tokens: fields.Cap | None = None
+    max_content_tokens: fields.TokenLimit | None = None
+    model: fields.ModelName | None = None
+    max_tokens: fields.TokenLimit | None = None
 
 
 class _Fallback(msgspec.Struct):
-    model: fields.Name
-    max_tokens: fields.Cap | None = None
+    model: fields.ModelName
+    max_tokens: fields.TokenLimit | None = None
     speed: str | None = None
 
 
@@ -69,7 +69,7 @@ def read_fallbacks(body: Body, model: str) -> tuple[Fallback, ...]:
     return (Fallback(models),) if models else ()
 
 
-def write_limits(body: Body, asked: Survey, limited: Survey) -> Outgoing:
+def write_limits(body: Body, asked: RequestFeatures, limited: RequestFeatures) -> Outgoing:
     changes: Json = {}
     changed = []
     definitions = _definitions(body)

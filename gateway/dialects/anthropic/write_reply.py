@@ -5,9 +5,9 @@ import msgspec
 from gateway.catalog.usage import Tokens
 from gateway.dialects.neutral.conversation import Json
 from gateway.dialects.neutral.events import Finished
-from gateway.dialects.neutral.seals import CLAUDE
+from gateway.dialects.neutral.signatures import CLAUDE
 from gateway.dialects.neutral.toolbox import as_object
-from gateway.dialects.neutral.writer import Block, Writer
+from gateway.dialects.neutral.writer import ReplyBlock, Writer
 from gateway.dialects.sse import typed_event
 
 _REASONS = {
@@ -29,21 +29,21 @@ class MessagesWriter(Writer):
     def _start(self, tokens: Tokens) -> bytes:
         return typed_event("message_start", message=self._message([], None, tokens))
 
-    def _open(self, block: Block) -> bytes:
+    def _open(self, block: ReplyBlock) -> bytes:
         empty = _block(block) | ({"signature": ""} if _is_signed(block) else {})
         return typed_event("content_block_start", index=block.index, content_block=empty)
 
-    def _delta(self, block: Block, text: str) -> bytes:
+    def _delta(self, block: ReplyBlock, text: str) -> bytes:
         kind, name = _DELTAS[block.kind]
         return typed_event(
             "content_block_delta", index=block.index, delta={"type": kind, name: text}
         )
 
-    def _close(self, block: Block) -> bytes:
+    def _close(self, block: ReplyBlock) -> bytes:
         closing = typed_event("content_block_stop", index=block.index)
         if not _is_signed(block):
             return closing
-        delta = {"type": "signature_delta", "signature": _seal(block)}
+        delta = {"type": "signature_delta", "signature": _signature(block)}
         return typed_event("content_block_delta", index=block.index, delta=delta) + closing
 
     def _finish(self, end: Finished) -> bytes:
@@ -55,12 +55,16 @@ class MessagesWriter(Writer):
         return msgspec.json.encode(self._message(content, end, end.tokens))
 
     def _message(self, content: list[Json], end: Finished | None, tokens: Tokens) -> Json:
-        head = {"id": f"msg_{self._heading.request_id}", "type": "message", "role": "assistant"}
-        said = {"model": self._heading.model, "content": content}
+        head = {
+            "id": f"msg_{self._reply_metadata.request_id}",
+            "type": "message",
+            "role": "assistant",
+        }
+        said = {"model": self._reply_metadata.model, "content": content}
         return {**head, **said, **_stop(end), "usage": _usage(tokens)}
 
 
-def _block(block: Block) -> Json:
+def _block(block: ReplyBlock) -> Json:
     if block.kind == "text":
         return {"type": "text", "text": block.text}
     if block.kind == "picture":
@@ -69,17 +73,17 @@ def _block(block: Block) -> Json:
     if block.kind == "call":
         call = {"id": block.call_id, "name": block.tool.name, "input": as_object(block.text)}
         return {"type": "tool_use", **call}
-    if block.seal.redacted:
-        return {"type": "redacted_thinking", "data": _seal(block)}
-    return {"type": "thinking", "thinking": block.text, "signature": _seal(block)}
+    if block.signature.redacted:
+        return {"type": "redacted_thinking", "data": _signature(block)}
+    return {"type": "thinking", "thinking": block.text, "signature": _signature(block)}
 
 
-def _is_signed(block: Block) -> bool:
-    return block.kind == "reasoning" and not block.seal.redacted
+def _is_signed(block: ReplyBlock) -> bool:
+    return block.kind == "reasoning" and not block.signature.redacted
 
 
-def _seal(block: Block) -> str:
-    return block.seal.data if block.seal.issuer == CLAUDE else block.seal.wrapped()
+def _signature(block: ReplyBlock) -> str:
+    return block.signature.data if block.signature.issuer == CLAUDE else block.signature.wrapped()
 
 
 def _stop(end: Finished | None) -> Json:

@@ -6,7 +6,7 @@ from gateway.dialects.claude import ClaudeDraft, cache_control, is_not_blank
 from gateway.dialects.neutral.conversation import (
     Json,
     Media,
-    Part,
+    MessagePart,
     Reasoning,
     Text,
     Tool,
@@ -79,19 +79,19 @@ class MessagesDraft(ClaudeDraft):
             {"type": kind, "name": choice.name, "disable_parallel_tool_use": alone or None}
         )
 
-    def _block(self, part: Part) -> Json:
+    def _block(self, part: MessagePart) -> Json:
         return self._unmarked(part) | cache_control(self._allowed(part.marker))
 
-    def _unmarked(self, part: Part) -> Json:
+    def _unmarked(self, part: MessagePart) -> Json:
         match part:
             case Text(text):
                 return {"type": "text", "text": text}
             case Media():
                 return _media(part)
-            case Reasoning(_, seal) if seal.redacted:
-                return {"type": "redacted_thinking", "data": seal.data}
-            case Reasoning(text, seal):
-                return {"type": "thinking", "thinking": text, "signature": seal.data}
+            case Reasoning(_, signature) if signature.redacted:
+                return {"type": "redacted_thinking", "data": signature.data}
+            case Reasoning(text, signature):
+                return {"type": "thinking", "thinking": text, "signature": signature.data}
             case ToolCall(call_id, name, arguments):
                 return {
                     "type": "tool_use",

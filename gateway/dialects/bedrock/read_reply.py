@@ -18,7 +18,7 @@ from gateway.dialects.neutral.events import (
     ReasoningEnd,
     TextDelta,
 )
-from gateway.dialects.neutral.seals import CLAUDE, Seal
+from gateway.dialects.neutral.signatures import CLAUDE, ReasoningSignature
 from gateway.dialects.neutral.toolbox import to_json
 from gateway.dialects.wire import Reader
 
@@ -134,15 +134,19 @@ class ConverseReader(Reader):
         if index in self._calls:
             yield CallEnd(index)
         elif signing := self._reasoning.pop(index, None):
-            yield ReasoningEnd(self._seal(signing))
+            yield ReasoningEnd(self._signature(signing))
 
-    def _seal(self, signing: _Signing) -> Seal:
+    def _signature(self, signing: _Signing) -> ReasoningSignature:
         """Claude's redacted bytes are the very text that Anthropic's own API gives."""
         issuer = self._issuer
         if not signing.redacted:
-            return Seal(issuer, signing.signature) if signing.signature else Seal()
+            return (
+                ReasoningSignature(issuer, signing.signature)
+                if signing.signature
+                else ReasoningSignature()
+            )
         data = signing.redacted if issuer == CLAUDE else base64.b64encode(signing.redacted)
-        return Seal(issuer, data.decode(), redacted=True)
+        return ReasoningSignature(issuer, data.decode(), redacted=True)
 
     def _stopped(self, said: _Said) -> None:
         self.reason = _REASONS.get(said.stop_reason or "", "end")

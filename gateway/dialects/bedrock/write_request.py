@@ -7,10 +7,10 @@ from itertools import count
 
 from gateway.dialects.claude import ClaudeDraft, is_not_blank
 from gateway.dialects.neutral.conversation import (
+    CacheMarker,
     Json,
-    Marker,
     Media,
-    Part,
+    MessagePart,
     Reasoning,
     Text,
     Tool,
@@ -114,7 +114,7 @@ class ConverseDraft(ClaudeDraft):
         described = {"name": tool.name, "description": tool.description or None}
         return present({**described, "inputSchema": schema, "strict": self._strict(tool)})
 
-    def _point(self, marker: Marker | None) -> list[Json]:
+    def _point(self, marker: CacheMarker | None) -> list[Json]:
         if (marker := self._allowed(marker)) is None:
             return []
         for_an_hour = marker.long and self._to.is_claude
@@ -122,14 +122,14 @@ class ConverseDraft(ClaudeDraft):
             self.report(f"{marker.field}.ttl")
         return [{"cachePoint": present({"type": "default", "ttl": "1h" if for_an_hour else None})}]
 
-    def _content(self, parts: Iterable[Part]) -> list[Json]:
+    def _content(self, parts: Iterable[MessagePart]) -> list[Json]:
         blocks = list(self._blocks(parts))
         if any("document" in block for block in blocks) and not any("text" in b for b in blocks):
             self.report("messages")  # Converse takes no document without text beside it.
             blocks.append({"text": "See the document."})
         return blocks
 
-    def _blocks(self, parts: Iterable[Part]) -> Iterator[Json]:
+    def _blocks(self, parts: Iterable[MessagePart]) -> Iterator[Json]:
         for part in parts:
             if isinstance(part, ToolCall | ToolResult) and not self._with_tools:
                 self.report("tool_history")
@@ -138,19 +138,25 @@ class ConverseDraft(ClaudeDraft):
                 yield self._block(part)
             yield from self._point(part.marker)
 
-    def _block(self, part: Part) -> Json:
+    def _block(self, part: MessagePart) -> Json:
         match part:
             case Text(text):
                 return {"text": text}
             case Media():
                 return self._media(part)
-            case Reasoning(_, seal) if seal.redacted:
+            case Reasoning(_, signature) if signature.redacted:
                 as_text = self._to.is_claude
-                data = base64.b64encode(seal.data.encode()).decode() if as_text else seal.data
+                data = (
+                    base64.b64encode(signature.data.encode()).decode()
+                    if as_text
+                    else signature.data
+                )
                 return {"reasoningContent": {"redactedContent": data}}
-            case Reasoning(text, seal):
+            case Reasoning(text, signature):
                 return {
-                    "reasoningContent": {"reasoningText": {"text": text, "signature": seal.data}}
+                    "reasoningContent": {
+                        "reasoningText": {"text": text, "signature": signature.data}
+                    }
                 }
             case ToolCall(call_id, name, arguments):
                 return {
@@ -181,7 +187,7 @@ class ConverseDraft(ClaudeDraft):
         return {"document": {"format": kind, "name": name, "source": source}}
 
 
-def _in_words(part: ToolCall | ToolResult) -> list[Part]:
+def _in_words(part: ToolCall | ToolResult) -> list[MessagePart]:
     if isinstance(part, ToolCall):
         return [Text(f"[Tool call {part.id}: {part.name} {part.arguments}]")]
     outcome = "Error from" if part.failed else "Result of"

@@ -9,17 +9,17 @@ from msgspec import Meta
 from msgspec.json import Decoder
 
 from gateway.catalog.usage import Tokens, Usage
-from gateway.dialects.base import Meter, tolerant
+from gateway.dialects.base import UsageTracker, tolerant
 from gateway.dialects.body import Body
-from gateway.dialects.fields import Reported
+from gateway.dialects.fields import ReportedCount
 from gateway.dialects.neutral.reading import Node
-from gateway.dialects.passage import Verbatim
+from gateway.dialects.transformers import PassThrough
 from gateway.dialects.wire import present
 from gateway.errors import Untranslatable, bad_reply
 
 
 class _Usage(msgspec.Struct, rename="camel"):
-    prompt_token_count: Reported = None
+    prompt_token_count: ReportedCount = None
 
 
 class _Vector(msgspec.Struct):
@@ -55,7 +55,7 @@ class EmbeddingsDraft:
         self.changed = root.changes()
 
 
-class _EmbeddingsMeter(Meter):
+class _EmbeddingsUsageTracker(UsageTracker):
     def read_reply(self, content: bytes) -> bool:
         if (reply := tolerant(_COUNTED, content)) is None:
             return False
@@ -64,9 +64,9 @@ class _EmbeddingsMeter(Meter):
         return True
 
 
-class EmbeddingsPassage(Verbatim):
+class EmbeddingsTransformer(PassThrough):
     def __init__(self, draft: EmbeddingsDraft, likely_input: int) -> None:
-        super().__init__(_EmbeddingsMeter())
+        super().__init__(_EmbeddingsUsageTracker())
         self._draft = draft
         self._likely_input = likely_input
 
@@ -78,7 +78,7 @@ class EmbeddingsPassage(Verbatim):
             {"object": "embedding", "index": index, "embedding": self._written(vector.values)}
             for index, vector in enumerate(reply.embeddings)
         ]
-        tokens = self.meter.usage.tokens.input if self.meter.usage else self._likely_input
+        tokens = self.tracker.usage.tokens.input if self.tracker.usage else self._likely_input
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
         listed = {"object": "list", "data": data, "model": self._draft.model, "usage": usage}
         return msgspec.json.encode(listed)

@@ -18,7 +18,7 @@ from gateway.dialects.neutral.events import (
     ReasoningEnd,
     TextDelta,
 )
-from gateway.dialects.neutral.seals import Seal
+from gateway.dialects.neutral.signatures import ReasoningSignature
 from gateway.dialects.neutral.toolbox import digest, to_json
 from gateway.dialects.wire import Reader
 
@@ -93,7 +93,7 @@ class GeminiReader(Reader):
 
     def end(self) -> Iterator[Piece]:
         yield from self._after_text()
-        yield from self._seal()
+        yield from self._signature()
 
     def _read(self, reply: _Reply) -> Iterator[Piece]:
         if reply.prompt_feedback.get("blockReason"):
@@ -114,35 +114,35 @@ class GeminiReader(Reader):
             yield from self._after_text()
             self._thinking = True
             yield ReasoningDelta(part.text or "")
-            yield from self._seal(ON_NO_TEXT, signature) if signature else ()
+            yield from self._signature(ON_NO_TEXT, signature) if signature else ()
         elif call := part.function_call:
             yield from self._after_text()
-            yield from self._seal(ON_NEXT_CALL, signature)
+            yield from self._signature(ON_NEXT_CALL, signature)
             yield CallStart(key := next(self._keys), call.id, call.name)
             yield ArgumentsDelta(key, to_json(call.args or {}))
             yield CallEnd(key)
         elif blob and blob.data and blob.mime_type.startswith("image/"):
             yield from self._after_text()
-            yield from self._seal()
+            yield from self._signature()
             yield Picture(blob.mime_type, blob.data)
-            yield from self._seal(picture_label(blob.data), signature) if signature else ()
+            yield from self._signature(picture_label(blob.data), signature) if signature else ()
         elif part.text:
-            yield from self._seal()
+            yield from self._signature()
             yield TextDelta(part.text)
             self._on_text = signature or self._on_text
         elif given.keys() - {"text", "thoughtSignature"}:
             self.skipped += [name for name in given if name != "thoughtSignature"]
         elif signature:
             yield from self._after_text()
-            yield from self._seal(ON_NO_TEXT, signature)
+            yield from self._signature(ON_NO_TEXT, signature)
 
     def _after_text(self) -> Iterator[Piece]:
         """A text's signature waits for its end, so that the text stays whole and comes first."""
         if signature := self._on_text:
             self._on_text = ""
-            yield from self._seal(ON_LAST_TEXT, signature)
+            yield from self._signature(ON_LAST_TEXT, signature)
 
-    def _seal(self, place: str = "", signature: str = "") -> Iterator[Piece]:
+    def _signature(self, place: str = "", signature: str = "") -> Iterator[Piece]:
         if signature or self._thinking:
             self._thinking = False
-            yield ReasoningEnd(Seal(self._issuer, signature and place + signature))
+            yield ReasoningEnd(ReasoningSignature(self._issuer, signature and place + signature))

@@ -13,7 +13,7 @@ from gateway.dialects.neutral.conversation import (
     Json,
     Media,
     Message,
-    Part,
+    MessagePart,
     Reasoning,
     Text,
     ToolCall,
@@ -98,8 +98,8 @@ class GeminiDraft(Draft):
         """Puts each signature back on the part that bore it."""
         parts: list[Json] = []
         last_text: Json | None = None
-        sealed = (part for part in turn.parts if isinstance(part, Reasoning))
-        by_label = {part.seal.data[:PICTURE_LABEL_CHARS]: part for part in sealed}
+        signed = (part for part in turn.parts if isinstance(part, Reasoning))
+        by_label = {part.signature.data[:PICTURE_LABEL_CHARS]: part for part in signed}
         for part, before in zip(turn.parts, [None, *turn.parts], strict=False):
             if isinstance(part, ToolCall):
                 call = {"id": part.id, "name": part.name, "args": self._object(part.arguments)}
@@ -196,12 +196,12 @@ class GeminiDraft(Draft):
         return budget
 
 
-def _signature(part: Part | None, place: str) -> Json:
-    data = part.seal.data if isinstance(part, Reasoning) else ""
+def _signature(part: MessagePart | None, place: str) -> Json:
+    data = part.signature.data if isinstance(part, Reasoning) else ""
     return {"thoughtSignature": data.removeprefix(place)} if data.startswith(place) else {}
 
 
-def _is_not_empty(part: Part) -> bool:
+def _is_not_empty(part: MessagePart) -> bool:
     return not isinstance(part, Text) or bool(part.text)
 
 

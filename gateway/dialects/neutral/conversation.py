@@ -4,16 +4,16 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from gateway.dialects.neutral.seals import Seal
+from gateway.dialects.neutral.signatures import ReasoningSignature
 from gateway.dialects.neutral.toolbox import Toolbox
 from policies.facts import Effort
 
-Role = Literal["system", "developer", "user", "assistant"]
+MessageRole = Literal["system", "developer", "user", "assistant"]
 Json = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Marker:
+class CacheMarker:
     """Asks for the prompt up to here to be cached."""
 
     field: str
@@ -29,7 +29,7 @@ class Marker:
 @dataclass(frozen=True)
 class Text:
     text: str
-    marker: Marker | None = None
+    marker: CacheMarker | None = None
 
 
 @dataclass(frozen=True)
@@ -42,13 +42,13 @@ class Media:
     url: str | None = None
     name: str | None = None
     detail: str | None = None
-    marker: Marker | None = None
+    marker: CacheMarker | None = None
 
 
 @dataclass(frozen=True)
 class Reasoning:
     text: str
-    seal: Seal
+    signature: ReasoningSignature
     marker: None = None
 
 
@@ -58,7 +58,7 @@ class ToolCall:
     name: str
     arguments: str
     """JSON, unless the model that wrote it erred."""
-    marker: Marker | None = None
+    marker: CacheMarker | None = None
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class ToolResult:
     path: str
     content: list[Text | Media]
     failed: bool = False
-    marker: Marker | None = None
+    marker: CacheMarker | None = None
 
     @classmethod
     def of(cls, call_id: str, path: str, content: list[Text | Media]) -> "ToolResult":
@@ -84,13 +84,13 @@ class ToolResult:
         return [part for part in self.content if isinstance(part, Media)]
 
 
-Part = Text | Media | Reasoning | ToolCall | ToolResult
+MessagePart = Text | Media | Reasoning | ToolCall | ToolResult
 
 
 @dataclass(frozen=True)
 class Message:
-    role: Role
-    parts: list[Part]
+    role: MessageRole
+    parts: list[MessagePart]
     path: str = ""
 
     @property
@@ -110,7 +110,7 @@ class Tool:
     description: str
     schema: Json
     strict: bool = False
-    marker: Marker | None = None
+    marker: CacheMarker | None = None
 
 
 @dataclass(frozen=True)
@@ -121,7 +121,7 @@ class ToolChoice:
 
 
 @dataclass(frozen=True)
-class Format:
+class OutputFormat:
     """The answer must be JSON, and follow the schema if there is one."""
 
     schema: Json | None = None
@@ -161,7 +161,7 @@ class Conversation:
     toolbox: Toolbox = field(default_factory=Toolbox)
     tool_choice: ToolChoice = ToolChoice()
     one_call_at_a_time: bool = False
-    format: Format | None = None
+    format: OutputFormat | None = None
     modalities: tuple[str, ...] = ()
     """What the answer may hold, of `text` and `image`. Empty unless it asks for a picture."""
     thinking: Thinking = Thinking()
@@ -172,7 +172,7 @@ class Conversation:
     stop: tuple[str, ...] = ()
     continues: bool = False
     """The last message is the start of the answer, for the model to go on with."""
-    marker: Marker | None = None
+    marker: CacheMarker | None = None
     """It follows the end of the conversation as that grows."""
     user: str = ""
     openai_settings: Json = field(default_factory=dict)
@@ -187,7 +187,7 @@ class Conversation:
         if first.schema != tool.schema:
             self.changed.append("tools")
 
-    def parts(self) -> Iterator[Part]:
+    def parts(self) -> Iterator[MessagePart]:
         """Those inside tool results too."""
         for message in self.messages:
             for part in message.parts:
@@ -196,7 +196,7 @@ class Conversation:
                     yield from part.content
 
     @property
-    def markers(self) -> list[Marker]:
+    def markers(self) -> list[CacheMarker]:
         """Those on tools and parts, in the order of the prompt."""
-        marked: list[Tool | Part] = [*self.tools.values(), *self.parts()]
+        marked: list[Tool | MessagePart] = [*self.tools.values(), *self.parts()]
         return [each.marker for each in marked if each.marker]

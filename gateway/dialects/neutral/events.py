@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gateway.catalog.usage import Tokens
-from gateway.dialects.neutral.seals import Seal
+from gateway.dialects.neutral.signatures import ReasoningSignature
 from gateway.dialects.neutral.toolbox import parse_object
 
 Reason = Literal["end", "length", "window", "stop_sequence", "tool_calls", "refusal"]
@@ -17,18 +17,18 @@ class Started:
 
 
 @dataclass(frozen=True)
-class Odds:
+class TokenLogprob:
     """A token, and its log-probability."""
 
     token: bytes
     logprob: float
-    likeliest: tuple["Odds", ...] = ()
+    likeliest: tuple["TokenLogprob", ...] = ()
 
 
 @dataclass(frozen=True)
 class TextDelta:
     text: str
-    odds: tuple[Odds, ...] = ()
+    odds: tuple[TokenLogprob, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class ReasoningDelta:
 class ReasoningEnd:
     """It may come with no text before it."""
 
-    seal: Seal
+    signature: ReasoningSignature
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ class ReasoningFilter:
 
     def feed(self, piece: Piece) -> list[Piece]:
         match piece:
-            case ReasoningDelta() | ReasoningEnd(Seal(data="")):
+            case ReasoningDelta() | ReasoningEnd(ReasoningSignature(data="")):
                 return []
             case ReasoningEnd() if not self._has_picture:
                 self._held.append(piece)

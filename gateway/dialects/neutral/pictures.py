@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from gateway.dialects.neutral.conversation import Conversation, Media, Part
+from gateway.dialects.neutral.conversation import Conversation, Media, MessagePart
 from gateway.errors import Untranslatable
 
 
-def is_picture(part: Part) -> bool:
+def is_picture(part: MessagePart) -> bool:
     return isinstance(part, Media) and part.kind == "image"
 
 

@@ -9,7 +9,7 @@ from msgspec import Meta
 
 from gateway.dialects.body import Body
 from gateway.dialects.fields import ANYTHING
-from gateway.dialects.neutral.conversation import Marker
+from gateway.dialects.neutral.conversation import CacheMarker
 from gateway.errors import Untranslatable, invalid_request
 
 MAX_STOP_SEQUENCES = 16
@@ -137,13 +137,13 @@ def read_sampling(root: Node) -> dict[str, float]:
     return {name: root.need(name, kind) for name, kind in _SAMPLING.items() if name in root}
 
 
-def read_marker(node: Node) -> Marker | None:
+def read_marker(node: Node) -> CacheMarker | None:
     """Clients of compatible servers write Anthropic's marker too."""
     for name in ("cache_control", "prompt_cache_breakpoint"):
         if name in node:
             marker = node.child(name)
             marker.skip("type", "mode")
-            return Marker(name, marker.take("ttl", Literal["5m", "30m", "1h", "12h"]))
+            return CacheMarker(name, marker.take("ttl", Literal["5m", "30m", "1h", "12h"]))
     return None
 
 

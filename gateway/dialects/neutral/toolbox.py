@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-Kind = Literal["function", "custom", "tool_search"]
+ToolKind = Literal["function", "custom", "tool_search"]
 
 FREEFORM_SCHEMA = {
     "type": "object",
@@ -23,7 +23,7 @@ class Declared(NamedTuple):
 
     name: str
     namespace: str | None = None
-    kind: Kind = "function"
+    kind: ToolKind = "function"
 
 
 class Toolbox:

@@ -8,15 +8,15 @@ from typing import Literal
 from gateway.catalog.usage import Tokens
 from gateway.dialects.neutral import events
 from gateway.dialects.neutral.conversation import Conversation, ToolCall
-from gateway.dialects.neutral.events import Event, Finished, Odds, Picture
-from gateway.dialects.neutral.seals import Seal
+from gateway.dialects.neutral.events import Event, Finished, Picture, TokenLogprob
+from gateway.dialects.neutral.signatures import ReasoningSignature
 from gateway.dialects.neutral.toolbox import Declared, digest
 
 _GOOD_ANYWHERE = re.compile(r"[A-Za-z0-9_-]{1,40}")
 
 
 @dataclass(frozen=True)
-class Heading:
+class ReplyMetadata:
     """What a writer knows before the answer starts."""
 
     request_id: str
@@ -26,13 +26,13 @@ class Heading:
 
 
 @dataclass
-class Block:
+class ReplyBlock:
     kind: Literal["text", "picture", "reasoning", "call"]
     index: int
     pieces: list[str] = field(default_factory=list)
-    odds: list[tuple[Odds, ...]] = field(default_factory=list)
+    odds: list[tuple[TokenLogprob, ...]] = field(default_factory=list)
     """For each piece."""
-    seal: Seal = field(default_factory=Seal)
+    signature: ReasoningSignature = field(default_factory=ReasoningSignature)
     call_id: str = ""
     tool: Declared = Declared("")  # noqa: RUF009
     picture: Picture = Picture("", "")  # noqa: RUF009
@@ -45,11 +45,11 @@ class Block:
 class Writer(ABC):
     """One block is open at a time. Each hook returns its part of the stream."""
 
-    def __init__(self, heading: Heading) -> None:
-        self._heading = heading
-        self._blocks: list[Block] = []
-        self._current: Block | None = None
-        earlier = heading.conversation.parts()
+    def __init__(self, reply_metadata: ReplyMetadata) -> None:
+        self._reply_metadata = reply_metadata
+        self._blocks: list[ReplyBlock] = []
+        self._current: ReplyBlock | None = None
+        earlier = reply_metadata.conversation.parts()
         self._call_ids = {part.id for part in earlier if isinstance(part, ToolCall)}
         self._end: Finished | None = None
 
@@ -60,15 +60,17 @@ class Writer(ABC):
             case events.TextDelta(text, odds):
                 return self._extend("text", text, odds)
             case Picture():
-                picture = Block("picture", len(self._blocks), picture=event)
+                picture = ReplyBlock("picture", len(self._blocks), picture=event)
                 return self._begin(picture) + self._conclude()
             case events.ReasoningDelta(text):
                 return self._extend("reasoning", text)
-            case events.ReasoningEnd(seal):
-                return self._sealed(seal)
+            case events.ReasoningEnd(signature):
+                return self._signed(signature)
             case events.CallStart(_, call_id, name):
-                tool = self._heading.conversation.toolbox.declared(name)
-                call = Block("call", len(self._blocks), call_id=self._call_id(call_id), tool=tool)
+                tool = self._reply_metadata.conversation.toolbox.declared(name)
+                call = ReplyBlock(
+                    "call", len(self._blocks), call_id=self._call_id(call_id), tool=tool
+                )
                 return self._begin(call)
             case events.ArgumentsDelta(_, text):
                 return self._extend("call", text)
@@ -90,25 +92,31 @@ class Writer(ABC):
         return self._whole(self._end)
 
     def _extend(
-        self, kind: Literal["text", "reasoning", "call"], text: str, odds: tuple[Odds, ...] = ()
+        self,
+        kind: Literal["text", "reasoning", "call"],
+        text: str,
+        odds: tuple[TokenLogprob, ...] = (),
     ) -> bytes:
         if not (text or odds):
             return b""
         opening = b""
         if self._current is None or self._current.kind != kind:
-            opening = self._begin(Block(kind, len(self._blocks)))
+            opening = self._begin(ReplyBlock(kind, len(self._blocks)))
         block = self._blocks[-1]
         block.pieces.append(text)
         block.odds.append(odds)
         return opening + self._delta(block, text)
 
-    def _sealed(self, seal: Seal) -> bytes:
-        if self._current and self._current.kind == "reasoning" and not seal.redacted:
-            self._current.seal = seal
+    def _signed(self, signature: ReasoningSignature) -> bytes:
+        if self._current and self._current.kind == "reasoning" and not signature.redacted:
+            self._current.signature = signature
             return self._conclude()
-        return self._begin(Block("reasoning", len(self._blocks), seal=seal)) + self._conclude()
+        return (
+            self._begin(ReplyBlock("reasoning", len(self._blocks), signature=signature))
+            + self._conclude()
+        )
 
-    def _begin(self, block: Block) -> bytes:
+    def _begin(self, block: ReplyBlock) -> bytes:
         closing = self._conclude()
         self._blocks.append(block)
         self._current = block
@@ -124,7 +132,7 @@ class Writer(ABC):
     def _call_id(self, given: str) -> str:
         """Some providers give no id, or repeat one, and the next turn may go to a stricter one."""
         if not _GOOD_ANYWHERE.fullmatch(given) or given in self._call_ids:
-            given = f"call_{digest(f'{self._heading.request_id} {len(self._blocks)}', 24)}"
+            given = f"call_{digest(f'{self._reply_metadata.request_id} {len(self._blocks)}', 24)}"
         self._call_ids.add(given)
         return given
 
@@ -132,13 +140,13 @@ class Writer(ABC):
     def _start(self, tokens: Tokens) -> bytes: ...
 
     @abstractmethod
-    def _open(self, block: Block) -> bytes: ...
+    def _open(self, block: ReplyBlock) -> bytes: ...
 
     @abstractmethod
-    def _delta(self, block: Block, text: str) -> bytes: ...
+    def _delta(self, block: ReplyBlock, text: str) -> bytes: ...
 
     @abstractmethod
-    def _close(self, block: Block) -> bytes: ...
+    def _close(self, block: ReplyBlock) -> bytes: ...
 
     @abstractmethod
     def _finish(self, end: Finished) -> bytes: ...

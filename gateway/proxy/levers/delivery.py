@@ -2,12 +2,12 @@
 
 from gateway.dialects.answers import as_stream
 from gateway.dialects.base import Request
-from gateway.proxy.client import Client
+from gateway.proxy.downstream import Downstream
 
 
-async def deliver(client: Client, request: Request, reply: bytes) -> None:
+async def deliver(downstream: Downstream, request: Request, reply: bytes) -> None:
     if request.stream:
-        await client.send(as_stream(request, reply))
-        await client.end_stream()
+        await downstream.send(as_stream(request, reply))
+        await downstream.end_stream()
     else:
-        client.reply(reply)
+        downstream.reply(reply)

@@ -19,20 +19,20 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from gateway.budgets.memory import MemoryStore
-from gateway.budgets.redis_script import Script
-from gateway.budgets.redis_store import RedisStore
-from gateway.budgets.store import (
+from gateway.budgets.stores.base import (
     Advance,
     Build,
     Claim,
-    Entry,
+    HoldEntry,
     Increment,
     Level,
-    Outcome,
+    ReserveStatus,
     Settlement,
     Take,
 )
+from gateway.budgets.stores.memory import MemoryStore
+from gateway.budgets.stores.redis import LUA, RedisStore
+from gateway.storage.redis_script import Script
 
 TIMEOUT_S = 2
 METER = {"m": "g1"}
@@ -42,7 +42,7 @@ NAMESPACES = itertools.count()
 def new_store():
     """Whichever the test's environment asks for, empty."""
     url = os.environ.get("TALLYGATE_REDIS_URL")
-    script = url and Script(url, str(next(NAMESPACES)), TIMEOUT_S)
+    script = url and Script(url, str(next(NAMESPACES)), TIMEOUT_S, LUA)
     return (
         (RedisStore(script), script.close) if script else (MemoryStore(), lambda: asyncio.sleep(0))
     )
@@ -104,7 +104,7 @@ class Budgets(RuleBasedStateMachine):
         self.run(self.store.heartbeat(owner, self.now + 10, self.now))
         for _ in range(times):
             verdict = self.run(self.store.reserve(owner, hold_id, METER, claims, [], self.now))
-            assert verdict.outcome is (Outcome.GRANTED if fits else Outcome.REFUSED)
+            assert verdict.outcome is (ReserveStatus.GRANTED if fits else ReserveStatus.REFUSED)
         if not fits:
             return multiple()
         self.open[hold_id] = owner, keys, amount, False
@@ -115,7 +115,7 @@ class Budgets(RuleBasedStateMachine):
         owner, keys, amount, _ = self.open.pop(hold_id)
         cost, at = amount * percent // 100, self.positions[owner]
         advance = Advance("m", "g1", at, at + 1, [Increment(key, cost) for key in keys])
-        settlement = Settlement([advance], [(Entry(hold_id, key), 0) for key in keys])
+        settlement = Settlement([advance], [(HoldEntry(hold_id, key), 0) for key in keys])
         applied = [self.run(self.store.settle(owner, settlement, self.now)) for _ in range(times)]
         assert applied == [True, False][:times]
         self.positions[owner] += 1
@@ -157,29 +157,35 @@ async def test_a_meter_admits_nothing_until_every_gateway_has_joined_or_time_is_
         hold_id = str(next(NAMESPACES))
         return (await store.reserve("a", hold_id, {"m": generation}, [claim], [], now_ms)).outcome
 
-    assert await outcome() is Outcome.NOT_READY
+    assert await outcome() is ReserveStatus.NOT_READY
     assert await store.install(build(awaited=["a", "b"], wait_until_ms=500))
     assert not await store.install(build({"team": 5}, generation="g2"))
     joining = Settlement([Advance("m", "g1", 0, 0)], joins=True)
     for _ in range(2):
         await store.settle("a", joining, 0)
-    assert (await outcome(499), await outcome(500)) == (Outcome.NOT_READY, Outcome.GRANTED)
+    assert (await outcome(499), await outcome(500)) == (
+        ReserveStatus.NOT_READY,
+        ReserveStatus.GRANTED,
+    )
     await store.settle("b", joining, 0)
-    assert (await outcome(), await outcome(0, "g2")) == (Outcome.GRANTED, Outcome.NOT_READY)
+    assert (await outcome(), await outcome(0, "g2")) == (
+        ReserveStatus.GRANTED,
+        ReserveStatus.NOT_READY,
+    )
     assert await store.read(["m:g2:team"]) == [Level()]
 
 
 async def test_a_bucket_refills_evenly_and_is_put_right_once(store):
     async def take(hold_id, amount, now_ms):
         verdict = await store.reserve("a", hold_id, {}, [], [Take("b", amount, 600)], now_ms)
-        return verdict.outcome is Outcome.GRANTED, verdict.used[0]
+        return verdict.outcome is ReserveStatus.GRANTED, verdict.used[0]
 
     assert await take("1", 500, 0) == (True, 0)
     assert (await take("1", 500, 0))[0]  # The same message again.
     assert await take("2", 200, 5_000) == (False, 450)
     assert await take("2", 200, 10_000) == (True, 400)
     for _ in range(2):
-        await store.settle("a", Settlement(releases=[(Entry("1", "b"), 300)]), 20_000)
+        await store.settle("a", Settlement(releases=[(HoldEntry("1", "b"), 300)]), 20_000)
     assert await take("3", 1, 20_000) == (False, 800)
     assert await take("3", 10**6, 99_999) == (False, 0.01)
     assert await take("3", 10**6, 100_000) == (True, 0)
@@ -189,7 +195,7 @@ async def test_a_refusal_by_one_part_takes_nothing_from_the_others(store):
     place = Claim("flight", 1, 1, 1, forfeits=False)
     for hold_id in "12":
         verdict = await store.reserve("a", hold_id, {}, [place], [Take("b", 1, 10)], 0)
-    assert (verdict.outcome, verdict.levels) == (Outcome.REFUSED, [Level(held=1)])
+    assert (verdict.outcome, verdict.levels) == (ReserveStatus.REFUSED, [Level(held=1)])
     assert (await store.reserve("a", "3", {}, [], [Take("b", 1, 10)], 0)).used == [1]
 
 
@@ -204,7 +210,7 @@ async def test_a_lost_hold_is_restored_once_whether_or_not_it_fits(store):
     for _ in range(2):
         await store.settle("a", Settlement(restores=[("1", Claim("m:g1:a b\tc", 7))]), 0)
     assert await store.read(["m:g1:a b\tc"]) == [Level(held=7)]
-    assert (await store.view("a", [], 0)).entries == {Entry("1", "m:g1:a b\tc")}
+    assert (await store.view("a", [], 0)).entries == {HoldEntry("1", "m:g1:a b\tc")}
 
 
 async def test_a_burst_is_decided_in_full_although_the_gateway_stalls(store):
@@ -216,4 +222,4 @@ async def test_a_burst_is_decided_in_full_although_the_gateway_stalls(store):
     for _ in range(3):
         await asyncio.sleep(0)
     time.sleep(TIMEOUT_S * 1.2)
-    assert Counter(await burst) == {Outcome.GRANTED: 1500, Outcome.REFUSED: 500}
+    assert Counter(await burst) == {ReserveStatus.GRANTED: 1500, ReserveStatus.REFUSED: 500}

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 from gateway.catalog.counting import TokenCounter
 from gateway.catalog.models import Catalog
 from gateway.catalog.price_list import PriceList
-from gateway.catalog.prompt import Prompt, Survey
+from gateway.catalog.prompt import Prompt, RequestFeatures
 from gateway.config.loader import Target, load_config
 
 ROOT = Path(__file__).parents[3]
@@ -33,13 +33,13 @@ TEXTS = {
 def count():
     config = load_config(None)
     counter = TokenCounter(config.allowances)
-    model = Catalog(config, PriceList()).facts(Target("gpu", "unknown"))
+    model = Catalog(config, PriceList()).model(Target("gpu", "unknown"))
 
     async def count(text, reported=None):
-        survey = Survey(len(text.encode()))
-        size = counter.counting(lambda: Prompt([text]), survey, model)()
+        features = RequestFeatures(len(text.encode()))
+        size = counter.counting(lambda: Prompt([text]), features, model)()
         if reported:
-            counter.learn(survey, model, size, reported)
+            counter.learn(features, model, size, reported)
         return size
 
     return count

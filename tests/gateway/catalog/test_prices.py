@@ -31,7 +31,7 @@ def catalog_with(entries="{}"):
 
 
 def cost(catalog, name, at=NOW, terms=None, answered="", **tokens):
-    facts = catalog.facts(Target(*name.split("/", 1)))
+    facts = catalog.model(Target(*name.split("/", 1)))
     usage = Usage(Tokens(**tokens), answered, terms=terms or Terms())
     nanos = catalog.price(facts, usage, at).bill.cost_nanos
     return nanos if nanos is None else usd(nanos)

@@ -216,7 +216,7 @@ async def test_updated_prices_are_charged_and_a_bad_list_changes_nothing(gateway
     ("module", "heavy"),
     [
         ("gateway.cli.app", {"numpy", "sqlalchemy", "aiohttp", "pydantic", "genai_prices"}),
-        ("gateway.proxy.server", {"numpy", "tokenizers", "tiktoken", "alembic"}),
+        ("gateway.server.process", {"numpy", "tokenizers", "tiktoken", "alembic"}),
     ],
 )
 def test_heavy_libraries_load_only_when_needed(module, heavy):

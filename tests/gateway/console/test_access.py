@@ -13,7 +13,7 @@ from gateway.access.keys import revoke_key
 from gateway.access.teams import create_team
 from gateway.console.api.serving import ROUTES
 from gateway.console.pages.serving import PRIVATE, PUBLIC
-from gateway.database.tables import console_sessions
+from gateway.storage.tables import console_sessions
 from tests.support.books import EARLIER, LATER, at, call, days_of
 from tests.support.harness import until
 from tests.support.rows import store

@@ -10,7 +10,7 @@ import pytest
 from playwright.async_api import async_playwright, expect
 
 from gateway.demo.server import demo
-from gateway.proxy.listener import Listener
+from gateway.server.listener import Listener
 
 PAGES = (
     "Overview",

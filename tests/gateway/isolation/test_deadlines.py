@@ -7,8 +7,8 @@ from itertools import cycle
 import pytest
 import sqlalchemy as sa
 
-from gateway.database.tables import rollups
 from gateway.proxy import name_limit
+from gateway.storage.tables import rollups
 from tests.support.fake_provider import chat_events, chat_reply, chat_usage, chunk, named, stream
 from tests.support.harness import CHAT, HELLO, MESSAGES, rule
 

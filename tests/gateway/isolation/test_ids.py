@@ -12,7 +12,7 @@ from openai.types.chat.completion_create_params import CompletionCreateParamsBas
 from openai.types.responses.response_create_params import ResponseCreateParamsBase
 from typing_extensions import get_type_hints, is_typeddict
 
-from gateway.proxy.routes import SERVED
+from gateway.server.routes import SERVED
 from tests.support.batch_clients import jsonl, line, requests, submit
 from tests.support.harness import CHAT, EMBEDDINGS, HELLO, MESSAGES, RESPONSES
 from tests.support.stored_objects import BODIES, ITEMS, naming_a_file

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from gateway.dialects import shape
 from gateway.dialects.body import Body
-from gateway.providers import link
+from gateway.providers import http_client as link
 from tests.support.batch_provider import BatchProvider
 from tests.support.fake_provider import FOREVER, chat_events, chat_usage, chunk, message_events
 from tests.support.harness import CHAT, RESPONSES, rule, said, until

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from gateway.database.tables import provider_objects
+from gateway.storage.tables import provider_objects
 from tests.support import fake_provider as fake
 from tests.support.harness import CHAT, MESSAGES, RESPONSES
 from tests.support.rows import make_row, store

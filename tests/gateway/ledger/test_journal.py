@@ -9,11 +9,11 @@ import pytest
 from msgspec.structs import replace
 
 from gateway.errors import OperatorError
-from gateway.ledger.flusher import Flusher
-from gateway.ledger.journal import Journal
-from gateway.ledger.recovery import recover
+from gateway.ledger.journal.flusher import Flusher
+from gateway.ledger.journal.recovery import recover
+from gateway.ledger.journal.writer import Journal
+from gateway.ledger.sums import grouped
 from gateway.periods import ALL_TIME
-from gateway.reports.spend import grouped
 from tests.support.memory import resident_mb
 from tests.support.rows import make_row, store, stored
 

@@ -8,7 +8,7 @@ import pytest
 
 from gateway.cli.options import read_input
 from gateway.errors import OperatorError
-from gateway.rehearsal.lint_files import read_entries
+from gateway.lint.files import read_entries
 from tests.lint_corpus.client import Client
 from tests.lint_corpus.prose import SUPPORT
 

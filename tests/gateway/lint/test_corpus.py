@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from gateway.catalog.price_list import PriceList
 from gateway.config.loader import load_without_keys
 from gateway.errors import OperatorError
-from gateway.rehearsal.lint_files import read_entries
-from gateway.rehearsal.linting import FileLint
+from gateway.lint.files import read_entries
+from gateway.lint.offline import FileLint
 from tests.lint_corpus import CASES
 from tests.lint_corpus.client import Client, timed
 from tests.lint_corpus.prose import CODING, LEGAL, SUPPORT

@@ -12,11 +12,11 @@ import pytest
 import sqlalchemy as sa
 
 from gateway.access.teams import create_team
-from gateway.database.tables import metadata
+from gateway.storage.tables import metadata
 from policies.lint.blocks import Digests
 from policies.lint.caches import CLAUDE
 from policies.lint.linter import Linter
-from policies.lint.sighting import Model, Sighting
+from policies.lint.sighting import LintModel, SeenRequest
 from tests.lint_corpus.client import Client, interleave
 from tests.lint_corpus.prose import CODING, LEGAL, SUPPORT
 from tests.lint_corpus.toolboxes import coding_tools
@@ -249,7 +249,7 @@ def test_what_the_lint_holds_is_bounded(blocks, size):
     for number in range(10 * 2**20 // blocks // (size + 1_000)):
         messages = [{"role": "user", "content": f"{number} {n}".ljust(size)} for n in range(blocks)]
         fields = {"messages": msgspec.Raw(json.dumps(messages).encode())}
-        now = Sighting(linter.outliner.outline(fields, digests, False), Model("m", CLAUDE))
+        now = SeenRequest(linter.outliner.outline(fields, digests, False), LintModel("m", CLAUDE))
         linter.review(now)
         linter.history.remember(now)
     _, peak = tracemalloc.get_traced_memory()

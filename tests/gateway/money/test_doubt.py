@@ -11,8 +11,8 @@ import openai
 import pytest
 from aiohttp import web
 
-from gateway.database.tables import batches
 from gateway.money import to_nanos
+from gateway.storage.tables import batches
 from tests.support import fake_provider as fake
 from tests.support.batch_clients import from_file, jsonl, line, requests
 from tests.support.batch_provider import BatchProvider

@@ -8,7 +8,7 @@ import pytest
 from aiohttp import web
 
 from gateway.catalog.price_feed import fetch_feed
-from gateway.database.tables import price_list
+from gateway.storage.tables import price_list
 from tests.support.fake_provider import FOREVER, FakeProvider
 from tests.support.harness import until
 from tests.support.prometheus import TOKEN, scrape

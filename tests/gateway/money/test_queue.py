@@ -4,7 +4,7 @@ import asyncio
 
 from aiohttp import web
 
-from gateway.accounting import queue
+from gateway.budgets import queue
 from tests.support.fake_provider import chat_reply, chat_usage
 from tests.support.harness import until
 

@@ -7,7 +7,7 @@ from statistics import median
 import pytest
 
 from gateway.config.vendors import VENDORS
-from gateway.proxy import admission
+from gateway.proxy import reserve as admission
 from tests.support import traffic
 from tests.support.harness import PROVIDER_KEY, priced
 

@@ -133,7 +133,7 @@ def test_an_api_key_needs_no_cloud_library(provider):
     Path("signed.yaml").write_text("providers: {bedrock: {region: us-east-1}}")
     program = (
         "import sys; sys.modules.update(botocore=None, google=None);"
-        "import gateway.proxy.server; from gateway.cli.app import main; main()"
+        "import gateway.server.process; from gateway.cli.app import main; main()"
     )
     keyed, signed = (
         subprocess.run(

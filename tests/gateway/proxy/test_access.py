@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from gateway.access.keys import digest_of, revoke_key
 from gateway.access.roles import Role
 from gateway.config.settings import Settings
-from gateway.database import tables
+from gateway.storage import tables
 from tests.support.fake_provider import chunk
 from tests.support.harness import CHAT, HELLO, PROVIDER_KEY
 from tests.support.tiny_model import write_tiny_model

@@ -7,7 +7,7 @@ import openai
 import pytest
 from aiohttp import web
 
-from gateway.ledger.segments import read_batch
+from gateway.ledger.journal.segments import read_batch
 from tests.support.fake_provider import (
     FOREVER,
     chat_events,

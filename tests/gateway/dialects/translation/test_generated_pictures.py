@@ -8,7 +8,7 @@ import pytest
 from aiohttp import web
 
 from gateway.dialects.body import Body
-from gateway.dialects.openai_chat.read_request import without_images, without_seals
+from gateway.dialects.openai.chat.read_request import without_foreign_reasoning, without_images
 from tests.support.fake_provider import chat_reply, chat_usage, chunk, event, stream
 from tests.support.harness import HELLO, PROVIDER_KEY, rule
 from tests.support.request_parts import BEDROCK, CLAUDE, GPT, GPU, PNG, media, ok, text
@@ -209,7 +209,7 @@ async def test_claude_loses_an_unsigned_picture_and_keeps_the_users(gateway, ven
 def test_images_can_be_taken_out_of_a_chat_history(more):
     said = {"role": "assistant", "content": None, "images": [image_url("data:,")]} | more
     body = Body(json.dumps({"messages": [*HELLO, said]}).encode())
-    rewritten = body.rewrite({"messages": without_images(body, without_seals(body))})
+    rewritten = body.rewrite({"messages": without_images(body, without_foreign_reasoning(body))})
     assert json.loads(rewritten)["messages"] == [*HELLO, {"role": "assistant", "content": ""}]
 
 

@@ -1,0 +1,1 @@
+"""Operations that the admin API, the console and the commands share."""

@@ -1,0 +1,101 @@
+"""What is valid in a config and its policy, and probably not what was meant."""
+
+from collections.abc import Iterator, Mapping
+from datetime import UTC, datetime
+from fnmatch import filter as matching
+
+from gateway.catalog.models import Catalog
+from gateway.catalog.usage import Terms
+from gateway.config.loader import Config, ModelRoute, Target
+from gateway.dialects.openai.embeddings import EMBEDDINGS
+from gateway.errors import CallError
+from gateway.money import NANOS_PER_USD
+from gateway.providers.router import Router
+from gateway.text import suggest
+from policies.conditions import doubts
+from policies.facts import Facts, Traits
+from policies.rules import Decision
+
+
+def advice(config: Config, catalog: Catalog, router: Router) -> Iterator[str]:
+    rules = config.policies.policy.rules
+    routed = [t for rule in rules for name in rule.models for t in router.deployments(name)]
+    fallbacks = [n for route in config.aliases.values() for n in route.fallback]
+    routed += [target for name in fallbacks for target in router.deployments(name)]
+    for target in dict.fromkeys([*config.targets, *routed]):
+        yield from _about_a_model(target, catalog)
+    for name, vendor in config.vendors.items():
+        if vendor == "azure" and not config.premiums.get(name):
+            yield (
+                f"Provider {name} is priced as a Global deployment. Confirm that with "
+                "`premium: 0%`, or give the premium of its Data Zone or region."
+            )
+    yield from _about_rules(config, router)
+    for loop in _loops(config.aliases):
+        yield f"These fall back in a loop, which is followed once: {' -> '.join(loop)}."
+    for name, route in config.aliases.items():
+        if (route.first_byte_s or 0) >= config.timeouts.commit and len(
+            route.deployments + route.fallback
+        ) > 1:
+            yield f"A silent stream to {name} is committed before `first_byte` lets it fall back."
+
+
+def _about_a_model(target: Target, catalog: Catalog) -> Iterator[str]:
+    rates = catalog.model(target).tariff.rates(datetime.now(UTC), Terms(), 0)
+    if not rates:
+        yield f"{target} has no price. Add one under `catalog`."
+    elif "output" not in rates and "embed" not in target.model.lower():
+        yield f"{target} has no `output` price, so only its embeddings are priced."
+    elif 0 < rates["input"] < NANOS_PER_USD // 5000:
+        yield f"{target} is very cheap. Prices are for a million tokens, not for one."
+    if target.model.lower().endswith(("-latest", ":latest")):
+        yield f"{target} is not pinned, so its behaviour and price can change. Name a version."
+
+
+def _about_rules(config: Config, router: Router) -> Iterator[str]:
+    plain = Facts(Traits(at_s=0, steps=0, budget_used=0.0))
+    failing = config.policies.policy.decide(plain).failed
+    for (place, entry), rule in zip(
+        config.policies.entries, config.policies.policy.rules, strict=True
+    ):
+        lead = f"{place}: The rule {rule.name!r}"
+        for name in rule.models:
+            try:
+                targets = router.route(name).deployments
+            except CallError as error:
+                yield f"{lead} routes to nowhere. {error.message.partition(' GET')[0]}"
+            else:
+                if rule.allow and not any(rule.allow.admits(*target) for target in targets):
+                    yield f"{lead} routes to {name}, which it does not allow."
+        for pattern in rule.allow.providers if rule.allow else ():
+            if not matching(config.providers, pattern):
+                hint = suggest(pattern, config.providers)
+                yield f"{lead} allows {pattern!r}, which is no provider.{hint}"
+        yield from (f"{lead} {doubt}" for doubt in doubts(rule.when))
+        if rule.name in failing:
+            yield f"{lead} fails for a plain call. Check its arguments, or guard a tag with `in`."
+        if entry.cache and entry.cache.semantic:
+            yield from _about_an_embedder(lead, entry.cache.semantic.model, router)
+
+
+def _about_an_embedder(lead: str, name: str, router: Router) -> Iterator[str]:
+    try:
+        if router.deployments(name):
+            router.targets(name, EMBEDDINGS, Decision())
+    except CallError as error:
+        yield f"{lead} will find no similar questions. {error.message}"
+
+
+def _loops(aliases: Mapping[str, ModelRoute]) -> Iterator[list[str]]:
+    done: set[str] = set()
+
+    def walk(path: list[str]) -> Iterator[list[str]]:
+        for name in map(str.lower, aliases[path[-1]].fallback):
+            if name in path:
+                yield [*path[path.index(name) :], name]
+            elif name in aliases and name not in done:
+                yield from walk([*path, name])
+        done.add(path[-1])
+
+    for name in aliases:
+        yield from () if name in done else walk([name])

@@ -1,0 +1,59 @@
+"""Replaces estimates with what the provider billed for them, as adjustment rows."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from itertools import accumulate, pairwise
+
+from gateway.ledger.adjusting import AdjustmentWriter, Selection, cost_of, histories
+from gateway.ledger.adjustments import correction_id, to_amount
+from gateway.ledger.row import Row
+from gateway.periods import days
+from gateway.reports.reconciliation import ALL_MODELS, Reconciliation, model_in
+from gateway.storage.audit_log import Actor
+from gateway.storage.database import Database
+
+Estimates = list[list[Row]]
+"""Attempts whose cost is still an estimate, each with its adjustments."""
+
+
+async def open_estimates(database: Database, which: Selection) -> Estimates:
+    return [
+        history
+        async for page in histories(database, which._replace(only_estimates=True))
+        for history in page
+        if history[0].estimated and all(row.id != correction_id(history[0]) for row in history)
+    ]
+
+
+async def correct(database: Database, estimates: Estimates, billed_nanos: int, actor: Actor) -> int:
+    """Share out what they cost together. Returns how many were not corrected meanwhile."""
+    costs = list(map(cost_of, estimates))
+    change, doubts = billed_nanos - sum(costs), [history[0].doubt_nanos for history in estimates]
+    changes = _shares(change, doubts if 0 < change <= sum(doubts) else costs)
+    rows = [to_amount(history[0], nanos) for history, nanos in zip(estimates, changes, strict=True)]
+    return len(await AdjustmentWriter(database, actor, "correct").store(rows))
+
+
+async def correct_by_bill(database: Database, found: Reconciliation, actor: Actor) -> int:
+    """Where estimates account for all of a day's difference. A day that is not over is left."""
+    today, corrected = datetime.now(UTC).date(), 0
+    for line in found.lines:
+        if line.day < today and line.verdict in ("matches", "estimated"):
+            which = Selection(days(line.day, line.day, UTC), found.providers)
+            estimates = [
+                history
+                for history in await open_estimates(database, which)
+                if line.model in (ALL_MODELS, model_in(history[0].model))
+            ]
+            if estimates:
+                billed = max(0, sum(map(cost_of, estimates)) + line.difference_usd)
+                corrected += await correct(database, estimates, billed, actor)
+    return corrected
+
+
+def _shares(amount: int, weights: Sequence[int]) -> list[int]:
+    """In proportion, and adding up exactly."""
+    weights = weights if any(weights) else [1] * len(weights)
+    whole = sum(weights)
+    edges = (amount * so_far // whole for so_far in accumulate(weights, initial=0))
+    return [after - before for before, after in pairwise(edges)]

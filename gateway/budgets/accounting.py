@@ -1,0 +1,187 @@
+"""One gateway's books: its journal, its feed to the store, and the chores that go with them."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+
+from gateway.budgets.alerts import BudgetMonitor
+from gateway.budgets.budget import Budget
+from gateway.budgets.catch_up import now_ms
+from gateway.budgets.counter_sync import CounterSync
+from gateway.budgets.enforcer import BudgetEnforcer
+from gateway.budgets.meter import Meter
+from gateway.budgets.peers import Peers
+from gateway.budgets.rebuild import build_meter, require_same_counters
+from gateway.budgets.stores.base import Store
+from gateway.budgets.stores.opening import open_store
+from gateway.budgets.sums import Spend
+from gateway.budgets.vanished import Vanished
+from gateway.config.loader import Config
+from gateway.config.settings import Settings
+from gateway.errors import OperatorError, StoreUnavailable
+from gateway.ledger.journal.flusher import Flusher
+from gateway.ledger.journal.folders import new_folder_name, owning
+from gateway.ledger.journal.recovery import recover
+from gateway.ledger.journal.writer import Journal
+from gateway.ledger.writers import SEEN_EVERY_S, check_in
+from gateway.periodic import PeriodicTask, running
+from gateway.storage.database import Database
+from gateway.storage.key_value import KeyValueStore
+from gateway.telemetry.alerts import Outbox
+from gateway.telemetry.destinations import Destinations
+
+log = logging.getLogger(__name__)
+
+_LONG_S = 900
+_CLOSE_WITHIN_S = 5
+
+
+class Accounting:
+    def __init__(
+        self,
+        folder: Path,
+        store: Store,
+        kv: KeyValueStore,
+        database: Database,
+        config: Config,
+        budgets: Callable[[], Sequence[Budget]],
+        shared: bool,
+    ) -> None:
+        self._folder = folder
+        self._store = store
+        self.kv = kv
+        self._database = database
+        self._zone = zone = config.timezone
+        self._budgets = budgets
+        self._alone = not shared
+        self._wait_s = config.redis.rebuild_wait if shared else 0
+        self._metered: tuple[Sequence[Budget], set[Meter]] = ((), set())
+
+        self.journal = Journal(folder)
+        self.flusher = flusher = Flusher(self.journal, database)
+        self._sync = CounterSync(
+            folder.name, store, database, flusher, self._meters, config.redis.lease
+        )
+        self.enforcer = BudgetEnforcer(self.journal, store, self._sync, zone, config.redis)
+        self.outbox = outbox = Outbox(database, Destinations(config.alerts))
+        self.monitor = BudgetMonitor(self.enforcer, outbox, budgets, config.alerts.thresholds, zone)
+        vanished = Vanished(folder.name, store, database, outbox, config.redis, self._alone)
+        self.peers = Peers(folder, store, database, self._sync, self.monitor, vanished, self._alone)
+
+        self._flushing = PeriodicTask("Storing ledger rows", flusher.flush, 0.2)
+        self._checking_in = PeriodicTask(
+            "Checking in with the database", self._check_in, SEEN_EVERY_S
+        )
+        self._building = PeriodicTask("Building counters", self._build_meters, 0.1, _LONG_S)
+        self._syncing = PeriodicTask("Counting spend", self._sync.turn, 0)
+        self._polling = PeriodicTask(
+            "Recovering other gateways' work", self.peers.poll, 0.5, _LONG_S
+        )
+        self._periodic_tasks = [
+            *(self._flushing, self._checking_in, self._building, self._syncing, self._polling),
+            PeriodicTask("Syncing the journal", self.journal.sync, 0.5),
+            PeriodicTask(
+                "Checking counters", lambda: self.peers.answer_audit(self._meters()), 0.2, _LONG_S
+            ),
+            PeriodicTask("Watching budgets", self.monitor.look, 0.5),
+            PeriodicTask("Sending alerts", outbox.deliver, 0.5, _LONG_S),
+        ]
+
+    @property
+    def database_failing(self) -> bool:
+        return self._flushing.failing or self._checking_in.failing
+
+    @property
+    def store_down(self) -> bool:
+        return self._sync.store_down
+
+    @property
+    def counters(self) -> str:
+        """`ok`, `rebuilding` or `failing`."""
+        sync = self._sync
+        if sync.store_down:
+            return "failing"
+        ready = all(meter in sync.joined and sync.states[meter].ready for meter in self._meters())
+        return "ok" if ready else "rebuilding"
+
+    async def open(self) -> None:
+        """If Redis is down the gateway starts all the same, for the calls that do not need it."""
+        await self.peers.recover_at_start()
+        for task in (self._building, self._syncing, self._polling):
+            await task.once()
+
+    @asynccontextmanager
+    async def kept(self) -> AsyncIterator[None]:
+        async with running(self._periodic_tasks):
+            try:
+                if not self._alone:
+                    own_id, zone = self._folder.name, str(self._zone)
+                    await require_same_counters(self._store, self._database, own_id, zone)
+                yield
+            finally:
+                self._sync.hurry()
+
+    async def count_stored(self, spends: Sequence[Spend]) -> None:
+        """Bring the counters and alerts up to rows that went straight to the database."""
+        if spends:
+            with suppress(StoreUnavailable):
+                await self.peers.poll()
+            self.monitor.recovered(spends)
+
+    async def close(self) -> None:
+        self.journal.close()
+        try:
+            async with asyncio.timeout(_CLOSE_WITHIN_S):
+                await recover(self._database, self._folder, keep=True)
+                await self.peers.poll()
+        except (OperatorError, OSError):
+            if self._folder.exists():
+                log.warning("Some rows are only in %s. The next start stores them.", self._folder)
+
+    def _meters(self) -> set[Meter]:
+        if (budgets := self._budgets()) is not self._metered[0]:
+            self._metered = budgets, {Meter.of(budget, self._zone) for budget in budgets}
+        return self._metered[1]
+
+    async def _check_in(self) -> None:
+        async with self._database.write() as connection:
+            await check_in(connection, self._folder, str(self._zone))
+
+    async def _build_meters(self) -> None:
+        if self._sync.store_down:
+            return
+        # Those with a counter for each user or run take longest, and few calls may need them.
+        for meter in sorted(
+            self._meters() - self._sync.states.keys(),
+            key=lambda each: not {"user", "run"}.isdisjoint(each.dimensions),
+        ):
+            if not (await self._store.view("", [meter.name], now_ms())).meters:
+                await build_meter(self._store, self._database, meter, self._wait_s)
+            self._sync.look_soon()
+
+
+@asynccontextmanager
+async def open_accounting(
+    settings: Settings, config: Config, database: Database, budgets: Callable[[], Sequence[Budget]]
+) -> AsyncIterator[Accounting]:
+    settings.make_data_dir()
+    folder = settings.journal_dir / new_folder_name()
+    async with open_store(settings, database, config.redis.timeout) as (store, kv):
+        with owning(folder):
+            try:
+                async with database.write() as connection:
+                    await check_in(connection, folder, str(config.timezone))
+            except OperatorError:
+                folder.rmdir()
+                raise
+            accounting = Accounting(
+                folder, store, kv, database, config, budgets, bool(settings.redis_url)
+            )
+            try:
+                await accounting.open()
+                async with accounting.kept():
+                    yield accounting
+            finally:
+                await accounting.close()

@@ -1,0 +1,250 @@
+"""Proves that rows, rollups and counters agree, while calls go on, and can repair the sums.
+
+A repair adds a difference. It never writes a total, so it cannot undo a row that lands meanwhile.
+"""
+
+import asyncio
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from decimal import Decimal
+
+import sqlalchemy as sa
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from gateway.budgets.catch_up import now_ms
+from gateway.budgets.meter import BudgetCounter, Meter
+from gateway.budgets.scope import Scope
+from gateway.budgets.stores.base import Advance, Increment, Settlement, Snapshot, Store
+from gateway.budgets.sums import ledger_sums, stored_spends, tally
+from gateway.ledger import rollups as buckets
+from gateway.ledger.journal.recovery import FIRST_INTERRUPTED
+from gateway.ledger.sums import summed_columns
+from gateway.ledger.writers import list_gateways
+from gateway.money import to_nanos, usd
+from gateway.storage.database import Database
+from gateway.storage.tables import ROLLUP_DIMENSIONS, ROLLUP_SUMS, ledger_rows, rollups
+
+MAX_LISTED = 20
+_FLUSH_TRIES, _FLUSH_WAIT_S = 25, 0.2
+_AUDITOR = "audit"
+
+
+@dataclass
+class AuditResult:
+    what: str
+    checked: int = 0
+    faults: int = 0
+    examples: list[str] = field(default_factory=list)
+    repaired: bool = False
+    skipped: str = ""
+    """Why there was nothing to check."""
+    losses: list[str] = field(default_factory=list)
+    """What is on record as lost for good. No repair can mend it, so it fails no check."""
+
+    def fault(self, description: str) -> None:
+        self.faults += 1
+        if len(self.examples) < MAX_LISTED:
+            self.examples.append(description)
+
+
+async def check_rows(connection: AsyncConnection) -> AuditResult:
+    """Each row's charges add up to its cost, and no gateway's numbering has a gap."""
+    check, row = AuditResult("rows"), ledger_rows.c
+    query = sa.select(row.id, row.cost_nanos, row.charges).execution_options(yield_per=2_000)
+    async with connection.stream(query) as result:
+        async for batch in result.partitions():
+            check.checked += len(batch)
+            for row_id, cost, charges in batch:
+                added = sum(to_nanos(Decimal(line["cost_usd"] or 0)) for line in charges)
+                if added != (cost or 0):
+                    check.fault(f"{row_id} costs ${usd(cost or 0)}; its charges, ${usd(added)}")
+    numbered = sa.select(row.gateway_id, sa.func.max(row.sequence) - sa.func.count())
+    numbered = numbered.where(row.sequence.between(1, FIRST_INTERRUPTED - 1))
+    for gateway_id, missing in await connection.execute(numbered.group_by(row.gateway_id)):
+        if missing:
+            check.fault(f"{missing:,} of the rows that gateway {gateway_id} settled are missing")
+    return check
+
+
+async def check_rollups(database: Database, repair: bool) -> AuditResult:
+    """A UTC day at a time, so that memory stays bounded."""
+    check, day_s = AuditResult("rollups", repaired=repair), 0
+    await _check_bookings(database, check, repair)
+    while True:
+        async with database.read() as connection:
+            if (start_s := await _next_day(connection, day_s)) is None:
+                return check
+            expected, found = await _day_of_rollups(connection, start_s)
+        await _compare(database, check, expected, found, repair)
+        day_s = start_s + buckets.DAY_S
+
+
+async def _check_bookings(database: Database, check: AuditResult, repair: bool) -> None:
+    """The rollups that move late rows into the month where they were booked."""
+    count, row = len(ROLLUP_DIMENSIONS), ledger_rows.c
+    late = sa.select(
+        row.started_at, row.booked_at, *(row[n] for n in ROLLUP_DIMENSIONS), *summed_columns()
+    )
+    late = late.where(row.booked_at.is_not(None)).execution_options(yield_per=2_000)
+    expected: buckets.Buckets = {}
+    async with database.read() as connection:
+        async with connection.stream(late) as result:
+            async for at, booked, *rest in result:
+                times = int(at.timestamp()), int(booked.timestamp())
+                buckets.move(expected, *times, tuple(rest[:count]), rest[count:])
+        found = await _stored(connection, rollups.c.span_s == buckets.MOVED)
+    await _compare(database, check, expected, found, repair)
+
+
+async def _compare(
+    database: Database,
+    check: AuditResult,
+    expected: buckets.Buckets,
+    found: buckets.Buckets,
+    repair: bool,
+) -> None:
+    zeros, differences = [0] * len(ROLLUP_SUMS), buckets.Buckets()
+    check.checked += len(keys := expected.keys() | found.keys())
+    for key in sorted(k for k in keys if expected.get(k, zeros) != found.get(k, zeros)):
+        pairs = zip(expected.get(key, zeros), found.get(key, zeros), strict=True)
+        differences[key] = [right - wrong for right, wrong in pairs]
+        off = [f"{n} by {-d:+,}" for n, d in zip(ROLLUP_SUMS, differences[key], strict=True) if d]
+        when = f"{datetime.fromtimestamp(key[1], UTC):%Y-%m-%d{' %H:%M' * (key[0] < 3600)}}"
+        check.fault(f"{when}, team {key[2][0]!r}: off in {', '.join(off)}")
+    if repair and differences:
+        starts_s = [start_s for _, start_s, _ in differences]
+        touched = (
+            rollups.c.span_s.in_({key[0] for key in differences}),
+            rollups.c.start_s.between(min(starts_s), max(starts_s)),
+        )
+        async with database.write() as connection:
+            await buckets.add_buckets(connection, differences)
+            empty = [rollups.c[name] == 0 for name in ROLLUP_SUMS]
+            await connection.execute(rollups.delete().where(*touched, *empty))
+
+
+async def check_counters(
+    store: Store, database: Database, meters: Collection[Meter], repair: bool
+) -> AuditResult:
+    """A meter that is not built has nothing to be wrong about."""
+    check = AuditResult("counters", repaired=repair)
+    for meter in meters:
+        now = datetime.now(UTC)
+        if (snapshot := await _snapshot(store, database, meter, now)) is None:
+            continue
+        if (expected := await _expected(database, meter, snapshot, now)) is None:
+            check.fault(f"{meter.name} has counted rows that are not yet in the database")
+            check.repaired = False
+            continue
+        increments = []
+        for key, wrong in snapshot.spent.items():
+            counter = BudgetCounter(meter, meter.window(now), tuple(key.split("\t")[1:]))
+            check.checked += 1
+            if (right := expected[counter]) != wrong:
+                whose = Scope(**counter.attribution)
+                shown = f"{meter.unit.show(wrong)}, and the ledger has {meter.unit.show(right)}"
+                check.fault(f"the {meter.period}'s counter for {whose} is at {shown}")
+                increments.append(Increment(key, right - wrong, counter.expires_s(now)))
+        if repair and increments:
+            # With a position of its own, a repair counts once even if two are run at a time.
+            at = snapshot.positions.get(_AUDITOR, 0)
+            advance = Advance(meter.name, snapshot.generation, at, at + 1, increments)
+            check.repaired &= await store.settle(_AUDITOR, Settlement([advance]), now_ms())
+            await _uncount_lost_rows(store, database, meter, snapshot)
+    return check
+
+
+async def _uncount_lost_rows(
+    store: Store, database: Database, meter: Meter, snapshot: Snapshot
+) -> None:
+    """A repair took out the rows that a forgotten gateway never stored. They may yet turn up."""
+    async with database.read() as connection:
+        gateways = (await list_gateways(connection)).values()
+    for gateway in gateways:
+        at = snapshot.positions.get(gateway.id, 0)
+        if gateway.closed_at and at > gateway.stored_sequence:
+            back = Advance(meter.name, snapshot.generation, at, gateway.stored_sequence)
+            await store.settle(gateway.id, Settlement([back]), now_ms())
+
+
+async def _snapshot(
+    store: Store, database: Database, meter: Meter, now: datetime
+) -> Snapshot | None:
+    """The current period's counters: those that the store has, and those that it should have."""
+    if (
+        state := (await store.view(_AUDITOR, [meter.name], now_ms())).meters.get(meter.name)
+    ) is None:
+        return None
+    async with database.read() as connection:
+        keys = [
+            counter.key(state.generation) for counter in await ledger_sums(connection, meter, now)
+        ]
+    prefix = BudgetCounter(meter, meter.window(now), ()).key(state.generation)
+    snapshot = await store.snapshot(meter.name, prefix, keys)
+    return snapshot if snapshot and snapshot.generation == state.generation else None
+
+
+async def _expected(
+    database: Database, meter: Meter, snapshot: Snapshot, now: datetime
+) -> Counter[BudgetCounter] | None:
+    """The ledger's sums of just the rows that the snapshot had counted."""
+    for _ in range(_FLUSH_TRIES):
+        async with database.read() as connection:
+            gateways = (await list_gateways(connection)).values()
+            if all(
+                g.closed_at or g.stored_sequence >= snapshot.positions.get(g.id, 0)
+                for g in gateways
+            ):
+                sums = await ledger_sums(connection, meter, now)
+                for gateway in gateways:
+                    after = snapshot.positions.get(gateway.id, 0)
+                    while spends := await stored_spends(
+                        connection, gateway.id, after, gateway.stored_sequence
+                    ):
+                        sums.subtract(tally(meter, spends))
+                        after = spends[-1].sequence
+                return sums
+        await asyncio.sleep(_FLUSH_WAIT_S)
+    return None
+
+
+def _in_day(start_s: int) -> sa.ColumnElement[bool]:
+    spans = rollups.c.span_s.in_([buckets.QUARTER_S, buckets.DAY_S])
+    return sa.and_(spans, rollups.c.start_s.between(start_s, start_s + buckets.DAY_S - 1))
+
+
+async def _next_day(connection: AsyncConnection, from_s: int) -> int | None:
+    """The start of the first day from then on that has a row or a rollup."""
+    started, start_s = ledger_rows.c.started_at, rollups.c.start_s
+    row = await connection.scalar(
+        sa.select(sa.func.min(started)).where(started >= datetime.fromtimestamp(from_s, UTC))
+    )
+    firsts = [row and int(row.timestamp())]
+    for span_s in (buckets.QUARTER_S, buckets.DAY_S):
+        later = rollups.c.span_s == span_s, start_s >= from_s
+        firsts.append(await connection.scalar(sa.select(sa.func.min(start_s)).where(*later)))
+    return min((at - at % buckets.DAY_S for at in firsts if at is not None), default=None)
+
+
+async def _day_of_rollups(
+    connection: AsyncConnection, start_s: int
+) -> tuple[buckets.Buckets, buckets.Buckets]:
+    """As the rows say that they should be, and as they are."""
+    count, started = len(ROLLUP_DIMENSIONS), ledger_rows.c.started_at
+    day = [datetime.fromtimestamp(at, UTC) for at in (start_s, start_s + buckets.DAY_S)]
+    query = sa.select(started, *(ledger_rows.c[n] for n in ROLLUP_DIMENSIONS), *summed_columns())
+    query = query.where(started >= day[0], started < day[1]).execution_options(yield_per=2_000)
+    expected: buckets.Buckets = {}
+    async with connection.stream(query) as result:
+        async for batch in result.partitions():
+            for at, *rest in batch:
+                buckets.tally(expected, int(at.timestamp()), tuple(rest[:count]), rest[count:])
+    return expected, await _stored(connection, _in_day(start_s))
+
+
+async def _stored(connection: AsyncConnection, which: sa.ColumnElement[bool]) -> buckets.Buckets:
+    count, names = len(ROLLUP_DIMENSIONS), ("span_s", "start_s", *ROLLUP_DIMENSIONS, *ROLLUP_SUMS)
+    stored = await connection.execute(sa.select(*(rollups.c[n] for n in names)).where(which))
+    return {(span, at, tuple(rest[:count])): rest[count:] for span, at, *rest in stored}

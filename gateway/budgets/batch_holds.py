@@ -1,0 +1,94 @@
+"""Holds that outlive any gateway. The database has them, and every gateway keeps the store true."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from datetime import UTC, datetime
+
+import msgspec
+import sqlalchemy as sa
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from gateway.budgets.budget import Amount
+from gateway.budgets.catch_up import States, now_ms
+from gateway.budgets.meter import Meter
+from gateway.budgets.scope import Attribution
+from gateway.budgets.stores.base import Claim, HoldEntry, Settlement, Store
+from gateway.budgets.sums import Spend, tally
+from gateway.errors import StoreUnavailable
+from gateway.storage.database import Database
+from gateway.storage.tables import batches
+
+_OWNER = "batches"
+"""It has no lease, so its holds are never forfeited."""
+_HELD = msgspec.json.Decoder(list[tuple[dict[str, str], Amount]])
+
+
+def as_held(amounts: Iterable[tuple[Attribution, Amount]]) -> str:
+    """For the `held` column. It has facts and not counters, so that a new budget is held too."""
+    return msgspec.json.encode(list(amounts)).decode()
+
+
+class _Held:
+    def __init__(self, at: datetime, held: str) -> None:
+        self._spends = [
+            Spend(0, at, attribution, amount) for attribution, amount in _HELD.decode(held)
+        ]
+        self._claims: dict[tuple[Meter, str], list[Claim]] = {}
+
+    def claims(self, states: States) -> Iterator[Claim]:
+        now = datetime.now(UTC)
+        for meter, (generation, _, _) in states.items():
+            if (meter, generation) not in self._claims:
+                self._claims[meter, generation] = [
+                    Claim(counter.key(generation), amount, expires_s=counter.expires_s(now))
+                    for counter, amount in tally(meter, self._spends).items()
+                ]
+            yield from self._claims[meter, generation]
+
+
+class BatchHolds:
+    def __init__(self, store: Store, database: Database) -> None:
+        self._store = store
+        self._database = database
+        self._known: dict[str, _Held] = {}
+
+    async def place(self, states: States) -> None:
+        """On meters that are new to this gateway, before it admits a call on them."""
+        async with self._database.read() as connection:
+            unsettled = await self.unsettled(connection)
+        await self.put_right((), unsettled, states)
+
+    def held_on(self, key: str, states: States) -> int:
+        claims = (claim for held in self._known.values() for claim in held.claims(states))
+        return sum(claim.amount for claim in claims if claim.key == key)
+
+    async def in_store(self) -> Collection[HoldEntry] | None:
+        """None if the store is down."""
+        try:
+            return (await self._store.view(_OWNER, [], now_ms())).entries
+        except StoreUnavailable:
+            return None
+
+    async def unsettled(self, connection: AsyncConnection) -> dict[str, _Held]:
+        found = {}
+        for batch_id in await connection.scalars(
+            sa.select(batches.c.id).where(batches.c.due_at.is_not(None))
+        ):
+            query = sa.select(batches.c.created_at, batches.c.held).filter_by(id=batch_id)
+            known = self._known.get(batch_id)
+            found[batch_id] = known or _Held(*(await connection.execute(query)).one())
+        self._known = found
+        return found
+
+    async def put_right(
+        self, entries: Collection[HoldEntry], unsettled: Mapping[str, _Held], states: States
+    ) -> None:
+        """`entries` must have been read before `unsettled`, or a new batch would look settled."""
+        releases = [(entry, 0) for entry in entries if entry.hold_id not in unsettled]
+        restores = [
+            (batch_id, claim)
+            for batch_id, held in unsettled.items()
+            for claim in held.claims(states)
+            if (batch_id, claim.key) not in entries
+        ]
+        if releases or restores:
+            await self._store.settle(_OWNER, Settlement((), releases, restores), now_ms())

@@ -1,0 +1,60 @@
+"""What one attempt has taken from budgets and rate limits."""
+
+import asyncio
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from gateway.budgets.budget import Budget, BudgetStatus
+from gateway.budgets.meter import BudgetCounter, Meter
+from gateway.budgets.rate_limit import Rate, RateLimit, RateLimitStatus
+from gateway.budgets.stores.base import Claim, HoldEntry, MeterState, Take
+
+
+@dataclass(eq=False)
+class Hold:
+    id: str
+    started_at: datetime
+    counters: dict[Budget, BudgetCounter]
+    """Of every budget that applies, hard or soft."""
+    amounts: dict[BudgetCounter, int]
+    """What it holds, for the hard ones."""
+    wanted: dict[RateLimit, int]
+    statuses: list[BudgetStatus] = field(default_factory=list)
+    """As they were just before. Empty if the store did not answer."""
+    rate_statuses: list[RateLimitStatus] = field(default_factory=list)
+    blocked_on: BudgetCounter | None = None
+    """If it is refused, a counter that has no room for it, or an earlier call waiting."""
+    released: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def claims(self, states: Mapping[Meter, MeterState]) -> list[Claim]:
+        """All that a store should have of it, bar its takes."""
+        held = [
+            Claim(c.key(states[c.meter].generation), n, expires_s=c.expires_s(self.started_at))
+            for c, n in self.amounts.items()
+            if c.meter in states
+        ]
+        return held + self.places()
+
+    def places(self) -> list[Claim]:
+        return [
+            Claim(limit.key, 1, 1, limit.amount, forfeits=False)
+            for limit in self.wanted
+            if limit.rate is Rate.IN_FLIGHT
+        ]
+
+    def takes(self) -> list[Take]:
+        return [
+            Take(limit.key, amount, limit.amount)
+            for limit, amount in self.wanted.items()
+            if limit.rate is not Rate.IN_FLIGHT
+        ]
+
+    def releases(
+        self, states: Mapping[Meter, MeterState], tokens: int
+    ) -> list[tuple[HoldEntry, int]]:
+        """A token bucket is put right, now that the real count is known."""
+        extras = {c.key(states[c.meter].generation): 0 for c in self.amounts if c.meter in states}
+        for limit, taken in self.wanted.items():
+            extras[limit.key] = tokens - taken if limit.rate is Rate.TOKENS else 0
+        return [(HoldEntry(self.id, key), extra) for key, extra in extras.items()]

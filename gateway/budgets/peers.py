@@ -1,0 +1,115 @@
+"""What one gateway does about the others on the roster, and about word of itself there."""
+
+import asyncio
+import logging
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+from gateway.budgets.alerts import BudgetMonitor
+from gateway.budgets.audit_requests import answer_if_asked
+from gateway.budgets.catch_up import States
+from gateway.budgets.counter_sync import CounterSync
+from gateway.budgets.meter import Meter
+from gateway.budgets.rebuild import join_for, recover_neighbours
+from gateway.budgets.stores.base import Store
+from gateway.budgets.sums import PAGE_ROWS, stored_spends
+from gateway.budgets.vanished import Vanished
+from gateway.ledger.journal.folders import journal_folders
+from gateway.ledger.journal.recovery import FIRST_INTERRUPTED
+from gateway.ledger.writers import Gateway, list_gateways
+from gateway.storage.database import Database
+
+log = logging.getLogger(__name__)
+
+
+class Peers:
+    def __init__(
+        self,
+        folder: Path,
+        store: Store,
+        database: Database,
+        sync: CounterSync,
+        monitor: BudgetMonitor,
+        vanished: Vanished,
+        alone: bool,
+    ) -> None:
+        self.taken_for_dead = False
+        """A copy of this gateway's journal was recovered, so it must stop."""
+        self._folder = folder
+        self._store = store
+        self._database = database
+        self._sync = sync
+        self._monitor = monitor
+        self._vanished = vanished
+        self._alone = alone
+        self._polling = asyncio.Lock()
+        self._own: Gateway | None = None
+        self._last_stored: dict[str, int] = {}
+        self._retired: dict[str, tuple[int, set[str]]] = {}
+
+    async def recover_at_start(self) -> None:
+        async with self._database.read() as connection:
+            known = await list_gateways(connection)
+        self._note_progress(known)
+        await recover_neighbours(self._database, self._folder.parent, known, self._alone)
+        for folder in journal_folders(self._folder.parent):
+            if folder.name not in known and folder.name < self._folder.name:
+                log.warning(
+                    "%s is not a journal of this database. `tallygate ledger recover` stores it.",
+                    folder,
+                )
+
+    async def poll(self) -> None:
+        """Store dead neighbours' journals, count the rows of ended writers, and hold for batches.
+
+        A batch's hold ends only after its rows are counted, so no budget looks free in between.
+        """
+        async with self._polling:
+            holds = self._sync.batch_holds
+            held = None if self._sync.store_down else await holds.in_store()
+            async with self._database.read() as connection:
+                gateways = await list_gateways(connection)
+                unsettled = await holds.unsettled(connection)
+            self._note_progress(gateways)
+            await recover_neighbours(self._database, self._folder.parent, gateways, self._alone)
+            if held is not None and not self._sync.store_down:
+                states = dict(self._sync.states)
+                await self._retire_ended(gateways, states)
+                await holds.put_right(held, unsettled, states)
+                await self._vanished.poll(gateways, states)
+
+    async def _retire_ended(self, gateways: Mapping[str, Gateway], states: States) -> None:
+        generations = {state.generation for state in states.values()}
+        self._retired = {name: done for name, done in self._retired.items() if name in gateways}
+        # The rows that stand in for a lost journal are counted before its holds end.
+        for gateway in sorted(gateways.values(), key=lambda each: bool(each.lost_at)):
+            # A forgotten gateway's journal can still turn up, and add rows.
+            work = gateway.stored_sequence, generations
+            if not gateway.closed_at:
+                self._retired.pop(gateway.id, None)
+            elif self._retired.get(gateway.id) != work:
+                await join_for(self._store, self._database, gateway, states)
+                await self._watch_last_rows(gateway)
+                self._retired[gateway.id] = work
+
+    def _note_progress(self, gateways: Mapping[str, Gateway]) -> None:
+        self._last_stored |= {g.id: g.stored_sequence for g in gateways.values() if not g.closed_at}
+        self._own = own = gateways.get(self._folder.name)
+        self.taken_for_dead = bool(own and own.stored_sequence >= FIRST_INTERRUPTED)
+
+    async def _watch_last_rows(self, gateway: Gateway) -> None:
+        """It may have stored a page of rows, as well as left some, without raising their alerts."""
+        if gateway.id in self._last_stored:
+            after = self._last_stored[gateway.id] - PAGE_ROWS
+            async with self._database.read() as connection:
+                while spends := await stored_spends(
+                    connection, gateway.id, after, gateway.stored_sequence
+                ):
+                    self._monitor.recovered(spends)
+                    after = spends[-1].sequence
+            del self._last_stored[gateway.id]
+
+    async def answer_audit(self, meters: Collection[Meter]) -> None:
+        own, self._own = self._own, None
+        if own:
+            await answer_if_asked(self._store, self._database, own, meters)

@@ -1,0 +1,74 @@
+"""Calls that wait for other calls' holds to end, in the order in which they came.
+
+Each counter has a line, and only the first call in it asks the store. The store keeps what that
+call needs from later calls at other gateways.
+"""
+
+import asyncio
+from bisect import insort
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import count
+
+from gateway.budgets.catch_up import now_ms
+from gateway.budgets.meter import BudgetCounter
+
+MAX_IN_LINE = 1_000
+_ASK_EVERY_S = 0.1  # Another gateway's settlement is not announced.
+
+
+class WaitQueue:
+    def __init__(self) -> None:
+        self.lines: dict[BudgetCounter, list[QueuePosition]] = {}
+        self._numbers = count()
+
+    def place(self) -> "QueuePosition":
+        """For a call that has just come. It is in no line until it has to wait."""
+        return QueuePosition(self.lines, next(self._numbers))
+
+    def wake(self, counters: Iterable[BudgetCounter]) -> None:
+        """A hold on these has ended."""
+        for counter in counters if self.lines else ():
+            if line := self.lines.get(counter):
+                line[0].turn.set()
+
+
+class QueuePosition:
+    def __init__(self, lines: "dict[BudgetCounter, list[QueuePosition]]", number: int) -> None:
+        self.arrived_ms = now_ms()
+        self.counter: BudgetCounter | None = None
+        """Whose line it is in."""
+        self.number = number
+        self.turn = asyncio.Event()
+        self._lines = lines
+
+    def behind_on(self, counters: Iterable[BudgetCounter]) -> BudgetCounter | None:
+        """The first of these for which an earlier call is waiting."""
+        for counter in counters if self._lines else ():
+            if (line := self._lines.get(counter)) and line[0].number < self.number:
+                return counter
+        return None
+
+    async def wait(self, counter: BudgetCounter | None, within_s: float) -> bool:
+        """Until it is time to ask again, in this line or in none. False if the line is full."""
+        if counter is not None and counter != self.counter:
+            if len(self._lines.get(counter, ())) >= MAX_IN_LINE:
+                return False
+            self.leave()
+            insort(self._lines.setdefault(counter, []), self, key=lambda place: place.number)
+            self.counter = counter
+        is_first = counter is None or self._lines[counter][0] is self
+        with suppress(TimeoutError):
+            async with asyncio.timeout(min(within_s, _ASK_EVERY_S) if is_first else within_s):
+                await self.turn.wait()
+        self.turn.clear()
+        return True
+
+    def leave(self) -> None:
+        if self.counter is not None:
+            (line := self._lines[self.counter]).remove(self)
+            if line:
+                line[0].turn.set()
+            else:
+                del self._lines[self.counter]
+            self.counter = None

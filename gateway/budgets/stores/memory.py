@@ -1,0 +1,219 @@
+"""The store of a gateway that runs alone, in its own process. `store.lua` is its twin."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from gateway.budgets.stores.base import (
+    MINUTE_MS,
+    PLACE_KEPT_MS,
+    Build,
+    Claim,
+    HoldEntry,
+    Increment,
+    Level,
+    MeterState,
+    ReserveReply,
+    ReserveStatus,
+    Settlement,
+    Snapshot,
+    Store,
+    Take,
+    View,
+)
+
+_SWEEP_EVERY_MS = 10 * MINUTE_MS
+
+
+@dataclass(slots=True)
+class _Counter:
+    spent: int = 0
+    held: int = 0
+    doubt: int = 0
+    expires_s: int = 0
+
+
+@dataclass
+class _Meter:
+    generation: str
+    positions: dict[str, int]
+    awaited: set[str]
+    wait_until_ms: int
+
+    def ready(self, now_ms: int) -> bool:
+        return not self.awaited or now_ms >= self.wait_until_ms
+
+
+class _Held(NamedTuple):
+    kind: Literal["held", "doubt", "place", "take"]
+    amount: int
+    """For a take, its bucket's limit."""
+
+
+class _Waiting(NamedTuple):
+    arrived_ms: int
+    need: int
+    until_ms: int
+
+
+class MemoryStore(Store):
+    def __init__(self) -> None:
+        self._meters: dict[str, _Meter] = {}
+        self._counters: defaultdict[str, _Counter] = defaultdict(_Counter)
+        self._buckets: dict[str, tuple[int, int]] = {}  # Used, in 60,000ths, and when.
+        self._entries: defaultdict[str, dict[HoldEntry, _Held]] = defaultdict(dict)
+        self._waiting: dict[str, dict[str, _Waiting]] = {}  # By counter and owner.
+        self._leases: dict[str, int] = {}
+        self._sweep_at_ms = 0
+
+    async def reserve(
+        self,
+        owner: str,
+        hold_id: str,
+        generations: Mapping[str, str],
+        claims: Sequence[Claim],
+        takes: Sequence[Take],
+        now_ms: int,
+    ) -> ReserveReply:
+        entries, levels, used = self._entries[owner], [], []
+        repeated, fits = False, True
+        for claim in claims:
+            levels.append(level := self._level_in_line(owner, claim, now_ms))
+            repeated |= (hold_id, claim.key) in entries
+            fits &= not claim.amount or sum(level) + claim.need <= claim.limit
+        for key, amount, limit in takes:
+            used.append((so_far := self._used(key, limit, now_ms)) / MINUTE_MS)
+            repeated |= (hold_id, key) in entries
+            fits &= so_far + min(amount, limit) * MINUTE_MS <= limit * MINUTE_MS
+        verdict = ReserveReply(ReserveStatus.GRANTED, levels, used)
+        if repeated:
+            return verdict
+        for name, generation in generations.items():
+            meter = self._meters.get(name)
+            if not meter or meter.generation != generation or not meter.ready(now_ms):
+                return ReserveReply(ReserveStatus.NOT_READY)
+        for claim in claims:
+            self._keep_place(owner, claim, fits, now_ms)
+        if not fits:
+            return verdict._replace(outcome=ReserveStatus.REFUSED)
+        for claim in claims:
+            self._hold(owner, hold_id, claim)
+        for take in takes:
+            self._take(take.key, take.amount, take.limit, now_ms)
+            entries[HoldEntry(hold_id, take.key)] = _Held("take", take.limit)
+        return verdict
+
+    async def settle(self, owner: str, settlement: Settlement, now_ms: int) -> bool:
+        for advance in settlement.advances:
+            meter = self._meters.get(advance.meter)
+            here = meter and (meter.generation, meter.positions.get(owner, 0))
+            if here != (advance.generation, advance.start):
+                return False
+        for advance in settlement.advances:
+            meter = self._meters[advance.meter]
+            meter.positions[owner] = advance.end
+            if settlement.joins:
+                meter.awaited.discard(owner)
+            for increment in advance.increments:
+                self._spend(increment)
+        for entry, extra in settlement.releases:
+            self._release(owner, entry, extra, now_ms)
+        for hold_id, claim in settlement.restores:
+            self._hold(owner, hold_id, claim)
+        return True
+
+    async def heartbeat(self, owner: str, lease_until_ms: int, now_ms: int) -> None:
+        self._leases[owner] = lease_until_ms
+        for dead in [name for name, until_ms in self._leases.items() if until_ms < now_ms]:
+            del self._leases[dead]
+            for entry, held in list(self._entries[dead].items()):
+                if held.kind == "held":
+                    self._counters[entry.key].held -= held.amount
+                    self._counters[entry.key].doubt += held.amount
+                    self._entries[dead][entry] = held._replace(kind="doubt")
+                elif held.kind != "doubt":
+                    self._release(dead, entry, 0, now_ms)
+        if now_ms >= self._sweep_at_ms:
+            self._sweep_at_ms = now_ms + _SWEEP_EVERY_MS
+            for key in [k for k, c in self._counters.items() if 0 < c.expires_s < now_ms / 1000]:
+                del self._counters[key]
+
+    async def view(self, owner: str, meters: Collection[str], now_ms: int) -> View:
+        states = {
+            name: MeterState(meter.generation, meter.positions.get(owner, 0), meter.ready(now_ms))
+            for name in meters
+            if (meter := self._meters.get(name))
+        }
+        return View(states, set(self._entries.get(owner, ())), owner in self._leases)
+
+    async def install(self, build: Build) -> bool:
+        if build.meter in self._meters:
+            return False
+        async for page in build.counters:
+            for increment in page:
+                self._spend(increment)
+        self._meters[build.meter] = _Meter(
+            build.generation, dict(build.positions), set(build.awaited), build.wait_until_ms
+        )
+        return True
+
+    async def read(self, keys: Sequence[str]) -> list[Level]:
+        return list(map(self._level, keys))
+
+    async def snapshot(self, meter: str, prefix: str, keys: Collection[str]) -> Snapshot | None:
+        if (state := self._meters.get(meter)) is None:
+            return None
+        spent = {key: c.spent for key, c in self._counters.items() if key.startswith(prefix)}
+        return Snapshot(state.generation, dict(state.positions), dict.fromkeys(keys, 0) | spent)
+
+    def _level(self, key: str) -> Level:
+        counter = self._counters.get(key)
+        return Level(counter.spent, counter.held, counter.doubt) if counter else Level()
+
+    def _keep_place(self, owner: str, claim: Claim, granted: bool, now_ms: int) -> None:
+        if claim.queues and granted:
+            self._waiting.get(claim.key, {}).pop(owner, None)
+        elif claim.queues:
+            waiting = _Waiting(claim.arrived_ms, claim.need, now_ms + PLACE_KEPT_MS)
+            self._waiting.setdefault(claim.key, {})[owner] = waiting
+
+    def _level_in_line(self, owner: str, claim: Claim, now_ms: int) -> Level:
+        if claim.key not in self._waiting:
+            return self._level(claim.key)
+        waiting = {n: w for n, w in self._waiting.pop(claim.key).items() if w.until_ms > now_ms}
+        if waiting:
+            self._waiting[claim.key] = waiting
+        arrived_ms = claim.arrived_ms or now_ms
+        ahead = (w.need for n, w in waiting.items() if n != owner and w.arrived_ms < arrived_ms)
+        return self._level(claim.key)._replace(ahead=sum(ahead))
+
+    def _spend(self, increment: Increment) -> None:
+        counter = self._counters[increment.key]
+        counter.spent += increment.amount
+        counter.expires_s = increment.expires_s
+
+    def _hold(self, owner: str, hold_id: str, claim: Claim) -> None:
+        entry, entries = HoldEntry(hold_id, claim.key), self._entries[owner]
+        if claim.amount and entry not in entries:
+            entries[entry] = _Held("held" if claim.forfeits else "place", claim.amount)
+            self._counters[claim.key].held += claim.amount
+            self._counters[claim.key].expires_s = claim.expires_s
+
+    def _release(self, owner: str, entry: HoldEntry, extra: int, now_ms: int) -> None:
+        if (held := self._entries[owner].pop(entry, None)) is None:
+            return
+        if held.kind == "take":
+            self._take(entry.key, extra, held.amount, now_ms)
+        elif (counter := self._counters.get(entry.key)) and held.kind == "doubt":
+            counter.doubt -= held.amount
+        elif counter:
+            counter.held -= held.amount
+
+    def _used(self, key: str, limit: int, now_ms: int) -> int:
+        used, at_ms = self._buckets.get(key, (0, now_ms))
+        return max(0, used - max(0, now_ms - at_ms) * limit)
+
+    def _take(self, key: str, amount: int, limit: int, now_ms: int) -> None:
+        used = max(0, self._used(key, limit, now_ms) + amount * MINUTE_MS)
+        self._buckets[key] = used, max(now_ms, self._buckets.get(key, (0, 0))[1])

@@ -1,0 +1,134 @@
+"""What the ledger says that counters should be."""
+
+import asyncio
+from collections import Counter
+from collections.abc import AsyncGenerator, Iterable, Mapping
+from datetime import datetime
+from operator import attrgetter
+from typing import NamedTuple
+
+import sqlalchemy as sa
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from gateway.budgets.budget import Amount
+from gateway.budgets.meter import RUN_IDLE, BudgetCounter, Meter
+from gateway.budgets.scope import COLUMNS, Attribution, attribution_in, attribution_of
+from gateway.budgets.stores.base import Increment
+from gateway.ledger.row import Row
+from gateway.ledger.sums import summands
+from gateway.storage.tables import DOUBTS, ledger_rows
+
+PAGE_ROWS = 2_000
+_COUNTERS_AT_ONCE = 1_000
+
+_dimensions = attrgetter(*COLUMNS.values())
+
+
+class Spend(NamedTuple):
+    """A ledger row, as far as counters care."""
+
+    sequence: int
+    started_at: datetime
+    attribution: Attribution
+    amount: Amount
+
+    @classmethod
+    def of(cls, row: "Row | sa.Row[*tuple[object, ...]]") -> "Spend":
+        return cls(row.sequence, row.started_at, attribution_in(*_dimensions(row)), amount_of(row))
+
+
+def amount_of(row: "Row | sa.Row[*tuple[object, ...]]") -> Amount:
+    """Money fails closed, so what is in doubt counts as spent."""
+    nanos = (row.cost_nanos or 0) + row.doubt_nanos
+    tokens = row.input_tokens + row.output_tokens + row.doubt_tokens
+    return Amount.spent(row.status, row.kind == "usage", nanos, tokens)
+
+
+def tally(meter: Meter, spends: Iterable[Spend]) -> Counter[BudgetCounter]:
+    sums: Counter[BudgetCounter] = Counter()
+    for spend in spends:
+        if (amount := spend.amount.of(meter.unit)) and (
+            counter := meter.counter(spend.attribution, spend.started_at)
+        ):
+            sums[counter] += amount
+    return sums
+
+
+def as_increments(
+    sums: Mapping[BudgetCounter, int], generation: str, now: datetime
+) -> list[Increment]:
+    return [Increment(c.key(generation), n, c.expires_s(now)) for c, n in sums.items() if n]
+
+
+async def ledger_sums(
+    connection: AsyncConnection, meter: Meter, now: datetime
+) -> Counter[BudgetCounter]:
+    """Each of a meter's counters for the period that `now` is in."""
+    return (await spent_and_in_doubt(connection, meter, now, None))[0]
+
+
+async def spent_and_in_doubt(
+    connection: AsyncConnection, meter: Meter, now: datetime, only: Mapping[str, str] | None
+) -> tuple[Counter[BudgetCounter], Counter[BudgetCounter]]:
+    """The second is a part of the first. `only` filters by column."""
+    window = meter.window(now)
+    sums: Counter[BudgetCounter] = Counter()
+    doubts: Counter[BudgetCounter] = Counter()
+    async for page in sums_in_pages(connection, meter, now, only):
+        for values, amount, doubt in page:
+            sums[counter := BudgetCounter(meter, window, tuple(values))] += amount
+            if doubt:
+                doubts[counter] += doubt
+    return sums, doubts
+
+
+async def sums_in_pages(
+    connection: AsyncConnection, meter: Meter, now: datetime, only: Mapping[str, str] | None = None
+) -> AsyncGenerator[list[tuple[list[str], int, int]], None]:
+    """Counters' values, each with an amount and the part of it in doubt. One may come twice.
+
+    There is one for each user or run, so they are never all in memory, and calls go on between.
+    """
+    columns, window = [COLUMNS[name] for name in meter.dimensions], meter.window(now)
+    recent = None
+    if meter.forgets:
+        later = ledger_rows.alias("later")
+        recent = ledger_rows.c.run.in_(
+            sa.select(later.c.run).where(later.c.started_at >= now - RUN_IDLE, later.c.run != "")
+        )
+    source = summands([*columns, "status"], window, only or {}, recent).c
+    groups = list(source)[: len(columns) + 1]
+    added = source.requests, source.cost_nanos, source.input_tokens + source.output_tokens
+    sums = (
+        sa.cast(sa.func.sum(each), sa.BigInteger)
+        for each in (*added, *(source[name] for name in DOUBTS))
+    )
+    query = sa.select(*groups, *sums).where(*(each != "" for each in groups)).group_by(*groups)
+    is_respelt = not {"model", "alias"}.isdisjoint(meter.dimensions)
+    async with connection.stream(query.execution_options(yield_per=_COUNTERS_AT_ONCE)) as result:
+        async for rows in result.partitions():
+            page = []
+            for *values, status, requests, nanos, tokens, doubt_nanos, doubt_tokens in rows:
+                spent = Amount.spent(status, requests, nanos + doubt_nanos, tokens + doubt_tokens)
+                if is_respelt:
+                    attribution = attribution_of(dict(zip(columns, values, strict=True)))
+                    values = [attribution[name] for name in meter.dimensions]
+                doubt = (doubt_nanos or doubt_tokens) and Amount(doubt_nanos, doubt_tokens).of(
+                    meter.unit
+                )
+                if (amount := spent.of(meter.unit)) or doubt:
+                    page.append((values, amount, doubt))
+            yield page
+            await asyncio.sleep(0)
+
+
+async def stored_spends(
+    connection: AsyncConnection, gateway_id: str, after: int, up_to: int
+) -> list[Spend]:
+    """A page of one gateway's rows, in order."""
+    row = ledger_rows.c
+    counted = ("sequence", "started_at", "kind", "status", "cost_nanos")
+    names = (*COLUMNS.values(), *counted, "input_tokens", "output_tokens", *DOUBTS)
+    query = sa.select(*(row[name] for name in names)).order_by(row.sequence).limit(PAGE_ROWS)
+    query = query.where(row.gateway_id == gateway_id, row.sequence > after, row.sequence <= up_to)
+    return [Spend.of(found) for found in await connection.execute(query)]

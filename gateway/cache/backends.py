@@ -1,0 +1,110 @@
+"""Where cached text lies, within a limit on its size. The least recently used goes first."""
+
+import asyncio
+import base64
+import os
+import sys
+from abc import ABC, abstractmethod
+from collections import OrderedDict
+from contextlib import suppress
+from functools import partial
+from importlib.resources import files
+from typing import TYPE_CHECKING
+
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+from gateway.storage.secret import derived_key, hidden_name
+
+if TYPE_CHECKING:
+    from gateway.storage.redis_script import Script
+
+ENTRY_BYTES = 512
+"""What an entry takes besides its value."""
+LUA = files(__package__).joinpath("backend.lua").read_text()
+
+_NONCE_BYTES = 12
+
+
+class CacheBackend(ABC):
+    """Any method may raise StoreUnavailable."""
+
+    limit_bytes: int
+
+    @abstractmethod
+    async def get(self, key: str) -> str | None: ...
+
+    @abstractmethod
+    async def put(self, key: str, value: str, ttl_s: float) -> None: ...
+
+    async def claim(self, key: str, claimant: str, lease_s: float) -> str:
+        """Who is to fetch the value, among all that share the shelf. Claiming again renews it."""
+        return claimant
+
+    async def release(self, key: str, claimant: str) -> None:
+        return None
+
+
+class MemoryBackend(CacheBackend):
+    def __init__(self, limit_bytes: int) -> None:
+        self.limit_bytes = limit_bytes
+        self._entries: OrderedDict[str, tuple[str, asyncio.TimerHandle]] = OrderedDict()
+        self._bytes = 0
+
+    async def get(self, key: str) -> str | None:
+        if key not in self._entries:
+            return None
+        self._entries.move_to_end(key)
+        return self._entries[key][0]
+
+    async def put(self, key: str, value: str, ttl_s: float) -> None:
+        self._drop(key)
+        self._entries[key] = value, asyncio.get_running_loop().call_later(ttl_s, self._drop, key)
+        self._bytes += sys.getsizeof(value) + ENTRY_BYTES
+        while self._bytes > self.limit_bytes:
+            self._drop(next(iter(self._entries)))
+
+    def _drop(self, key: str) -> None:
+        if entry := self._entries.pop(key, None):
+            entry[1].cancel()
+            self._bytes -= sys.getsizeof(entry[0]) + ENTRY_BYTES
+
+
+class RedisBackend(CacheBackend):
+    """Redis gets names that are keyed hashes, and values that are encrypted for their names.
+
+    It keeps to its limit by itself, since a Redis that has budgets must evict nothing.
+    """
+
+    def __init__(self, script: "Script", limit_bytes: int, secret: str) -> None:
+        self.limit_bytes = limit_bytes
+        self._run = script.run
+        self._name = partial(hidden_name, derived_key(secret, "cache names"))
+        self._cipher = AESGCM(derived_key(secret, "cache values"))
+
+    async def get(self, key: str) -> str | None:
+        """A value that was changed, or moved from another name, is a miss."""
+        if stored := await self._run("get", key=self._name(key)):
+            with suppress(ValueError, InvalidTag):
+                sealed = base64.b64decode(stored)
+                nonce, text = sealed[:_NONCE_BYTES], sealed[_NONCE_BYTES:]
+                return self._cipher.decrypt(nonce, text, key.encode()).decode()
+        return None
+
+    async def put(self, key: str, value: str, ttl_s: float) -> None:
+        nonce = os.urandom(_NONCE_BYTES)
+        sealed = nonce + self._cipher.encrypt(nonce, value.encode(), key.encode())
+        entry = {"key": self._name(key), "value": base64.b64encode(sealed).decode()}
+        sizes = {"limit": self.limit_bytes, "overhead": ENTRY_BYTES}
+        await self._run("put", **entry, ttl_ms=_in_ms(ttl_s), **sizes)
+
+    async def claim(self, key: str, claimant: str, lease_s: float) -> str:
+        name, ttl_ms = self._name(key), _in_ms(lease_s)
+        return str(await self._run("claim", key=name, claimant=claimant, ttl_ms=ttl_ms))
+
+    async def release(self, key: str, claimant: str) -> None:
+        await self._run("release", key=self._name(key), claimant=claimant)
+
+
+def _in_ms(seconds: float) -> str:
+    return str(max(1, round(seconds * 1000)))

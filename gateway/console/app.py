@@ -1,0 +1,49 @@
+"""What the console shares between requests, and the routes by which a server reaches it."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from importlib import import_module
+
+from aiohttp import web
+
+from gateway.catalog.models import Catalog
+from gateway.config.loader import Config
+from gateway.config.settings import Settings
+from gateway.storage.database import Database
+
+MAX_READERS = 3
+MAX_DOWNLOADS = 2
+
+
+@dataclass
+class ConsoleApp:
+    database: Database
+    """With connections of its own, so that no report takes one that the ledger needs."""
+    current: Callable[[], tuple[Config, Catalog]]
+    demo_keys: Mapping[str, str] = field(default_factory=dict)
+    """By role. With any, the data is marked as synthetic."""
+    readers: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(MAX_READERS))
+    downloads: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(MAX_DOWNLOADS))
+
+    def mount(self, app: web.Application) -> None:
+        app.router.add_route("*", "/{area:admin|console}{rest:(?s:/.*)?}", self._handle)
+
+    async def _handle(self, http: web.Request) -> web.StreamResponse:
+        """A gateway that nobody administers never loads the console."""
+        name = "api.serving" if http.match_info["area"] == "admin" else "pages.serving"
+        module = await asyncio.to_thread(import_module, f"gateway.console.{name}")
+        response: web.StreamResponse = await module.handle(self, http)
+        return response
+
+
+@asynccontextmanager
+async def open_console(
+    settings: Settings, current: Callable[[], tuple[Config, Catalog]]
+) -> AsyncIterator[ConsoleApp]:
+    database = Database(settings)
+    try:
+        yield ConsoleApp(database, current)
+    finally:
+        await database.close()

@@ -1,1 +1,0 @@
-"""The SQL database: its tables, its connections and its migrations."""

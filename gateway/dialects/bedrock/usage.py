@@ -1,0 +1,89 @@
+"""Reads usage from a Converse reply. In a stream it comes after the message has stopped."""
+
+from typing import Any
+
+import msgspec
+from msgspec.json import Decoder
+
+from gateway.catalog.usage import Terms, Tokens, Usage
+from gateway.dialects.base import UsageTracker, tolerant
+from gateway.dialects.fields import ReportedCount
+
+_NULL = msgspec.Raw(b"null")
+_FAILURES = ("malformed_model_output", "malformed_tool_use")
+
+
+class _Written(msgspec.Struct, rename="camel"):
+    ttl: str = ""
+    input_tokens: ReportedCount = None
+
+
+class _Usage(msgspec.Struct, rename="camel"):
+    input_tokens: ReportedCount = None
+    output_tokens: ReportedCount = None
+    cache_read_input_tokens: ReportedCount = None
+    cache_write_input_tokens: ReportedCount = None
+    cache_details: list[_Written] | None = None
+
+
+class _Said(msgspec.Struct, rename="camel"):
+    """A whole reply, or what an event holds."""
+
+    output: msgspec.Raw = _NULL
+    delta: dict[str, Any] = {}
+    stop_reason: str | None = None
+    usage: msgspec.Raw = _NULL
+    service_tier: dict[str, str] = {}
+
+
+_REPLY, _EVENT = Decoder(_Said), Decoder(dict[str, _Said])
+_USAGE = Decoder(_Usage, strict=False)
+
+
+class ConverseUsageTracker(UsageTracker):
+    def __init__(self) -> None:
+        super().__init__()
+        self._stopped = False
+
+    def read_reply(self, content: bytes) -> bool:
+        if (reply := tolerant(_REPLY, content)) is None:
+            return False
+        self._read(reply)
+        if self.usage is None:
+            self._saw_output(len(reply.output))
+        return True
+
+    def read_event(self, data: bytes) -> bool:
+        for name, said in (tolerant(_EVENT, data) or {}).items():
+            self._read(said)
+            self.failed |= name == "error"
+            self.ended |= name == "error" or (name == "metadata" and self._stopped)
+        return True
+
+    @property
+    def answer_finished(self) -> bool:
+        return self._stopped
+
+    def _read(self, said: _Said) -> None:
+        for value in said.delta.values():
+            inner = value.get("text") or value.get("input") if isinstance(value, dict) else value
+            self._saw_output(len(str(inner or "")))
+        if said.stop_reason:
+            self._stopped, self.hit_cap = True, said.stop_reason == "max_tokens"
+            self.failed |= said.stop_reason in _FAILURES
+        usage = tolerant(_USAGE, said.usage)
+        if usage and usage.input_tokens is not None:
+            self.usage = Usage(_tokens(usage), terms=Terms(said.service_tier.get("type")))
+            self.final = True
+
+
+def _tokens(usage: _Usage) -> Tokens:
+    read, written = usage.cache_read_input_tokens or 0, usage.cache_write_input_tokens or 0
+    details = usage.cache_details or []
+    return Tokens(
+        input=(usage.input_tokens or 0) + read + written,
+        cache_read=read,
+        cache_write=written,
+        cache_write_1h=sum(each.input_tokens or 0 for each in details if each.ttl == "1h"),
+        output=usage.output_tokens or 0,
+    )

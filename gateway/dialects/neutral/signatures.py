@@ -1,0 +1,45 @@
+"""Signatures and encrypted reasoning, on their way through a client of another dialect.
+
+The gateway keeps nothing. The client is handed the state, labelled with who can read it, in the
+field that its own dialect has for such state, and sends it back with the history.
+"""
+
+from dataclasses import dataclass
+
+STAMP = "tallygate"
+"""It is in every seal and every id that the gateway makes, so that a search finds them all."""
+
+CLAUDE = "claude"
+"""Claude's signatures are good at each of its hosts. Others' hold only where they were made."""
+
+
+@dataclass(frozen=True)
+class ReasoningSignature:
+    issuer: str = ""
+    """Empty for reasoning that is mere text."""
+    data: str = ""
+    redacted: bool = False
+    """The data stands for the reasoning, rather than signs it."""
+
+    def wrapped(self) -> str:
+        return f"{STAMP}:{self.issuer}:{'r' if self.redacted else ''}:{self.data}"
+
+
+def is_wrapped(text: object) -> bool:
+    return isinstance(text, str) and text.startswith(f"{STAMP}:") and text.count(":") >= 3
+
+
+def unwrap(text: str, otherwise: ReasoningSignature) -> ReasoningSignature:
+    if not is_wrapped(text):
+        return otherwise
+    _, issuer, redacted, data = text.split(":", 3)
+    return ReasoningSignature(issuer, data, bool(redacted))
+
+
+def own_id(prefix: str, request_id: str, number: int | None = None) -> str:
+    made = f"{prefix}_{STAMP}_{request_id.removeprefix('req_')}"
+    return made if number is None else f"{made}_{number}"
+
+
+def is_own_id(text: object) -> bool:
+    return isinstance(text, str) and text.partition("_")[2].startswith(f"{STAMP}_")

@@ -1,0 +1,148 @@
+"""Reads a Chat request, and passes it on with its model and cap set."""
+
+from collections.abc import Mapping
+from typing import Annotated
+
+from msgspec import Meta, Raw
+from msgspec.json import Decoder
+
+from gateway.catalog.prompt import Prompt, RequestFeatures
+from gateway.catalog.usage import Terms
+from gateway.config.vendors import Vendor
+from gateway.dialects import fields
+from gateway.dialects.base import ConversationDialect, Outgoing, Request, UsageTracker, tolerant
+from gateway.dialects.body import Body
+from gateway.dialects.neutral.conversation import Conversation
+from gateway.dialects.neutral.writer import ReplyMetadata, Writer
+from gateway.dialects.openai import hosted_tools
+from gateway.dialects.openai.chat.read_request import (
+    read_conversation,
+    without_foreign_reasoning,
+    without_images,
+)
+from gateway.dialects.openai.chat.usage import ChatUsageTracker
+from gateway.dialects.openai.chat.write_reply import ChatWriter
+from gateway.dialects.openai.errors import OpenAIDialect
+from gateway.dialects.prompts import count_documents, count_media, read_prompt
+from gateway.dialects.wire import effort_for
+
+_CAP_FIELDS = ("max_completion_tokens", "max_tokens")  # The first wins when both are sent.
+_OTHER_CAP_FIELDS = ("n_predict", "max_new_tokens", "max_output_tokens")  # Some servers put first.
+_CAP: Decoder[int] = Decoder(Annotated[int, Meta(ge=1)])
+_ANSWERS: Decoder[int] = Decoder(Annotated[int, Meta(ge=1, le=128)])
+_NAMES = Decoder(list[str])
+
+
+class Chat(OpenAIDialect, ConversationDialect):
+    api = "openai-chat"
+    path = "/chat/completions"
+    prompt_field = "messages"
+    id_places: Mapping[str, str] = {
+        "messages.audio.id": "audio",
+        "audio.voice.id": "object",
+        "audio": "",
+    }
+
+    def read(self, body: Body, headers: Mapping[str, str]) -> Request:
+        model = body.require("model", fields.MODEL)
+        body.require("messages", fields.MESSAGES)
+        caps = {name: body.get(name, _CAP) for name in _CAP_FIELDS if name in body}
+        cap_field = next(iter(caps), None)
+        options = body.get("stream_options", fields.OBJECT) or {}
+        effort = body.get("reasoning_effort", fields.TEXT)
+        return Request(
+            self,
+            body,
+            model,
+            _features(body),
+            stream=bool(body.get("stream", fields.FLAG)),
+            stream_usage=options.get("include_usage") is True,
+            cap=caps[cap_field] if cap_field else None,
+            cap_field=cap_field,
+            answers=body.get("n", _ANSWERS) or 1,
+            reasoning=effort not in (None, "none") or "reasoning" in body,
+            effort=effort or _effort_of(body.raw("reasoning")),
+            tools=body.has_items("tools") or body.has_items("functions"),
+            user=body.get("safety_identifier", fields.TEXT) or body.get("user", fields.TEXT) or "",
+            may_outgrow_window="transforms" in body or "truncate_prompt_tokens" in body,
+        )
+
+    def prompt(self, body: Body) -> Prompt:
+        return read_prompt(body)
+
+    def pass_through(
+        self, request: Request, model: str, cap: int | None, vendor: Vendor
+    ) -> Outgoing:
+        # A server that ignores the client's name for the cap would run with no cap at all.
+        obeyed = request.cap_field if request.cap_field in vendor.cap_fields else None
+        cap_field = obeyed or vendor.cap_fields[0]
+        changes: dict[str, object] = {"model": model, **dict.fromkeys(_CAP_FIELDS), cap_field: cap}
+        if request.stream and vendor.ask_stream_usage and not request.stream_usage:
+            options = request.body.get("stream_options", fields.OBJECT) or {}
+            changes["stream_options"] = options | {"include_usage": True}
+        moved = [name for name in _CAP_FIELDS if name in request.body and name != cap_field]
+        if messages := without_foreign_reasoning(request.body):
+            changes["messages"] = messages
+            moved.append("messages.reasoning_details")
+        if not vendor.resells and (bare := without_images(request.body, messages)):
+            changes["messages"] = bare
+            moved.append("messages.images")
+        for name in _OTHER_CAP_FIELDS:
+            if name in request.body and not _is_within(request.body.text(name), cap):
+                changes[name] = cap
+                moved.append(name)
+        return Outgoing(changes, moved)
+
+    def limits(self, request: Request, limited: RequestFeatures) -> Outgoing:
+        return hosted_tools.write_limits(request.body, request.features, limited)
+
+    def tracker(self, request: Request) -> UsageTracker:
+        return ChatUsageTracker(request)
+
+    def conversation(self, request: Request) -> Conversation:
+        return read_conversation(request.body)
+
+    def writer(self, request: Request, reply_metadata: ReplyMetadata) -> Writer:
+        return ChatWriter(reply_metadata, request.stream_usage)
+
+
+def _effort_of(reasoning: object) -> str:
+    """OpenRouter has a `reasoning` object, with an effort or a budget."""
+    match tolerant(fields.ANYTHING, reasoning) if isinstance(reasoning, Raw) else None:
+        case {"effort": str(effort)}:
+            return effort
+        case {"max_tokens": int(budget)}:
+            return effort_for(budget)
+        case {"enabled": True}:
+            return "medium"
+    return ""
+
+
+def _is_within(given: str, cap: int | None) -> bool:
+    return cap is None or (given.isdecimal() and 0 < int(given[:12]) <= cap)
+
+
+def _features(body: Body) -> RequestFeatures:
+    modalities = body.get("modalities", _NAMES) or []
+    return RequestFeatures(
+        body_bytes=len(body),
+        media=count_media(body),
+        documents=count_documents(body),
+        preambles=body.has_items("tools") or "functions" in body or b"json_schema" in body.marks,
+        history_is_edited="transforms" in body or "truncate_prompt_tokens" in body,
+        tools=hosted_tools.read_tools(body, takes_limit=False),
+        tools_share_limit=True,
+        cap_per_pass=True,
+        fallbacks=hosted_tools.read_fallbacks(body),
+        predicted_bytes=len(body.text("prediction")) if "prediction" in body else 0,
+        writes_cache=True,  # OpenAI writes to its cache unasked.
+        writes_cache_1h=b"1h" in body.marks,
+        writes_cache_12h=b"12h" in body.marks,
+        audio_in=b"input_audio" in body.marks,
+        audio_out="audio" in modalities,
+        image_out="image" in modalities,
+        terms=Terms(body.get("service_tier", fields.TEXT)),
+    )
+
+
+CHAT = Chat()

@@ -1,0 +1,184 @@
+"""A Chat reply, into the pieces of its answer, in each of the ways that vendors write one."""
+
+from collections.abc import Iterator
+
+import msgspec
+from msgspec.json import Decoder
+
+from gateway.dialects.neutral.conversation import Json
+from gateway.dialects.neutral.events import (
+    ArgumentsDelta,
+    CallStart,
+    Picture,
+    Piece,
+    Reason,
+    ReasoningDelta,
+    ReasoningEnd,
+    TextDelta,
+)
+from gateway.dialects.neutral.signatures import ReasoningSignature
+from gateway.dialects.neutral.toolbox import to_json
+from gateway.dialects.openai.reading import read_data_url
+from gateway.dialects.wire import Reader
+
+_FAILURES = ("error", "abort", "insufficient_system_resource")
+_REASONS: dict[str, Reason] = {
+    "length": "length",
+    "model_length": "window",
+    "content_filter": "refusal",
+}
+
+
+class _Function(msgspec.Struct):
+    name: str | None = None
+    arguments: str | Json | None = None
+
+
+class _Call(msgspec.Struct):
+    index: int | None = None
+    id: str | None = None
+    function: _Function | None = None
+    extra_content: object = None
+
+
+class _Part(msgspec.Struct):
+    """Mistral's content can be a list of these."""
+
+    type: str = "text"
+    text: str = ""
+    thinking: "list[_Part] | str" = ""
+
+
+class _Said(msgspec.Struct):
+    content: str | list[_Part] | None = None
+    refusal: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    reasoning_details: list[Json] | None = None
+    extra_content: object = None
+    tool_calls: list[_Call] | None = None
+    annotations: object = None
+    images: object = None
+
+
+class _Choice(msgspec.Struct):
+    delta: _Said | None = None
+    message: _Said | None = None
+    finish_reason: str | None = None
+    stop_reason: object = None  # vLLM names the stop sequence here.
+
+
+class _Chunk(msgspec.Struct):
+    choices: list[_Choice] | None = None
+
+
+_CHUNK = Decoder(_Chunk)
+
+
+class ChatReader(Reader):
+    def __init__(self, issuer: str) -> None:
+        super().__init__(issuer)
+        self._state: Json | None = None
+        """What the server will want back of the reasoning under way."""
+        self._calls: dict[int | None, tuple[int, str | None]] = {}
+        """The key and id of the latest call at each index."""
+        self._count = 0
+
+    def whole(self, content: bytes) -> Iterator[Piece]:
+        choices = _CHUNK.decode(content).choices
+        if not choices or choices[0].message is None:
+            raise msgspec.DecodeError("It has no message.")
+        return self._choice(choices[0], choices[0].message, whole=True)
+
+    def event(self, data: bytes) -> Iterator[Piece]:
+        for choice in [] if data == b"[DONE]" else _CHUNK.decode(data).choices or []:
+            yield from self._choice(choice, choice.delta or _Said(), whole=False)
+
+    def end(self) -> Iterator[Piece]:
+        if self._state is not None:
+            yield ReasoningEnd(ReasoningSignature(self._issuer, to_json(self._state)))
+            self._state = None
+
+    def _choice(self, choice: _Choice, said: _Said, whole: bool) -> Iterator[Piece]:
+        yield from self._reasoning(said)
+        content = said.content or []
+        for part in [_Part(text=content)] if isinstance(content, str) else content:
+            yield from self._part(part)
+        if said.refusal:
+            self.reason = "refusal"
+            yield from self._part(_Part(text=said.refusal))
+        if said.images:
+            for image in said.images if isinstance(said.images, list) else [said.images]:
+                yield from self._image(image)
+        for call in said.tool_calls or []:
+            yield from self._call(call, whole)
+        self.skipped += ["annotations"] if said.annotations else []
+        if choice.finish_reason in _FAILURES:
+            raise msgspec.DecodeError("The model failed.")
+        self.reason = _REASONS.get(choice.finish_reason or "", self.reason)
+        if choice.finish_reason == "stop" and isinstance(choice.stop_reason, str):
+            self.reason, self.stop_sequence = "stop_sequence", choice.stop_reason
+
+    def _reasoning(self, said: _Said) -> Iterator[Piece]:
+        if text := said.reasoning_content or said.reasoning:
+            self._kept()["text_in"] = "reasoning_content" if said.reasoning_content else "reasoning"
+            yield ReasoningDelta(text)
+        for detail in said.reasoning_details or []:
+            _add_detail(self._kept().setdefault("reasoning_details", []), detail)
+        if said.extra_content:
+            self._kept()["extra_content"] = said.extra_content
+
+    def _part(self, part: _Part) -> Iterator[Piece]:
+        if part.type == "thinking":
+            self._kept()
+            thought = part.thinking
+            yield ReasoningDelta(
+                thought if isinstance(thought, str) else "".join(each.text for each in thought)
+            )
+        elif part.type != "text":
+            self.skipped.append(part.type)
+        elif part.text:
+            yield from self.end()
+            yield TextDelta(part.text)
+
+    def _image(self, image: object) -> Iterator[Piece]:
+        """Only one with its data can be carried, since the gateway fetches nothing."""
+        match image:
+            case {"image_url": {"url": str(url)}} if inline := read_data_url(url):
+                yield from self.end()
+                yield Picture(*inline)
+            case _:
+                self.skipped.append("images")
+
+    def _call(self, call: _Call, whole: bool) -> Iterator[Piece]:
+        """Some servers give every call the same index or none, so a new id is a new call too."""
+        function = call.function or _Function()
+        key, known_id = self._calls.get(call.index, (None, None))
+        is_new = call.id not in (None, "", known_id) or (call.index is None and not call.id)
+        if key is None or (function.name and (whole or is_new)):
+            if call.extra_content:
+                self._kept()["of_call"] = call.extra_content
+            yield from self.end()
+            key = self._count = self._count + 1
+            self._calls[call.index] = key, call.id
+            yield CallStart(key, call.id or "", function.name or "")
+        if (arguments := function.arguments) is not None:
+            yield ArgumentsDelta(
+                key, arguments if isinstance(arguments, str) else to_json(arguments)
+            )
+
+    def _kept(self) -> Json:
+        if self._state is None:
+            self._state = {}
+        return self._state
+
+
+def _add_detail(details: list[Json], new: Json) -> None:
+    """OpenRouter streams one detail in many pieces, and wants it back whole."""
+    last = details[-1] if details else {}
+    name = {"reasoning.text": "text", "reasoning.summary": "summary"}.get(str(new.get("type")))
+    if name is None or any(last.get(key) != new.get(key) for key in ("type", "index")):
+        details.append(new)
+    else:
+        text = f"{last.get(name) or ''}{new.get(name) or ''}"
+        last |= {key: value for key, value in new.items() if value} | {name: text}

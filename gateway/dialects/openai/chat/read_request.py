@@ -1,0 +1,211 @@
+"""A Chat request, into the neutral form."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Raw
+from msgspec.json import Decoder
+
+from gateway.dialects.base import tolerant
+from gateway.dialects.body import Body
+from gateway.dialects.fields import ANYTHING
+from gateway.dialects.neutral import signatures
+from gateway.dialects.neutral.conversation import (
+    Conversation,
+    Decoding,
+    Media,
+    Message,
+    MessagePart,
+    Reasoning,
+    Text,
+    Tool,
+    ToolCall,
+    ToolResult,
+)
+from gateway.dialects.neutral.reading import Node, read_marker, read_stop
+from gateway.dialects.neutral.toolbox import Declared, Toolbox
+from gateway.dialects.openai import reading as shared
+from gateway.errors import Untranslatable, invalid_request
+
+_SPELLINGS = {
+    "format": "response_format",
+    "thinking": "reasoning_effort",
+    "effort": "reasoning_effort",
+    "reasoning_history": "messages.reasoning_details",
+    "picture_history": "messages.images",
+    "late_system": "messages.role",
+    "detail": "messages.content.image_url.detail",
+    "call_id": "messages.tool_calls.id",
+    "tool_history": "messages.tool_calls",
+}
+_IDLE: dict[str, Sequence[object]] = {
+    "functions": [[]],
+    "audio": [],
+    "web_search_options": [],
+}
+_BIASES = dict[
+    Annotated[str, Meta(pattern=r"^[0-9]{1,9}$")], Annotated[float, Meta(ge=-100, le=100)]
+]
+_ITEMS = Decoder(list[Raw])
+_Role = Literal["system", "developer", "user", "assistant", "tool", "function"]
+
+
+def read_conversation(body: Body) -> Conversation:
+    root, conversation = Node.of(body), Conversation([], _SPELLINGS)
+    root.skip("model", "stream", "stream_options", "max_tokens", "max_completion_tokens")
+    root.refuse_unless_idle(_IDLE)
+    conversation.modalities = _modalities(root)
+    conversation.decoding = _decoding(root)
+    toolbox = conversation.toolbox
+    for tool in root.children("tools"):
+        conversation.offer(_tool(tool, toolbox))
+    conversation.messages = [_message(message, toolbox) for message in root.children("messages")]
+    shared.read_tool_choice(root, conversation)
+    shared.read_settings(root, conversation)
+    form = root.child("response_format")
+    kind = form.take("type", str)
+    described = form.child("json_schema") if kind == "json_schema" else form
+    conversation.format = shared.read_format(kind, described)
+    conversation.thinking = shared.read_thinking(root, "reasoning_effort")
+    conversation.stop = read_stop(root, "stop")
+    conversation.changed += root.changes()
+    return conversation
+
+
+def without_foreign_reasoning(body: Body) -> list[Any] | None:
+    """The messages less the reasoning that the gateway brought from another dialect, if any."""
+    messages, found = body.stamped("messages"), False
+    for message in messages:
+        details = message.get("reasoning_details") if isinstance(message, dict) else None
+        if isinstance(details, list) and any(map(_is_signed, details)):
+            found = True
+            del message["reasoning_details"]
+            message.pop("reasoning_content", None)
+    return messages if found else None
+
+
+def without_images(body: Body, stripped: list[Any] | None) -> list[Any] | None:
+    """The messages without any assistant `images`. `stripped` has lost foreign reasoning."""
+    if not body.mentions(b'"images"'):
+        return None
+    messages: list[Any] = list(stripped or body.require("messages", _ITEMS))
+    found = False
+    for place, message in enumerate(messages):
+        if isinstance(message, Raw) and b'"images"' in bytes(message):
+            message = tolerant(ANYTHING, message)
+        match message:
+            case {"role": "assistant", "images": [_, *_], **rest}:
+                messages[place] = {"role": "assistant", **rest}
+                if not (rest.get("content") or rest.get("tool_calls")):
+                    messages[place]["content"] = ""  # It may be null only beside tool calls.
+                found = True
+    return messages if found else None
+
+
+def _is_signed(detail: object) -> bool:
+    return isinstance(detail, dict) and signatures.is_wrapped(detail.get("data"))
+
+
+def _modalities(root: Node) -> tuple[str, ...]:
+    asked: list[str] = root.take("modalities", list[str]) or []
+    if not set(asked) <= {"text", "image"}:
+        raise Untranslatable("modalities", "this setting")
+    return tuple(dict.fromkeys(asked)) if "image" in asked else ()
+
+
+def _decoding(root: Node) -> Decoding:
+    answers, wanted = root.take("n", int) or 1, root.take("logprobs", bool)
+    top, biases = root.take("top_logprobs", shared.TOP_LOGPROBS), root.take("logit_bias", _BIASES)
+    asked = {"n": answers > 1, "logprobs": wanted, "top_logprobs": top, "logit_bias": biases}
+    return Decoding(
+        answers,
+        top or (0 if wanted else None),
+        {int(token): bias for token, bias in (biases or {}).items()},
+        tuple(name for name, value in asked.items() if value),
+    )
+
+
+def _tool(node: Node, toolbox: Toolbox) -> Tool:
+    kind = node.take("type", str) or "function"
+    if kind not in ("function", "custom"):
+        raise node.unknown("a tool", kind)
+    inner = node.child(kind)
+    if kind == "custom":
+        tool = shared.read_freeform(
+            inner, toolbox, Declared(inner.need("name", str), None, "custom")
+        )
+    else:
+        tool = shared.read_function(inner, toolbox, Declared(inner.need("name", str)))
+    return replace(tool, marker=read_marker(node) or read_marker(inner))
+
+
+def _message(node: Node, toolbox: Toolbox) -> Message:
+    role = node.need("role", _Role)
+    if role == "function" or "function_call" in node:
+        raise Untranslatable(node.path, "the older form of function calls", "Use `tools`")
+    if "audio" in node:
+        raise Untranslatable(node.at("audio"), "a sound that OpenAI stores")
+    if role != "assistant" and "content" not in node:
+        raise invalid_request(f"`{node.path}` needs `content`.", node.path)
+    content = shared.read_content(node, "content", _part)
+    parts: list[MessagePart] = list(content)
+    if role == "assistant":
+        parts = _said(node, parts, toolbox)
+    elif role == "tool":
+        node.skip("name")  # The call has it.
+        role, parts = "user", [ToolResult.of(node.need("tool_call_id", str), node.path, content)]
+    marker = read_marker(node)
+    if marker and parts and not isinstance(parts[-1], Reasoning):
+        parts[-1] = replace(parts[-1], marker=marker)
+    return Message(role, parts, node.path)
+
+
+def _part(node: Node) -> Text | Media:
+    match kind := node.need("type", str):
+        case "text" | "refusal":
+            return Text(node.need(kind, str))
+        case "image_url" if isinstance(node.peek(kind), dict):
+            return shared.read_image(node.child(kind), "url", node.path)
+        case "image_url":
+            return shared.read_image(node, kind, node.path)
+        case "file":
+            return shared.read_file(node.child(kind), node.path)
+        case "input_audio":
+            sound = node.child(kind)
+            media_type = f"audio/{sound.need('format', str)}"
+            return Media("audio", node.path, media_type, sound.need("data", str))
+    raise node.unknown("content", kind)
+
+
+def _said(node: Node, content: list[MessagePart], toolbox: Toolbox) -> list[MessagePart]:
+    """An assistant's turn. Each piece of reasoning goes back to the place that it came from."""
+    node.skip("parsed")  # This and `parsed_arguments` are the SDK's own additions.
+    parts = [part for part in content if part != Text("")]
+    if refusal := node.take("refusal", str):
+        parts.append(Text(refusal))
+    for image in node.children("images"):
+        image.skip("index")
+        parts.append(_part(image))
+    shown = len(parts)
+    parts += [_call(call, toolbox) for call in node.children("tool_calls")]
+    details = node.peek("reasoning_details")
+    if not isinstance(details, list) or not all(map(_is_signed, details)):
+        return parts
+    node.skip("reasoning_content")
+    for detail in reversed(node.children("reasoning_details")):
+        detail.skip("type", "index", "format", "id")
+        signature = signatures.unwrap(detail.need("data", str), signatures.ReasoningSignature())
+        calls = detail.take("after_calls", int)
+        place = 0 if calls is None else shown + max(calls, 0)
+        parts.insert(place, Reasoning(detail.take("text", str) or "", signature))
+    return parts
+
+
+def _call(node: Node, toolbox: Toolbox) -> ToolCall:
+    node.skip("index")
+    is_custom = node.take("type", str) == "custom"
+    inner = node.child("custom" if is_custom else "function")
+    inner.skip("parsed_arguments")
+    tool = Declared(inner.need("name", str), None, "custom" if is_custom else "function")
+    return shared.read_call(inner, node.need("id", str), toolbox, tool)

@@ -1,0 +1,208 @@
+"""Reads usage from a Chat reply, in each of the ways that compatible vendors report it."""
+
+from decimal import Decimal
+
+import msgspec
+from msgspec.json import Decoder
+from msgspec.structs import replace
+
+from gateway.catalog.prompt import LOOP_LIMIT
+from gateway.catalog.usage import TOOL, Terms, Tokens, Usage
+from gateway.dialects.base import Request, UsageTracker, tolerant
+from gateway.dialects.fields import ReportedCount
+from gateway.money import to_nanos
+
+_NULL = msgspec.Raw(b"null")
+_MAX_STATED_USD = 10**6
+
+
+class _Details(msgspec.Struct):
+    cached_tokens: ReportedCount = None
+    cache_write_tokens: ReportedCount = None
+    reasoning_tokens: ReportedCount = None
+    audio_tokens: ReportedCount = None
+    image_tokens: ReportedCount = None
+    cache_creation_input_tokens: ReportedCount = None  # Alibaba
+    web_search_requests: ReportedCount = None
+
+
+class _Usage(msgspec.Struct):
+    prompt_tokens: ReportedCount = None
+    completion_tokens: ReportedCount = None
+    total_tokens: ReportedCount = None
+    prompt_tokens_details: _Details | None = None
+    completion_tokens_details: _Details | None = None
+    input_tokens: ReportedCount = None  # Some servers use the names of Responses or of Messages.
+    output_tokens: ReportedCount = None
+    input_tokens_details: _Details | None = None
+    output_tokens_details: _Details | None = None
+    cache_read_input_tokens: ReportedCount = None
+    cache_creation_input_tokens: ReportedCount = None
+    reasoning_tokens: ReportedCount = None  # SGLang
+    cached_tokens: ReportedCount = None  # Kimi, Together
+    num_cached_tokens: ReportedCount = None  # Mistral
+    prompt_cache_hit_tokens: ReportedCount = None  # DeepSeek
+    server_tool_use_details: _Details | None = None  # OpenRouter, as are the next two
+    cost: msgspec.Raw = _NULL
+    is_byok: bool | None = None
+
+
+class _Function(msgspec.Struct):
+    arguments: object = None
+
+
+class _ToolCall(msgspec.Struct):
+    function: _Function | None = None
+
+
+class _Output(msgspec.Struct):
+    content: object = None
+    refusal: object = None
+    reasoning: object = None
+    reasoning_content: object = None
+    tool_calls: list[_ToolCall] | None = None
+    audio: object = None
+
+    def characters(self) -> int:
+        texts = [self.content, self.refusal, self.reasoning or self.reasoning_content]
+        if self.tool_calls:
+            texts += [call.function.arguments for call in self.tool_calls if call.function]
+        return sum(map(len, map(str, filter(None, texts))))
+
+
+class _Choice(msgspec.Struct):
+    delta: _Output | None = None
+    message: _Output | None = None
+    finish_reason: str | None = None
+    usage: msgspec.Raw = _NULL  # Kimi
+
+
+class _Groq(msgspec.Struct):
+    usage: msgspec.Raw = _NULL
+
+
+class _Reply(msgspec.Struct):
+    """A whole reply or a chunk. The parts are read apart, so that an odd one spoils no other."""
+
+    id: object = None
+    model: str | None = None
+    service_tier: str | None = None
+    choices: msgspec.Raw = _NULL
+    usage: msgspec.Raw = _NULL
+    x_groq: _Groq | None = None
+    error: object = None
+
+
+_REPLY = Decoder(_Reply)
+_CHOICES: Decoder[list[_Choice] | None] = Decoder(list[_Choice] | None)
+_USAGE: Decoder[_Usage | None] = Decoder(_Usage | None, strict=False)
+_DOLLARS: Decoder[Decimal | None] = Decoder(Decimal | None)
+
+
+class ChatUsageTracker(UsageTracker):
+    def __init__(self, request: Request) -> None:
+        super().__init__()
+        self._unfinished = request.answers
+        self._show_usage = request.stream_usage
+        # Chat's usage does not split cache writes by lifetime, so the request's markers decide.
+        self._writes_for_1h = request.features.writes_cache_1h
+        self._model = ""
+        # Nor does it say how often the provider ran a tool that has a fee of its own.
+        self._fees = tuple(
+            (tool.fee, 1 if tool.fee_once else tool.uses or LOOP_LIMIT)
+            for tool in request.features.tools
+            if tool.fee and tool.fee.startswith(TOOL)
+        )
+
+    def read_reply(self, content: bytes) -> bool:
+        if (reply := tolerant(_REPLY, content)) is None:
+            return False
+        self._read(reply)
+        self.final = self.usage is not None
+        return True
+
+    def read_event(self, data: bytes) -> bool:
+        if data == b"[DONE]":
+            self.ended, self.final = True, self.usage is not None
+            return True
+        if (chunk := tolerant(_REPLY, data)) is None:
+            return True
+        only_usage = self._read(chunk)
+        return self._show_usage or not only_usage
+
+    @property
+    def answer_finished(self) -> bool:
+        return self._unfinished <= 0
+
+    @property
+    def whole(self) -> bool:
+        """Some servers leave out `[DONE]`. A finished answer with its usage lacks nothing."""
+        return self.ended or (self.final and self.answer_finished)
+
+    def _read(self, reply: _Reply) -> bool:
+        """Returns whether it holds usage and nothing else."""
+        self.reply_id = self.reply_id or str(reply.id or "")
+        self._model = reply.model or self._model
+        self.tier = reply.service_tier or self.tier
+        self.failed |= bool(reply.error)
+        choices = tolerant(_CHOICES, reply.choices) or []
+        for choice in choices:
+            if output := choice.delta or choice.message:
+                self._saw_output(output.characters())
+                if isinstance(output.audio, dict):
+                    self._saw_made("audio", output.audio.get("id"))
+            if choice.finish_reason:
+                self._unfinished -= 1
+                self.hit_cap |= choice.finish_reason == "length"
+        usage = None if reply.usage == _NULL else tolerant(_USAGE, reply.usage)
+        if usage is None and reply.x_groq:
+            usage = tolerant(_USAGE, reply.x_groq.usage)
+        if usage is None and choices and choices[-1].usage != _NULL:
+            usage = tolerant(_USAGE, choices[-1].usage)
+        tokens = _tokens(usage, self._writes_for_1h) if usage else Tokens()
+        if usage is None or not (tokens.input or tokens.output):
+            return False
+        if self.usage and not tokens.input:  # It gave the input earlier, and does not repeat it.
+            tokens = replace(self.usage.tokens, output=tokens.output, reasoning=tokens.reasoning)
+        self.usage = Usage(
+            replace(tokens, fees=self._fees) if self._fees else tokens,
+            self._model,
+            terms=Terms(self.tier),
+            stated_nanos=stated_nanos(usage.cost, usage.is_byok),
+            guessed=bool(self._fees),
+        )
+        # Some servers report a running count with every chunk.
+        self.final = self._unfinished <= 0 or self.failed or not choices
+        return not choices and not reply.error
+
+
+def _tokens(usage: _Usage, writes_for_1h: bool) -> Tokens:
+    read = usage.prompt_tokens_details or usage.input_tokens_details or _Details()
+    written = usage.completion_tokens_details or usage.output_tokens_details or _Details()
+    as_anthropic = usage.cache_read_input_tokens or 0, usage.cache_creation_input_tokens or 0
+    prompt = usage.prompt_tokens or (usage.input_tokens or 0) + sum(as_anthropic)
+    completion = usage.completion_tokens or usage.output_tokens or 0
+    cached = usage.cached_tokens or usage.num_cached_tokens or usage.prompt_cache_hit_tokens
+    cache_write = read.cache_write_tokens or read.cache_creation_input_tokens or as_anthropic[1]
+    # Gemini and xAI leave thinking out of the completion, but not out of the total.
+    unlisted = max(0, (usage.total_tokens or 0) - prompt - completion) if prompt else 0
+    return Tokens(
+        input=prompt,
+        cache_read=read.cached_tokens or cached or as_anthropic[0],
+        cache_write=cache_write,
+        cache_write_1h=cache_write if writes_for_1h else 0,
+        input_audio=read.audio_tokens or 0,
+        output=completion + unlisted,
+        reasoning=written.reasoning_tokens or usage.reasoning_tokens or unlisted,
+        output_audio=written.audio_tokens or 0,
+        output_image=written.image_tokens or 0,
+        web_searches=(usage.server_tool_use_details or _Details()).web_search_requests or 0,
+    )
+
+
+def stated_nanos(stated: msgspec.Raw, is_byok: bool | None) -> int | None:
+    """With the operator's own upstream key, `cost` is only the reseller's fee."""
+    cost = None if stated == _NULL else tolerant(_DOLLARS, stated)
+    if cost is None or is_byok or not cost.is_finite() or not 0 <= cost < _MAX_STATED_USD:
+        return None
+    return to_nanos(cost)

@@ -1,0 +1,176 @@
+"""A conversation, as a Chat request."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from gateway.dialects.claude import cache_control
+from gateway.dialects.neutral import history
+from gateway.dialects.neutral.conversation import (
+    CacheMarker,
+    Json,
+    Media,
+    Message,
+    MessagePart,
+    Reasoning,
+    Text,
+    ToolCall,
+    ToolResult,
+)
+from gateway.dialects.neutral.pictures import is_picture
+from gateway.dialects.neutral.toolbox import parse_object
+from gateway.dialects.openai.writing import OpenAIDraft, as_url
+from gateway.dialects.wire import present
+from gateway.errors import Untranslatable
+
+_SAMPLING = ("temperature", "top_p", "presence_penalty", "frequency_penalty", "seed")
+_MAX_STOPS = 4
+_CALL_IDS, _SHORT_CALL_IDS = re.compile(r".{1,40}"), re.compile(r"[A-Za-z0-9]{9}")
+
+
+class ChatDraft(OpenAIDraft):
+    def _compose(self) -> Json:
+        conversation, vendor = self._conversation, self._to.vendor
+        self.call_ids = _SHORT_CALL_IDS if vendor.short_call_ids else _CALL_IDS
+        self._marks_as_claude = vendor.takes_cache_control and self._to.is_claude
+        if vendor.kind in ("openai", "azure") and len(conversation.stop) > _MAX_STOPS:
+            raise self._refusal("stop", f"more than {_MAX_STOPS} stop sequences", "Send fewer")
+        asks_usage = self._to.stream and vendor.ask_stream_usage
+        return {
+            **self._shared_settings(),
+            "messages": [each for turn in self._history() for each in self._turn(turn)],
+            **self._tools(),
+            **self._sampling({name: name for name in _SAMPLING}),
+            "stop": conversation.stop or None,
+            "response_format": self._format(),
+            "reasoning_effort": self._effort(),
+            "stream_options": {"include_usage": True} if asks_usage else None,
+            **self._last_marker(),
+        }
+
+    def _capped(self, cap: int) -> Json:
+        return {self._to.vendor.cap_fields[0]: cap}
+
+    def _takes_pictures(self) -> bool:
+        """A message's `images` are OpenRouter's own addition to Chat."""
+        return self._to.vendor.resells and self._can.images
+
+    def _history(self) -> list[Message]:
+        """Many chat templates take one system message, and then turns that alternate."""
+        if self._to.vendor.whole_chat:
+            return history.merged(self._messages())
+        system, turns = self._turns()
+        return [Message("system", system), *turns] if system else turns
+
+    def _turn(self, turn: Message) -> Iterator[Json]:
+        if turn.role == "assistant":
+            yield self._said(turn.parts)
+            return
+        rest: list[MessagePart] = []
+        for part in turn.parts:
+            if isinstance(part, ToolResult):
+                yield self._result(part)
+                if part.media:  # A tool message holds only text.
+                    self.report("result_media")
+                    rest += [Text(f"From tool call {part.call_id}:"), *part.media]
+            else:
+                rest.append(part)
+        if rest and self._to.vendor.answers_tools_first and isinstance(turn.parts[0], ToolResult):
+            self.report("messages")
+            yield {"role": "assistant", "content": "Done."}
+        if rest:
+            yield {"role": turn.role, "content": self._content(rest)}
+
+    def _result(self, result: ToolResult) -> Json:
+        text = result.text or ("See the next message." if result.media else "")
+        content = self._content([Text(f"Error: {text}" if result.failed else text, result.marker)])
+        return {"role": "tool", "tool_call_id": result.call_id, "content": content}
+
+    def _said(self, parts: Sequence[MessagePart]) -> Json:
+        calls: list[Json] = []
+        state: Json = {}
+        for_call: Json = {}
+        for part in parts:
+            if isinstance(part, Reasoning):
+                for_call = _restore(part, state)
+            elif isinstance(part, ToolCall):
+                self._no_place_for(part.marker)
+                function = {"name": part.name, "arguments": part.arguments}
+                calls.append({"id": part.id, "type": "function", "function": function, **for_call})
+                for_call = {}
+        if calls and self._to.vendor.wants_reasoning_back:
+            state.setdefault("reasoning_content", "")
+        said = [part for part in parts if isinstance(part, Text | Media)]
+        if images := [self._block(part) for part in said if is_picture(part)]:
+            state["images"] = images
+        shown = [part for part in said if not is_picture(part)]
+        content = self._content(shown) if shown or not calls else None
+        return present(
+            {"role": "assistant", "content": content, "tool_calls": calls or None, **state}
+        )
+
+    def _content(self, parts: Sequence[MessagePart]) -> str | list[Json]:
+        """Its shape never depends on a marker, since markers move from one call to the next."""
+        blocks = [self._block(part) for part in parts if isinstance(part, Text | Media)]
+        can_mark = self._marks_as_claude or (self._can.cache_markers and self._to.vendor.whole_chat)
+        if (can_mark and blocks) or any(block["type"] != "text" for block in blocks):
+            return blocks
+        return "\n\n".join(block["text"] for block in blocks)
+
+    def _block(self, part: Text | Media) -> Json:
+        if isinstance(part, Text):
+            block: Json = {"type": "text", "text": part.text}
+        elif part.kind == "image":
+            image = present({"url": as_url(part), "detail": part.detail})
+            block = {"type": "image_url", "image_url": image}
+        elif part.url:
+            raise Untranslatable(part.path, "a document by its address", "Send its data")
+        else:
+            file = {"filename": part.name or "document.pdf", "file_data": as_url(part)}
+            block = {"type": "file", "file": file}
+        return block | self._mark(part.marker)
+
+    def _mark(self, marker: CacheMarker | None) -> Json:
+        return cache_control(marker) if self._marks_as_claude else self._breakpoint(marker)
+
+    def _last_marker(self) -> Json:
+        if self._marks_as_claude:
+            return cache_control(self._conversation.marker)
+        self._note_last_marker()
+        return {}
+
+    def _tools(self) -> Json:
+        conversation, tools = self._conversation, []
+        for tool in conversation.tools.values():
+            tools.append({"type": "function", "function": self._function(tool)})
+            if self._marks_as_claude:
+                tools[-1] |= cache_control(tool.marker)
+            else:
+                self._no_place_for(tool.marker)
+        if not tools:
+            return {}
+        choice = conversation.tool_choice
+        if choice.name:
+            return {
+                "tools": tools,
+                "tool_choice": {"type": "function", "function": {"name": choice.name}},
+            }
+        return {"tools": tools, "tool_choice": None if choice.mode == "auto" else choice.mode}
+
+    def _format(self) -> Json | None:
+        if (wanted := self._conversation.format) is None:
+            return None
+        if wanted.schema is None:
+            return {"type": "json_object"}
+        return {"type": "json_schema", "json_schema": self._schema()}
+
+
+def _restore(reasoning: Reasoning, state: Json) -> Json:
+    """Add to `state` what the reader had sealed. Returns what belongs to the next tool call."""
+    signed = parse_object(reasoning.signature.data) or {}
+    if (name := signed.get("text_in")) in ("reasoning", "reasoning_content"):
+        state[name] = state.get(name, "") + reasoning.text
+    if isinstance(details := signed.get("reasoning_details"), list):
+        state["reasoning_details"] = [*state.get("reasoning_details", []), *details]
+    if "extra_content" in signed:
+        state["extra_content"] = signed["extra_content"]
+    return present({"extra_content": signed.get("of_call")})

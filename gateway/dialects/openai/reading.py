@@ -1,0 +1,189 @@
+"""Reads what Chat and Responses requests have in common into the neutral form."""
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from gateway.dialects.neutral.conversation import (
+    CacheMarker,
+    Conversation,
+    Media,
+    OutputFormat,
+    Text,
+    Thinking,
+    Tool,
+    ToolCall,
+    ToolChoice,
+)
+from gateway.dialects.neutral.reading import Node, media_type_of, read_marker, read_sampling
+from gateway.dialects.neutral.toolbox import FREEFORM_SCHEMA, Declared, Toolbox, to_json
+from gateway.errors import Untranslatable, invalid_request
+from policies.facts import Effort
+
+SPELLINGS = {
+    "one_call_at_a_time": "parallel_tool_calls",
+    "strict": "tools.strict",
+}
+
+TOP_LOGPROBS = Annotated[int, Meta(ge=0, le=20)]
+
+_NO_ARGUMENTS = {"type": "object", "properties": {}}
+_DATA_URL = re.compile(r"data:([\w.+-]+/[\w.+-]+)[^,]{0,200};base64,", re.IGNORECASE)
+
+
+def read_settings(root: Node, conversation: Conversation) -> None:
+    conversation.sampling = read_sampling(root)
+    conversation.one_call_at_a_time = root.take("parallel_tool_calls", bool) is False
+    user_field = "safety_identifier" if "safety_identifier" in root else "user"
+    conversation.user = root.take(user_field, str) or ""
+    conversation.spellings = {**SPELLINGS, **conversation.spellings, "user": user_field}
+    if "moderation" in root:
+        conversation.safeguards.append("moderation")
+    if root.peek("store") is False:
+        root.skip("store")
+    if root.peek("service_tier") == "auto":
+        root.skip("service_tier")
+    shared = ("prompt_cache_key", "prompt_cache_retention", "service_tier")
+    conversation.openai_settings = {name: root.need(name, str) for name in shared if name in root}
+    conversation.marker = read_marker(root) or _implicit_marker(root, conversation)
+
+
+def _implicit_marker(root: Node, conversation: Conversation) -> CacheMarker | None:
+    """OpenAI caches unasked. Others charge for it, so the client must show that it wants it."""
+    signs = [name for name in conversation.openai_settings if name.startswith("prompt_cache")]
+    signs += ["prompt_cache_options"] * ("prompt_cache_options" in root)
+    options = root.child("prompt_cache_options")
+    if options.take("prewarm", bool):
+        raise Untranslatable(options.at("prewarm"), "this setting")
+    if options.take("mode", str) == "explicit":
+        conversation.openai_settings["prompt_cache_options"] = {"mode": "explicit"}
+        return None
+    return CacheMarker(signs[-1], options.take("ttl", Literal["30m", "12h"])) if signs else None
+
+
+def read_thinking(node: Node, name: str, summary: bool | None = None) -> Thinking:
+    effort: Effort | None = node.take(name, Effort)
+    if effort == "none":
+        return Thinking(enabled=False)
+    return Thinking(True if effort else None, effort, summary=summary)
+
+
+def read_format(kind: str | None, node: Node) -> OutputFormat | None:
+    if kind == "json_schema":
+        name = node.take("name", str) or "answer"
+        schema, description = node.need("schema", dict), node.take("description", str)
+        return OutputFormat(schema, name, description, bool(node.take("strict", bool)))
+    if kind not in (None, "text", "json_object"):
+        raise node.unknown("an answer format", kind)
+    return OutputFormat() if kind == "json_object" else None
+
+
+def read_function(node: Node, toolbox: Toolbox, tool: Declared, about: str = "") -> Tool:
+    """`about` describes the tool's namespace."""
+    description = _joined(about, node.take("description", str))
+    schema = node.take("parameters", dict) or _NO_ARGUMENTS
+    return Tool(toolbox.flat(tool), description, schema, bool(node.take("strict", bool)))
+
+
+def read_freeform(node: Node, toolbox: Toolbox, tool: Declared, about: str = "") -> Tool:
+    """A grammar cannot be enforced elsewhere. The model is shown it, and the client is told."""
+    form = node.child("format")
+    grammar = None
+    if form.take("type", str) == "grammar":
+        rules = form.child("grammar") if "grammar" in form else form
+        syntax, definition = rules.need("syntax", str), rules.need("definition", str)
+        grammar = f"`input` must follow this {syntax} grammar:\n{definition}"
+        node.report("format")
+    description = _joined(about, node.take("description", str), grammar)
+    return Tool(toolbox.flat(tool), description, FREEFORM_SCHEMA)
+
+
+def read_call(node: Node, call_id: str, toolbox: Toolbox, tool: Declared) -> ToolCall:
+    if tool.kind == "custom":
+        arguments = to_json({"input": node.need("input", str)})
+    else:
+        arguments = node.take("arguments", str) or "{}"
+    return ToolCall(call_id, toolbox.flat(tool), arguments)
+
+
+def read_tool_choice(root: Node, conversation: Conversation) -> None:
+    """Chat nests what Responses writes flat."""
+
+    def inner(node: Node) -> tuple[str, Node]:
+        kind = node.need("type", str)
+        return kind, node.child(kind) if kind in node else node
+
+    def named(kind: str, node: Node) -> str:
+        if kind not in ("function", "custom"):
+            raise node.unknown("a tool choice", kind)
+        return conversation.toolbox.flat(
+            Declared(node.need("name", str), node.take("namespace", str))
+        )
+
+    if not isinstance(root.peek("tool_choice"), dict):
+        mode = root.take("tool_choice", Literal["auto", "none", "required"])
+        conversation.tool_choice = ToolChoice(mode or "auto")
+        return
+    kind, choice = inner(root.child("tool_choice"))
+    if kind != "allowed_tools":
+        conversation.tool_choice = ToolChoice("required", named(kind, choice))
+        return
+    allowed = {named(*inner(tool)) for tool in choice.children("tools")}
+    conversation.tools = {name: t for name, t in conversation.tools.items() if name in allowed}
+    conversation.tool_choice = ToolChoice(choice.need("mode", Literal["auto", "required"]))
+    root.report("tools")
+
+
+def read_content(
+    node: Node, name: str, read_part: Callable[[Node], Text | Media]
+) -> list[Text | Media]:
+    content = node.text_or_children(name)
+    if isinstance(content, str):
+        return [Text(content)]
+    return [replace(read_part(part), marker=read_marker(part)) for part in content]
+
+
+def read_image(node: Node, name: str, path: str) -> Media:
+    _refuse_stored(node)
+    detail = node.take("detail", str)
+    media_type, data, url = _source(node.need(name, str), node.at(name), "image/jpeg")
+    return Media("image", path, media_type, data, url, detail=None if detail == "auto" else detail)
+
+
+def read_file(node: Node, path: str) -> Media:
+    _refuse_stored(node)
+    name, field = node.take("filename", str), "file_url" if "file_url" in node else "file_data"
+    given = node.need(field, str)
+    usual = media_type_of(name or "") or "application/pdf"
+    if field == "file_data" and not _DATA_URL.match(given):
+        return Media("document", path, usual, given, name=name)
+    media_type, data, url = _source(given, node.at(field), usual)
+    return Media("document", path, media_type, data, url, name)
+
+
+def _refuse_stored(node: Node) -> None:
+    if "file_id" in node:
+        raise Untranslatable(node.at("file_id"), "a file that OpenAI stores", "Send its data")
+
+
+def read_data_url(url: str) -> tuple[str, str] | None:
+    """The media type and the base64 data, if it is a data URL."""
+    if not (inline := _DATA_URL.match(url)):
+        return None
+    return inline[1].lower().replace("image/jpg", "image/jpeg"), url[inline.end() :]
+
+
+def _source(url: str, path: str, usual_type: str) -> tuple[str, str | None, str | None]:
+    """The media type, and either the data or the address."""
+    if inline := read_data_url(url):
+        return *inline, None
+    if not re.match(r"https?://", url, re.IGNORECASE):
+        raise invalid_request(f"`{path}` must be a web address, or a data URL in base64.", path)
+    return media_type_of(url) or usual_type, None, url
+
+
+def _joined(*texts: str | None) -> str:
+    return "\n\n".join(filter(None, texts))

@@ -1,0 +1,216 @@
+"""Reads a Responses request, and passes it on with its model and cap set."""
+
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any
+
+from msgspec import Meta
+from msgspec.json import Decoder
+
+from gateway.catalog.prompt import HostedTool, Prompt, RequestFeatures
+from gateway.catalog.usage import BACKGROUND, Terms
+from gateway.config.vendors import Vendor
+from gateway.dialects import fields
+from gateway.dialects.base import (
+    ConversationDialect,
+    Outgoing,
+    Previous,
+    Request,
+    StreamProgress,
+    UsageTracker,
+)
+from gateway.dialects.body import Body
+from gateway.dialects.neutral.conversation import Conversation, Json
+from gateway.dialects.neutral.signatures import is_own_id, own_id
+from gateway.dialects.neutral.toolbox import to_json
+from gateway.dialects.neutral.writer import ReplyMetadata, Writer
+from gateway.dialects.openai import hosted_tools
+from gateway.dialects.openai.errors import OpenAIDialect
+from gateway.dialects.openai.responses.read_request import (
+    read_conversation,
+    without_foreign_reasoning,
+)
+from gateway.dialects.openai.responses.usage import ResponsesUsageTracker
+from gateway.dialects.openai.responses.write_reply import ResponsesWriter
+from gateway.dialects.openai.responses.write_request import ResponsesDraft
+from gateway.dialects.prompts import add_content, besides_messages, count_documents, count_media
+from gateway.dialects.references import Reference, walk
+from gateway.dialects.sse import write_event
+from gateway.errors import CallError, Untranslatable, invalid_request
+
+_CAP: Decoder[int] = Decoder(Annotated[int, Meta(ge=1)])
+_INPUT: Decoder[str | list[fields.InputItem]] = Decoder(str | list[fields.InputItem])
+_ITEMS: Decoder[str | list[dict[str, Any]]] = Decoder(str | list[dict[str, Any]])
+_EDITS_HISTORY = (b"compaction", b"tool_search", b"tool_search_output")
+_PREAMBLES_OF_A_TOOL = 5
+_FAILURES = {400: "invalid_prompt", 402: "insufficient_quota", 429: "rate_limit_exceeded"}
+
+
+class Responses(OpenAIDialect, ConversationDialect):
+    api = "openai-responses"
+    path = "/responses"
+    prompt_field = "input"
+    # Not x-codex-exclude, which asks the provider to leave out fields that the meter may need.
+    passed_up = (
+        *("openai-beta", "x-openai-", "originator", "session-id", "session_id", "thread-id"),
+        *("x-codex-turn-", "x-codex-window-", "x-codex-beta-"),
+    )
+    id_places: Mapping[str, str] = {
+        "previous_response_id": "response",
+        "prompt_cache_options.comparison_response_id": "response",
+        **dict.fromkeys(("conversation", "conversation.id"), "conversation"),
+        "prompt.id": "object",
+        "prompt": "",
+    }
+
+    def read(self, body: Body, headers: Mapping[str, str]) -> Request:
+        model = body.require("model", fields.MODEL)
+        given = body.get("input", _INPUT)
+        references = [i.id for i in given if i.is_reference] if isinstance(given, list) else []
+        if any(map(is_own_id, references)):
+            problem = "`input` names an item of another vendor's answer, which nobody stores."
+            raise invalid_request(f"{problem} Send the item itself.", "input")
+        refers = bool(references) or "conversation" in body or "prompt" in body
+        previous = _previous(body, alone=not refers)
+        if given is None and not (refers or previous):
+            raise invalid_request("The request needs `input`.", "input")
+        cap = body.get("max_output_tokens", _CAP)
+        effort = (body.get("reasoning", fields.OBJECT) or {}).get("effort")
+        return Request(
+            self,
+            body,
+            model,
+            _features(body, given, refers or previous is not None),
+            stream=bool(body.get("stream", fields.FLAG)),
+            cap=cap,
+            cap_field="max_output_tokens",
+            least_cap=min(cap or ResponsesDraft.least_cap, ResponsesDraft.least_cap),
+            reasoning=effort not in (None, "none"),
+            effort=effort if isinstance(effort, str) else "",
+            tools=body.has_items("tools") or b"additional_tools" in body.marks,
+            user=body.get("safety_identifier", fields.TEXT) or body.get("user", fields.TEXT) or "",
+            may_outgrow_window="context_management" in body
+            or body.get("truncation", fields.TEXT) == "auto",
+            previous=previous,
+            background=bool(body.get("background", fields.FLAG)),
+        )
+
+    def references(self, body: Body, headers: Mapping[str, str]) -> Iterator[Reference]:
+        yield from super().references(body, headers)
+        if not isinstance(items := body.get("input", _INPUT), list):
+            return
+        named = [
+            Reference("item", item.id, "input.id", not item.needs_its_id)
+            for item in items
+            if isinstance(item.id, str)
+        ]
+        yield from (each for each in named if each.id and not is_own_id(each.id))
+        if body.unescaped("input").count(b'"id"') > len(named):  # An item may have two.
+            known = {each.id for each in named}
+            every = walk(body, "input", {"input.id": "item"})
+            yield from (each for each in every if each.path == "input.id" and each.id not in known)
+
+    def prompt(self, body: Body) -> Prompt:
+        prompt = besides_messages(body)
+        given = body.get("input", _ITEMS) or []
+        for item in [{"role": "user", "content": given}] if isinstance(given, str) else given:
+            if "role" in item and "content" in item:
+                add_content(prompt, item["content"])
+            elif str(item.get("type")).endswith("_output") and "output" in item:
+                add_content(prompt, item["output"])
+            elif item.get("type") == "image_generation_call":
+                add_content(prompt, item)
+            else:
+                prompt.possible.append(to_json(item))
+            prompt.end_message()
+        return prompt
+
+    def pass_through(
+        self, request: Request, model: str, cap: int | None, vendor: Vendor
+    ) -> Outgoing:
+        stripped = without_foreign_reasoning(request.body)
+        changes = {"model": model, "max_output_tokens": cap, **stripped.fields}
+        return Outgoing(changes, stripped.changed)
+
+    def limits(self, request: Request, limited: RequestFeatures) -> Outgoing:
+        return hosted_tools.write_limits(request.body, request.features, limited)
+
+    def tracker(self, request: Request) -> UsageTracker:
+        return ResponsesUsageTracker(request.background, request.features.terms.tier)
+
+    def error_event(self, error: CallError, request_id: str, progress: StreamProgress) -> bytes:
+        """The SDKs raise on the first event's `error`. Codex acts on the second's code."""
+        nested = self.error_body(error, request_id)
+        flat = {"code": error.code, "message": error.message, "param": error.param}
+        code = _FAILURES.get(error.status, "server_error")
+        response = {
+            "id": progress.reply_id or own_id("resp", request_id),
+            "object": "response",
+            "status": "failed",
+            "output": [],
+            "error": {
+                "code": error.code if error.code == "context_length_exceeded" else code,
+                "message": error.message,
+            },
+        }
+        events: dict[str, Json] = {
+            "error": flat | nested,
+            "response.failed": {"response": response},
+        }
+        return b"".join(
+            write_event({"type": kind, "sequence_number": number, **said}, kind)
+            for number, (kind, said) in enumerate(events.items(), progress.events)
+        )
+
+    def conversation(self, request: Request) -> Conversation:
+        return read_conversation(request.body)
+
+    def writer(self, request: Request, reply_metadata: ReplyMetadata) -> Writer:
+        return ResponsesWriter(reply_metadata, request.body)
+
+
+def _previous(body: Body, alone: bool) -> Previous | None:
+    name = "previous_response_id"
+    if (response_id := body.get(name, fields.MODEL)) is None:
+        return None
+    fix = "Send the whole history in `input`"
+    elsewhere = Untranslatable(name, "a response that its provider does not store", fix)
+    return Previous(response_id, elsewhere, alone)
+
+
+def _features(
+    body: Body, given: str | list[fields.InputItem] | None, stored: bool
+) -> RequestFeatures:
+    tools = hosted_tools.read_tools(body, takes_limit=True)
+    # In these modes the provider calls its model many times, and reports the sum.
+    is_a_team = (body.get("reasoning", fields.OBJECT) or {}).get("mode") == "pro" or bool(
+        (body.get("multi_agent", fields.OBJECT) or {}).get("enabled")
+    )
+    has_schema = b"json_schema" in body.marks or b"additional_tools" in body.marks
+    return RequestFeatures(
+        body_bytes=len(body),
+        media=count_media(body),
+        documents=count_documents(body),
+        preambles=(body.has_items("tools") or has_schema) + _PREAMBLES_OF_A_TOOL * len(tools),
+        stored_items=sum(item.hides_input for item in given) if isinstance(given, list) else 0,
+        stored_context=stored,
+        history_is_edited=any(mark in body.marks for mark in _EDITS_HISTORY)
+        or body.get("truncation", fields.TEXT) == "auto",
+        tools=(*tools, HostedTool()) if is_a_team else tools,
+        tools_share_limit=True,
+        cap_per_pass=is_a_team,
+        compacts="context_management" in body,
+        fallbacks=hosted_tools.read_fallbacks(body),
+        writes_cache=True,  # OpenAI writes to its cache unasked.
+        writes_cache_12h=b"12h" in body.marks,
+        terms=Terms(_tier(body)),
+    )
+
+
+def _tier(body: Body) -> str | None:
+    tier = body.get("service_tier", fields.TEXT)
+    window = (body.get("background_options", fields.OBJECT) or {}).get("completion_window")
+    waits = body.get("background", fields.FLAG) and window not in (None, "soonest")
+    return f"{BACKGROUND}{window}" if waits and not Terms(tier).normal().tier else tier
+
+
+RESPONSES = Responses()

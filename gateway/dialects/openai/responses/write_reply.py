@@ -1,0 +1,201 @@
+"""An answer, as Responses writes it. The gateway stores none, and says so in `store`."""
+
+from itertools import count
+
+import msgspec
+
+from gateway.catalog.usage import Tokens
+from gateway.dialects.body import Body
+from gateway.dialects.neutral.conversation import Json
+from gateway.dialects.neutral.events import Finished
+from gateway.dialects.neutral.signatures import own_id
+from gateway.dialects.neutral.toolbox import as_object, freeform_input
+from gateway.dialects.neutral.writer import ReplyBlock, ReplyMetadata, Writer
+from gateway.dialects.openai.responses.pictures import output_format_of
+from gateway.dialects.openai.writing import write_odds
+from gateway.dialects.sse import typed_event
+from gateway.dialects.wire import present
+
+_INCOMPLETE = {
+    "length": "max_output_tokens",
+    "window": "max_output_tokens",
+    "refusal": "content_filter",
+}
+_ID_PREFIXES = {
+    "text": "msg",
+    "picture": "ig",
+    "reasoning": "rs",
+    "function": "fc",
+    "custom": "ctc",
+    "tool_search": "tsc",
+}
+_ECHOED: Json = {
+    **dict.fromkeys(("instructions", "max_output_tokens", "reasoning", "temperature", "top_p")),
+    "metadata": {},
+    "parallel_tool_calls": True,
+    "text": {"format": {"type": "text"}},
+    "tool_choice": "auto",
+    "tools": [],
+}
+
+
+class ResponsesWriter(Writer):
+    def __init__(self, reply_metadata: ReplyMetadata, request: Body) -> None:
+        super().__init__(reply_metadata)
+        # Copies, since a view of a field would keep the whole body in memory.
+        given = {name: request.fields[name].copy() for name in _ECHOED if name in request}
+        self._echo = _ECHOED | given
+        self._numbers = count()
+        self._output: list[Json] = []
+
+    def _start(self, tokens: Tokens) -> bytes:
+        response = self._response(None)
+        return self._event("created", response=response) + self._event(
+            "in_progress", response=response
+        )
+
+    def _open(self, block: ReplyBlock) -> bytes:
+        item = self._item(block, "in_progress")
+        added = self._event("output_item.added", output_index=block.index, item=item)
+        if block.kind == "picture":
+            return added + self._about(block, "image_generation_call.in_progress")
+        if block.kind != "text":
+            return added
+        return added + self._about(block, "content_part.added", content_index=0, part=_text(block))
+
+    def _delta(self, block: ReplyBlock, text: str) -> bytes:
+        match _kind(block):
+            case "text":
+                odds = write_odds(block.odds[-1:])
+                return self._about(
+                    block, "output_text.delta", content_index=0, delta=text, logprobs=odds
+                )
+            case "reasoning":
+                added = b""
+                if len(block.pieces) == 1:
+                    added = self._summary(block, "part.added", part=_summary(""))
+                return added + self._summary(block, "text.delta", delta=text)
+            case "function":
+                return self._about(block, "function_call_arguments.delta", delta=text)
+        return b""  # Its input is known only once the JSON around it is whole.
+
+    def _close(self, block: ReplyBlock) -> bytes:
+        cut_short = self._end is not None and self._end.reason in _INCOMPLETE
+        self._output.append(item := self._item(block, "incomplete" if cut_short else "completed"))
+        last = self._last_words(block)
+        return last + self._event("output_item.done", output_index=block.index, item=item)
+
+    def _last_words(self, block: ReplyBlock) -> bytes:
+        text = block.text
+        match _kind(block):
+            case "text":
+                done = self._about(
+                    block,
+                    "output_text.done",
+                    content_index=0,
+                    text=text,
+                    logprobs=write_odds(block.odds),
+                )
+                return done + self._about(
+                    block, "content_part.done", content_index=0, part=_text(block)
+                )
+            case "picture":
+                return self._about(block, "image_generation_call.completed")
+            case "reasoning" if text:
+                done = self._summary(block, "text.done", text=text)
+                return done + self._summary(block, "part.done", part=_summary(text))
+            case "function":
+                return self._about(block, "function_call_arguments.done", arguments=text)
+            case "custom":
+                text = freeform_input(text)
+                delta = self._about(block, "custom_tool_call_input.delta", delta=text)
+                return delta + self._about(block, "custom_tool_call_input.done", input=text)
+        return b""
+
+    def _finish(self, end: Finished) -> bytes:
+        response = self._response(end)
+        return self._event(response["status"], response=response)
+
+    def _whole(self, end: Finished) -> bytes:
+        return msgspec.json.encode(self._response(end))
+
+    def _item(self, block: ReplyBlock, status: str) -> Json:
+        head, text, begun = {"id": self._id(block)}, block.text, status != "in_progress"
+        if block.kind == "reasoning":
+            signed = {"encrypted_content": block.signature.wrapped()} if begun else {}
+            return {
+                **head,
+                "type": "reasoning",
+                "summary": [_summary(text)] if text else [],
+                **signed,
+            }
+        head["status"] = status
+        if block.kind == "text":
+            content = [_text(block)] if begun else []
+            return {**head, "type": "message", "role": "assistant", "content": content}
+        if block.kind == "picture":
+            form = present({"output_format": output_format_of(block.picture.media_type)})
+            result = block.picture.data if begun else None
+            return {**head, "type": "image_generation_call", **form, "result": result}
+        head["call_id"] = block.call_id
+        if block.tool.kind == "tool_search":
+            search = {"execution": "client", "arguments": as_object(text)}
+            return {**head, "type": "tool_search_call", **search}
+        named = present({"name": block.tool.name, "namespace": block.tool.namespace})
+        if block.tool.kind == "custom":
+            return {**head, "type": "custom_tool_call", **named, "input": freeform_input(text)}
+        return {**head, "type": "function_call", **named, "arguments": text}
+
+    def _response(self, end: Finished | None) -> Json:
+        incomplete = _INCOMPLETE.get(end.reason) if end else None
+        return {
+            "id": own_id("resp", self._reply_metadata.request_id),
+            "object": "response",
+            "created_at": self._reply_metadata.created_s,
+            "model": self._reply_metadata.model,
+            "status": "incomplete" if incomplete else "completed" if end else "in_progress",
+            "incomplete_details": incomplete and {"reason": incomplete},
+            "error": None,
+            "store": False,
+            "output": self._output,
+            "usage": end and _usage(end.tokens),
+            **self._echo,
+        }
+
+    def _id(self, block: ReplyBlock) -> str:
+        return own_id(_ID_PREFIXES[_kind(block)], self._reply_metadata.request_id, block.index)
+
+    def _summary(self, block: ReplyBlock, kind: str, **parts: object) -> bytes:
+        return self._about(block, f"reasoning_summary_{kind}", summary_index=0, **parts)
+
+    def _about(self, block: ReplyBlock, kind: str, **parts: object) -> bytes:
+        return self._event(kind, item_id=self._id(block), output_index=block.index, **parts)
+
+    def _event(self, kind: str, **parts: object) -> bytes:
+        return typed_event(f"response.{kind}", sequence_number=next(self._numbers), **parts)
+
+
+def _kind(block: ReplyBlock) -> str:
+    return block.tool.kind if block.kind == "call" else block.kind
+
+
+def _text(block: ReplyBlock) -> Json:
+    odds = write_odds(block.odds)
+    return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": odds}
+
+
+def _summary(text: str) -> Json:
+    return {"type": "summary_text", "text": text}
+
+
+def _usage(tokens: Tokens) -> Json:
+    return {
+        "input_tokens": tokens.input,
+        "input_tokens_details": {
+            "cached_tokens": tokens.cache_read,
+            "cache_write_tokens": tokens.cache_write,
+        },
+        "output_tokens": tokens.output,
+        "output_tokens_details": {"reasoning_tokens": tokens.reasoning},
+        "total_tokens": tokens.input + tokens.output,
+    }

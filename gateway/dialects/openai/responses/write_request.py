@@ -1,0 +1,129 @@
+"""A conversation, as a Responses request. It carries its whole history, and asks to store none."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from gateway.dialects.neutral import history
+from gateway.dialects.neutral.conversation import (
+    Json,
+    Media,
+    Message,
+    MessagePart,
+    Reasoning,
+    Text,
+    ToolCall,
+    ToolResult,
+)
+from gateway.dialects.openai.writing import OpenAIDraft, as_url
+from gateway.dialects.wire import present
+
+
+class ResponsesDraft(OpenAIDraft):
+    call_ids = re.compile(r".{1,64}")
+    least_cap = 16
+
+    def _compose(self) -> Json:
+        if self._conversation.stop:
+            raise self._refusal("stop", "stop sequences")
+        self._note_last_marker()
+        turns = history.merged(self._messages())
+        return {
+            **self._shared_settings(),
+            "input": [item for turn in turns for item in self._items(turn)],
+            **self._tools(),
+            **self._sampling({"temperature": "temperature", "top_p": "top_p"}),
+            "text": self._format(),
+            "reasoning": self._reasoning() or None,
+            "include": ["reasoning.encrypted_content"] if self._can.efforts else None,
+            "store": False,
+        }
+
+    def _capped(self, cap: int) -> Json:
+        return {"max_output_tokens": cap}
+
+    def _items(self, turn: Message) -> Iterator[Json]:
+        if turn.role == "assistant":
+            yield from self._said(turn.parts)
+            return
+        yield from (self._result(part) for part in turn.parts if isinstance(part, ToolResult))
+        if content := [self._block(part) for part in turn.parts if isinstance(part, Text | Media)]:
+            yield {"type": "message", "role": turn.role, "content": content}
+
+    def _said(self, parts: Sequence[MessagePart]) -> Iterator[Json]:
+        """OpenAI refuses reasoning that nothing follows."""
+        last = max((i for i, p in enumerate(parts) if not isinstance(p, Reasoning)), default=-1)
+        if last < len(parts) - 1:
+            self.report("reasoning_history")
+        calls = any(isinstance(part, ToolCall) for part in parts)
+        phase = ("commentary" if calls else "final_answer") if self._can.phases else None
+        for part in parts[: last + 1]:
+            self._no_place_for(part.marker)
+            match part:
+                case Text(text):
+                    yield present(
+                        {"type": "message", "role": "assistant", "content": text, "phase": phase}
+                    )
+                case ToolCall(call_id, name, arguments):
+                    call = {"call_id": call_id, "name": name, "arguments": arguments}
+                    yield {"type": "function_call", **call}
+                case Reasoning():
+                    yield _reasoning_item(part)
+                case _:
+                    self.report("messages")
+
+    def _result(self, result: ToolResult) -> Json:
+        parts = [Text("Error:"), *result.content] if result.failed else result.content
+        blocks = list(map(self._block, parts or [Text("")]))
+        blocks[-1] |= self._breakpoint(result.marker)
+        plain = not result.media and not self._can.cache_markers
+        output = "\n".join(block["text"] for block in blocks) if plain else blocks
+        return {"type": "function_call_output", "call_id": result.call_id, "output": output}
+
+    def _block(self, part: Text | Media) -> Json:
+        if isinstance(part, Text):
+            block: Json = {"type": "input_text", "text": part.text}
+        elif part.kind == "image":
+            block = {
+                "type": "input_image",
+                "image_url": as_url(part),
+                "detail": part.detail or "auto",
+            }
+        elif part.url:
+            block = {"type": "input_file", "file_url": part.url}
+        else:
+            name = part.name or "document.pdf"
+            block = {"type": "input_file", "filename": name, "file_data": as_url(part)}
+        return block | self._breakpoint(part.marker)
+
+    def _tools(self) -> Json:
+        conversation, tools = self._conversation, []
+        for tool in conversation.tools.values():
+            self._no_place_for(tool.marker)
+            # Left out, `strict` would be true here.
+            tools.append({"type": "function", "strict": False} | self._function(tool))
+        if not tools:
+            return {}
+        choice = conversation.tool_choice
+        named = {"type": "function", "name": choice.name}
+        return {"tools": tools, "tool_choice": named if choice.name else choice.mode}
+
+    def _format(self) -> Json | None:
+        if (wanted := self._conversation.format) is None:
+            return None
+        if wanted.schema is None:
+            return {"format": {"type": "json_object"}}
+        return {"format": {"type": "json_schema", **self._schema()}}
+
+    def _reasoning(self) -> Json:
+        shown = self._conversation.thinking.summary and self._can.efforts
+        return present({"effort": self._effort(), "summary": "auto" if shown else None})
+
+
+def _reasoning_item(reasoning: Reasoning) -> Json:
+    """The seal holds the item's id, a space, and its encrypted content if it had any."""
+    item_id, _, encrypted = reasoning.signature.data.partition(" ")
+    item: Json = {"type": "reasoning", "id": item_id, "summary": []}
+    if not encrypted:
+        return item | {"content": [{"type": "reasoning_text", "text": reasoning.text}]}
+    summary = [{"type": "summary_text", "text": reasoning.text}] if reasoning.text else []
+    return item | {"summary": summary, "encrypted_content": encrypted}

@@ -1,0 +1,104 @@
+"""Reads past attempts with their adjustments, and stores new ones while gateways run."""
+
+import secrets
+from collections.abc import AsyncIterator, Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import NamedTuple
+
+import sqlalchemy as sa
+from msgspec.structs import replace
+
+from gateway.ledger.row import Row, stored_row
+from gateway.ledger.storage import store_rows
+from gateway.ledger.writers import check_in, close_gateway
+from gateway.money import usd
+from gateway.periods import Window
+from gateway.storage.audit_log import Actor, acting_as, record
+from gateway.storage.database import Database, lock
+from gateway.storage.tables import ledger_rows
+
+PAGE_ROWS = 1_000
+_ADJUSTING_LOCK = 0x7467_0004
+
+
+class Selection(NamedTuple):
+    window: Window
+    """Of when the calls were made."""
+    providers: Sequence[str] | None = None
+    model: str | None = None
+    request_id: str | None = None
+    only_estimates: bool = False
+
+
+async def histories(database: Database, which: Selection) -> AsyncIterator[list[list[Row]]]:
+    """Pages of attempts, each with its adjustments in order. Those have the same time as it."""
+    column, window = ledger_rows.c, which.window
+    query = sa.select(ledger_rows).where(column.status != "refused")
+    for is_given, condition in (
+        (which.providers is not None, column.provider.in_(which.providers or ())),
+        (which.model, column.model == which.model),
+        (which.request_id, column.request_id == which.request_id),
+        (which.only_estimates, column.estimated | column.corrects.is_not(None)),
+    ):
+        query = query.where(condition) if is_given else query
+    later = column.started_at >= window.start
+    while True:
+        async with database.read() as connection:
+            times = query.with_only_columns(column.started_at).where(
+                later, column.started_at < window.end
+            )
+            page = (
+                await connection.scalars(times.order_by(column.started_at).limit(PAGE_ROWS))
+            ).all()
+            if not page:
+                return
+            found = await connection.execute(query.where(later, column.started_at <= page[-1]))
+            stored = sorted(
+                found.mappings(),
+                key=lambda r: (r["corrects"] or r["id"], bool(r["corrects"]), r["recorded_at"]),
+            )
+        rows = map(stored_row, stored)
+        yield [list(group) for _, group in groupby(rows, key=lambda row: row.corrects or row.id)]
+        later = column.started_at > page[-1]
+
+
+def cost_of(history: Sequence[Row]) -> int:
+    return sum(row.cost_nanos or 0 for row in history)
+
+
+class AdjustmentWriter:
+    """It numbers its rows as a gateway would, so that running gateways count them."""
+
+    def __init__(self, database: Database, actor: Actor, action: str) -> None:
+        self._database = database
+        self._actor = actor
+        self._action = action
+        self._name = Path(f"{action}-{secrets.token_hex(6)}")
+        self._sequence = 0
+
+    async def store(self, rows: Sequence[Row]) -> set[str]:
+        """Returns the ids of those that were new. Someone else may be adjusting the same rows."""
+        ids = ledger_rows.c.id
+        async with self._database.write() as connection:
+            await acting_as(connection, self._actor)
+            await lock(connection, _ADJUSTING_LOCK)
+            made = set[str]()
+            for start in range(0, len(rows), PAGE_ROWS):
+                page = [row.id for row in rows[start : start + PAGE_ROWS]]
+                made.update(await connection.scalars(sa.select(ids).where(ids.in_(page))))
+            if not (rows := [row for row in rows if row.id not in made]):
+                return set()
+            await check_in(connection, self._name)
+            numbered = enumerate(rows, self._sequence + 1)
+            await store_rows(
+                connection,
+                [replace(r, gateway_id=self._name.name, sequence=n) for n, r in numbered],
+            )
+            await close_gateway(connection, self._name.name)
+            times = sorted(row.started_at for row in rows)
+            subject = f"{times[0]:%Y-%m-%d} to {times[-1]:%Y-%m-%d}"
+            details = {"rows": len(rows), "change_usd": usd(cost_of(rows))}
+            await record(connection, f"ledger.{self._action}", subject, **details)
+        self._sequence += len(rows)
+        return {row.id for row in rows}

@@ -1,0 +1,108 @@
+"""Moves settled rows from the journal's files to the database.
+
+It reads the files back rather than keep rows in memory, so an outage costs only disk. A standby
+that takes over from PostgreSQL may lack the last rows, so stored files are kept for a while.
+"""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from pathlib import Path
+
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from gateway.ledger.journal.open_attempts import OpenAttempts
+from gateway.ledger.journal.recovery import KEPT_S
+from gateway.ledger.journal.segments import read_batch
+from gateway.ledger.journal.writer import Journal
+from gateway.ledger.storage import store_rows
+from gateway.ledger.writers import check_in, stored_sequence
+from gateway.storage.database import Database
+
+log = logging.getLogger(__name__)
+
+MAX_KEPT_SEGMENTS = 32
+
+
+class _RowsLost(Exception):
+    """The database has fewer rows than it took."""
+
+
+class Flusher:
+    def __init__(self, journal: Journal, database: Database) -> None:
+        self.stored_sequence = 0
+        self._journal = journal
+        self._current_at = time.monotonic()
+        self._segments = journal.segments
+        self._kept: deque[tuple[Path, float]] = deque()
+        self._database = database
+        self._is_remote = database.file is None
+        self._open_attempts = OpenAttempts(journal.gateway_id)
+        self._offset = 0
+        self._turn = asyncio.Lock()
+
+    @property
+    def unstored(self) -> int:
+        return self._journal.sequence - self.stored_sequence
+
+    @property
+    def lag_s(self) -> float:
+        """No row has waited longer than this."""
+        return time.monotonic() - self._current_at if self.unstored else 0
+
+    async def flush(self) -> None:
+        """Store what has been settled so far."""
+        async with self._turn:
+            while True:
+                try:
+                    return await self._flush()
+                except _RowsLost:
+                    self._segments.extendleft(segment for segment, _ in reversed(self._kept))
+                    self._kept.clear()
+                    self._offset = 0
+
+    async def _flush(self) -> None:
+        # Taken first, so that an attempt's copy goes only after its row has come.
+        began, still_open = time.monotonic(), self._journal.open_records
+        while len(self._segments) > 1:
+            await self._flush_oldest()
+            self._kept.append((self._segments.popleft(), time.monotonic()))
+            self._offset = 0
+        await self._flush_oldest()
+        if self._is_remote:
+            async with self._database.write() as connection:
+                await self._check_for_loss(connection)
+                await self._open_attempts.copy(connection, still_open)
+        most = MAX_KEPT_SEGMENTS if self._is_remote else 0
+        while self._kept and (len(self._kept) > most or began - self._kept[0][1] > KEPT_S):
+            self._kept.popleft()[0].unlink()
+        self._current_at = began
+
+    async def _flush_oldest(self) -> None:
+        segment = self._segments[0]
+        size = segment.stat().st_size
+        while self._offset < size:
+            records, offset = await asyncio.to_thread(
+                read_batch, segment, self._offset, only_settled=True
+            )
+            if offset == self._offset:
+                return
+            settled = (record.row for record in records if record.step == "settle")
+            if rows := [row for row in settled if row.sequence > self.stored_sequence]:
+                async with self._database.write() as connection:
+                    if self._is_remote:
+                        await self._check_for_loss(connection)
+                    await store_rows(connection, rows)
+                self.stored_sequence = rows[-1].sequence
+            self._offset = offset
+
+    async def _check_for_loss(self, connection: AsyncConnection) -> None:
+        """Before any later row is stored, since that would hide the gap."""
+        stored = await stored_sequence(connection, self._journal.gateway_id)
+        if (lost := self.stored_sequence - (stored or 0)) > 0:
+            log.warning("The database has lost its last %d rows. Storing them again.", lost)
+            self.stored_sequence -= lost
+            raise _RowsLost
+        if stored is None:
+            await check_in(connection, self._segments[0].parent)

@@ -1,0 +1,93 @@
+"""Stores what a stopped gateway left in its journal."""
+
+import asyncio
+import os
+import shutil
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from gateway.ledger.journal.segments import list_segments, read_batch
+from gateway.ledger.row import Row
+from gateway.ledger.storage import store_rows
+from gateway.ledger.writers import ALIVE_WITHIN, Gateway, check_in, close_gateway, list_gateways
+from gateway.storage.database import Database
+
+FIRST_INTERRUPTED = 2**40
+"""Interrupted rows are numbered from here, past any number that a power cut may have lost."""
+KEPT_S = 600
+"""How long a journal outlasts the storing of its rows. A standby is seldom further behind."""
+
+_STORED = "stored"
+
+
+async def has_stopped(database: Database, folder: Path) -> bool:
+    """A folder's lock says nothing of its gateway if the folder is a copy."""
+    for wait_s in (0, ALIVE_WITHIN.total_seconds()):
+        await asyncio.sleep(wait_s)
+        async with database.read() as connection:
+            gateway = (await list_gateways(connection)).get(folder.name)
+        if gateway is None or gateway.wrote(folder) or not gateway.may_be_alive:
+            return True
+    return False
+
+
+async def recover(database: Database, folder: Path, keep: bool = False) -> int:
+    """The caller has the folder's lock. Returns the rows added, and removes the folder.
+
+    With `keep`, it is set aside for `tend_stored`, in case PostgreSQL fails over and loses them.
+    """
+    segments = list_segments(folder)
+    async with database.write() as connection:
+        if folder.name not in (known := await list_gateways(connection)):
+            await check_in(connection, folder)
+    stored = known[folder.name].stored_sequence if folder.name in known else 0
+    if stored >= FIRST_INTERRUPTED:  # A copy of this journal was recovered, and may have had less.
+        stored = 0
+
+    added, unsettled = 0, dict[str, Row]()
+    for segment in segments:
+        records, offset = await asyncio.to_thread(read_batch, segment, 0)
+        while records:
+            for step, row in ((record.step, record.row) for record in records):
+                if step == "open":
+                    unsettled[row.id] = row
+                else:
+                    unsettled.pop(row.id, None)
+            if rows := [r.row for r in records if r.step == "settle" and r.row.sequence > stored]:
+                async with database.write() as connection:
+                    added += await store_rows(connection, rows)
+            records, offset = await asyncio.to_thread(read_batch, segment, offset)
+
+    interrupted = [
+        replace(row, gateway_id=folder.name, sequence=number)
+        for number, row in enumerate(unsettled.values(), FIRST_INTERRUPTED)
+    ]
+    async with database.write() as connection:
+        added += await store_rows(connection, interrupted)
+        await close_gateway(connection, folder.name)
+    if keep and database.file is None:
+        await asyncio.to_thread(_set_aside, folder)
+    else:
+        await asyncio.to_thread(shutil.rmtree, folder)
+    return added
+
+
+def _set_aside(folder: Path) -> None:
+    (kept := folder.parent / _STORED / folder.name).parent.mkdir(exist_ok=True)
+    shutil.rmtree(kept, ignore_errors=True)
+    os.utime(folder)
+    folder.rename(kept)
+
+
+def tend_stored(place: Path, known: Mapping[str, Gateway]) -> None:
+    """Put back each stored journal that the database no longer has, and delete the old ones."""
+    for folder in (place / _STORED).glob("*"):
+        with suppress(OSError):  # Another gateway on this disk was quicker.
+            if folder.name in known and not known[folder.name].closed_at:
+                folder.rename(place / folder.name)
+            elif time.time() - folder.stat().st_mtime > KEPT_S:
+                shutil.rmtree(folder)

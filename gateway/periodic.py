@@ -1,0 +1,63 @@
+"""Background work that repeats, survives its own failures, and says when it is failing."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+from gateway.errors import OperatorError
+
+log = logging.getLogger(__name__)
+
+_RETRY_AFTER_S = 0.2
+_FINISH_WITHIN_S = 2
+
+
+@dataclass
+class PeriodicTask:
+    doing: str
+    work: Callable[[], Awaitable[None]]
+    every_s: float
+    """0 for work that does its own waiting."""
+    within_s: float = 30
+    """A server that has vanished never answers, so a turn is given up after this long."""
+    failing: bool = False
+
+    async def once(self) -> None:
+        try:
+            async with asyncio.timeout(self.within_s):
+                await self.work()
+        except Exception as error:
+            if not self.failing:
+                foreseen = isinstance(error, OperatorError | OSError)
+                cause = str(error) or f"It took over {self.within_s:g} seconds."
+                log.error("%s fails. %s", self.doing, cause, exc_info=not foreseen)
+            self.failing = True
+        else:
+            if self.failing:
+                log.info("%s works again.", self.doing)
+            self.failing = False
+
+    async def repeat(self, stop: asyncio.Future[None]) -> None:
+        last = False
+        while not last:
+            if pause_s := max(self.every_s, _RETRY_AFTER_S * self.failing):
+                await asyncio.wait([stop], timeout=pause_s)
+            last = stop.done()
+            await self.once()
+
+
+@asynccontextmanager
+async def running(periodic_tasks: Sequence[PeriodicTask]) -> AsyncIterator[None]:
+    """When the block ends each gets one more turn, which is cancelled only if it hangs."""
+    stop = asyncio.get_running_loop().create_future()
+    tasks = [asyncio.create_task(task.repeat(stop)) for task in periodic_tasks]
+    try:
+        yield
+    finally:
+        stop.set_result(None)
+        for _ in range(2):
+            if unfinished := [task for task in tasks if not task.done()]:
+                for task in (await asyncio.wait(unfinished, timeout=_FINISH_WITHIN_S))[1]:
+                    task.cancel()

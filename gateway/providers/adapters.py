@@ -1,0 +1,214 @@
+"""How each kind of provider lays out its API: the format for a model, its path, and the key."""
+
+from collections.abc import Mapping
+from urllib.parse import quote
+
+import msgspec
+
+from gateway.catalog.models import ModelInfo
+from gateway.config.endpoints import HostedEndpoint
+from gateway.dialects.anthropic.dialect import MESSAGES
+from gateway.dialects.anthropic.threads import no_threads
+from gateway.dialects.base import Dialect, Request
+from gateway.dialects.openai.chat.dialect import CHAT
+from gateway.dialects.openai.embeddings import EMBEDDINGS
+from gateway.dialects.openai.responses.dialect import RESPONSES
+from gateway.dialects.wires import CONVERSE, GEMINI, GEMINI_EMBEDDINGS
+from gateway.errors import CallError, invalid_request
+
+OLDER_ANTHROPIC_VERSION = "2023-06-01"
+"""The newer one refuses `temperature`, which clients of other dialects send."""
+
+_OPENAI_PATHS = {dialect.api: dialect.path for dialect in (CHAT, RESPONSES, EMBEDDINGS)}
+
+
+class _Listed(msgspec.Struct):
+    id: str = ""
+    name: str = ""
+
+
+class _ModelList(msgspec.Struct):
+    data: list[_Listed] = []
+    models: list[_Listed] = []
+
+
+class ProviderAdapter:
+    """OpenAI's layout, which compatible servers share."""
+
+    embeds = True
+    models_path: str | None = "/models"
+
+    def __init__(self, endpoint: HostedEndpoint) -> None:
+        self._endpoint = endpoint
+
+    def api(self, dialect: Dialect, model: ModelInfo) -> str:
+        """The client's own where that is served."""
+        served = self._endpoint.vendor.apis
+        if dialect is EMBEDDINGS:
+            return dialect.api
+        if "responses" not in served:
+            return CHAT.api
+        if dialect is RESPONSES or "chat" not in served:
+            return RESPONSES.api
+        # Chat takes stop sequences, but keeps no reasoning, and refuses tools together with it.
+        reasons = dialect is not CHAT and model.reasoning
+        return RESPONSES.api if reasons or model.abilities.responses_only else CHAT.api
+
+    def path(self, api: str, model: str, stream: bool) -> str:
+        return _OPENAI_PATHS[api]
+
+    def check(self, request: Request) -> None:
+        """Refuse what the format has, and this host of it lacks."""
+
+    def counting_path(self, api: str) -> str | None:
+        own = api == RESPONSES.api and self._endpoint.vendor.kind == "openai"
+        return self.stored_path("input_tokens") if own else None
+
+    def stored_path(self, rest: str) -> str:
+        return f"{RESPONSES.path}/{rest}"
+
+    def key_headers(self, api: str | None, key: str) -> dict[str, str]:
+        return {"authorization": f"Bearer {key}"}
+
+    def headers(self, callers: Mapping[str, str]) -> dict[str, str]:
+        return dict(callers)
+
+    def fields(self, api: str, callers: Mapping[str, str]) -> dict[str, object]:
+        """What it wants otherwise in a body than the format's own maker does."""
+        return {}
+
+    def read_models(self, content: bytes) -> list[str]:
+        listed = msgspec.json.decode(content, type=_ModelList | list[_Listed])  # Together: a list.
+        models = listed if isinstance(listed, list) else listed.data or listed.models
+        return [model.id or model.name.removeprefix("models/") for model in models]
+
+
+class _Azure(ProviderAdapter):
+    models_path = None  # It lists models, and calls name deployments.
+
+    def path(self, api: str, model: str, stream: bool) -> str:
+        if self._endpoint.account.api_version and api != RESPONSES.api:
+            return self._versioned(f"/deployments/{segment(model)}{_OPENAI_PATHS[api]}")
+        return self._versioned(_OPENAI_PATHS[api])
+
+    def stored_path(self, rest: str) -> str:
+        return self._versioned(super().stored_path(rest))
+
+    def key_headers(self, api: str | None, key: str) -> dict[str, str]:
+        return {"api-key": key}
+
+    def _versioned(self, path: str) -> str:
+        version = self._endpoint.account.api_version
+        return f"/openai{path}?api-version={version}" if version else f"/openai/v1{path}"
+
+
+class _Anthropic(ProviderAdapter):
+    embeds = False
+    models_path = "/v1/models?limit=1000"
+
+    def api(self, dialect: Dialect, model: ModelInfo) -> str:
+        return MESSAGES.api
+
+    def path(self, api: str, model: str, stream: bool) -> str:
+        return MESSAGES.path
+
+    def counting_path(self, api: str) -> str | None:
+        return f"{MESSAGES.path}/count_tokens"
+
+    def key_headers(self, api: str | None, key: str) -> dict[str, str]:
+        return {"x-api-key": key}
+
+    def headers(self, callers: Mapping[str, str]) -> dict[str, str]:
+        return {"anthropic-version": OLDER_ANTHROPIC_VERSION, **callers}
+
+
+class _Gemini(ProviderAdapter):
+    models_path: str | None = "/v1beta/models?pageSize=1000"
+
+    def api(self, dialect: Dialect, model: ModelInfo) -> str:
+        return GEMINI_EMBEDDINGS if dialect is EMBEDDINGS else GEMINI
+
+    def path(self, api: str, model: str, stream: bool) -> str:
+        method = "batchEmbedContents" if api == GEMINI_EMBEDDINGS else _generate(stream)
+        return f"/v1beta/models/{segment(model.removeprefix('models/'))}:{method}"
+
+    def key_headers(self, api: str | None, key: str) -> dict[str, str]:
+        return {"x-goog-api-key": key}
+
+
+class _Vertex(ProviderAdapter):
+    embeds = False
+    models_path = None
+
+    def api(self, dialect: Dialect, model: ModelInfo) -> str:
+        return MESSAGES.api if model.family.vendor == "anthropic" else GEMINI
+
+    def check(self, request: Request) -> None:
+        if request.dialect is MESSAGES and "thread" in request.body:
+            raise no_threads()
+
+    def path(self, api: str, model: str, stream: bool) -> str:
+        name, account = segment(model, safe="@"), self._endpoint.account
+        place = f"/projects/{account.project}/locations/{account.region}" if account.project else ""
+        if api == GEMINI:
+            return f"/v1beta1{place}/publishers/google/models/{name}:{_generate(stream)}"
+        if not place:
+            message = f"Provider {self._endpoint.name} needs a `project` to reach Claude."
+            raise CallError(503, "model_unavailable", f"{message} Tell the gateway's operator.")
+        method = "streamRawPredict" if stream else "rawPredict"
+        return f"/v1{place}/publishers/anthropic/models/{name}:{method}"
+
+    def counting_path(self, api: str) -> str | None:
+        return self.path(api, "count-tokens", stream=False)
+
+    def key_headers(self, api: str | None, key: str) -> dict[str, str]:
+        """Claude takes only an OAuth token. Gemini takes an API key too."""
+        is_token = api == MESSAGES.api or key.startswith("ya29.")
+        return super().key_headers(api, key) if is_token else {"x-goog-api-key": key}
+
+    def headers(self, callers: Mapping[str, str]) -> dict[str, str]:
+        return {name: value for name, value in callers.items() if name != "anthropic-version"}
+
+    def fields(self, api: str, callers: Mapping[str, str]) -> dict[str, object]:
+        if api != MESSAGES.api:
+            return {}
+        version = callers.get("anthropic-version", OLDER_ANTHROPIC_VERSION)
+        known_as = "vertex-2023-10-16" if version == OLDER_ANTHROPIC_VERSION else version
+        return {"model": None, "anthropic_version": known_as}
+
+
+class _Bedrock(ProviderAdapter):
+    embeds = False
+    models_path = None
+
+    def api(self, dialect: Dialect, model: ModelInfo) -> str:
+        return CONVERSE
+
+    def path(self, api: str, model: str, stream: bool) -> str:
+        return f"/model/{segment(model)}/{'converse-stream' if stream else 'converse'}"
+
+    def headers(self, callers: Mapping[str, str]) -> dict[str, str]:
+        """Betas go in the body."""
+        return {name: value for name, value in callers.items() if name != "anthropic-beta"}
+
+
+def adapter_for(endpoint: HostedEndpoint) -> ProviderAdapter:
+    kinds = {
+        "azure": _Azure,
+        "anthropic": _Anthropic,
+        "gemini": _Gemini,
+        "vertex": _Vertex,
+        "bedrock": _Bedrock,
+    }
+    return kinds.get(endpoint.vendor.kind, ProviderAdapter)(endpoint)
+
+
+def segment(name: str, safe: str = "") -> str:
+    """A name from a client, as one step of a path and never more."""
+    if ".." in name or name == ".":
+        raise invalid_request(f"{name!r} cannot be the name of a model.", "model")
+    return quote(name, safe=safe)
+
+
+def _generate(stream: bool) -> str:
+    return "streamGenerateContent?alt=sse" if stream else "generateContent"

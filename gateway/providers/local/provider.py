@@ -1,0 +1,159 @@
+"""The built-in decoder as a provider: neutral form in, the caller's dialect out."""
+
+import time
+from contextlib import closing
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
+
+from msgspec.structs import replace
+
+from gateway.catalog.models import ModelInfo
+from gateway.catalog.prompt import RequestFeatures
+from gateway.catalog.usage import Tokens
+from gateway.config.endpoints import LocalEndpoint
+from gateway.cpu import unless_quick
+from gateway.dialects.base import ConversationDialect, Request
+from gateway.dialects.neutral import events
+from gateway.dialects.neutral.toolbox import digest
+from gateway.dialects.neutral.writer import ReplyMetadata, Writer
+from gateway.dialects.transformers import PassThrough, ResponseTransformer
+from gateway.providers.base import ExactSize, Outbound, Provider, Reply, RequestMetadata
+from gateway.providers.local.engine_process import EngineProcess, Job
+from gateway.providers.local.request import LocalRequest
+from local_engine import protocol
+
+
+class LocalProvider(Provider):
+    def __init__(self, endpoint: LocalEndpoint, preload: bool) -> None:
+        self._model = endpoint.model
+        self._engine = EngineProcess(endpoint.source, endpoint.model, endpoint.options)
+        if preload:
+            self._engine.start()
+
+    @property
+    def load(self) -> protocol.Load | None:
+        """None while the model is not loaded."""
+        return self._engine.load
+
+    async def prepare(
+        self, request: Request, model: ModelInfo, metadata: RequestMetadata
+    ) -> Outbound:
+        dialect = request.dialect
+        assert isinstance(dialect, ConversationDialect)
+        reading = partial(dialect.conversation, request)
+        conversation = await unless_quick(metadata.team, request.body.weight, reading)
+        asked = LocalRequest(conversation)
+        ready = await self._engine.ready()
+        asked.check_tokens(ready.vocabulary)
+        with closing(self._engine.new_job()) as job:
+            self._engine.tell(asked.encode(job.id))
+            encoded = await job.next(conversation.spellings)
+        assert isinstance(encoded, protocol.Encoded)
+        reply_metadata = ReplyMetadata(
+            metadata.request_id, self._model, int(time.time()), conversation
+        )
+        return _LocalOutbound(
+            replace(request, least_cap=0, features=RequestFeatures(len(request.body))),
+            ExactSize(encoded.length, ready.context_window),
+            *(self._engine, asked, encoded, reply_metadata, metadata.team),
+        )
+
+    async def list_models(self) -> list[str]:
+        return [self._model]
+
+    async def close(self) -> None:
+        await self._engine.close()
+
+
+@dataclass
+class _LocalOutbound(Outbound):
+    request: Request
+    size: ExactSize | None = field()
+    _engine: EngineProcess
+    _asked: LocalRequest
+    _encoded: protocol.Encoded
+    _reply_metadata: ReplyMetadata
+    _team: str
+    _cap: int = 0
+
+    def set_cap(self, cap: int | None, limited: RequestFeatures | None = None) -> list[str]:
+        self._cap, grammar = cap or 0, self._encoded.grammar
+        return self._asked.changed + ["tools"] * bool(grammar and grammar.is_loose)
+
+    async def send(self) -> Reply:
+        job = self._engine.new_job()
+        try:
+            self._engine.tell(self._asked.generate(job.id, self._encoded, self._cap, self._team))
+            await job.next()
+        except BaseException:
+            job.close()
+            raise
+        dialect = self.request.dialect
+        assert isinstance(dialect, ConversationDialect)
+        # The meter must see the usage. It hides that from a client that did not ask for it.
+        first = dialect.writer(replace(self.request, stream_usage=True), self._reply_metadata)
+        writers = [first, *(first.another() for _ in range(1, self.request.answers))]
+        return _LocalReply(
+            job, writers, self._reply_metadata, self._encoded.length, self.request.stream
+        )
+
+    def transformer(self, likely_input: int) -> ResponseTransformer:
+        return PassThrough(self.request.dialect.tracker(self.request))
+
+
+class _LocalReply(Reply):
+    def __init__(
+        self,
+        job: Job,
+        writers: list[Writer],
+        reply_metadata: ReplyMetadata,
+        input_tokens: int,
+        streamed: bool,
+    ) -> None:
+        self.streamed = streamed
+        self._job = job
+        self._writers = writers
+        self._unfinished = len(writers)
+        self._input = Tokens(input=input_tokens)
+        self._call_ids = (f"call_{digest(f'{reply_metadata.request_id} {n}', 24)}" for n in count())
+
+    async def read(self) -> bytes:
+        """A stream opens once the prompt is read, so that its time is the time to first token."""
+        while self._unfinished:
+            written = self._write(await self._job.next())
+            if self.streamed and written:
+                return written
+            if not self.streamed and not self._unfinished:
+                return self._writers[0].whole()
+        return b""
+
+    def close(self) -> None:
+        self._job.close()
+
+    def _write(self, report: protocol.JobEvent) -> bytes:
+        if isinstance(report, protocol.Prefilled):
+            self._input = Tokens(input=self._input.input, cache_read=report.cached_tokens)
+            return b"".join(writer.write(events.Started(self._input)) for writer in self._writers)
+        assert isinstance(report, protocol.Output)
+        return self._writers[report.answer].write(self._event(report))
+
+    def _event(self, report: protocol.Output) -> events.Event:
+        match report:
+            case protocol.GeneratedText():
+                return events.TextDelta(report.text, tuple(map(_odds, report.odds)))
+            case protocol.Calling():
+                return events.CallStart(0, next(self._call_ids), report.name)
+            case protocol.Arguments():
+                return events.ArgumentsDelta(0, report.text)
+            case protocol.Completed():
+                self._unfinished -= 1
+                tokens = Tokens(output=report.output_tokens)
+                # The answers' tokens are added up, and they share one prompt.
+                tokens = tokens if report.answer else tokens + self._input
+                return events.Finished(report.reason, tokens, report.stop_sequence)
+
+
+def _odds(odds: protocol.Logprobs) -> events.TokenLogprob:
+    likeliest = tuple(events.TokenLogprob(*each) for each in odds.likeliest)
+    return events.TokenLogprob(odds.token, odds.logprob, likeliest)

@@ -1,0 +1,146 @@
+"""From the name that a client sends to the models that may answer, in the order to try them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from gateway.catalog.families import family_of
+from gateway.config.endpoints import HostedEndpoint
+from gateway.config.loader import Config, ModelRoute, Target
+from gateway.dialects.base import ConversationDialect, Dialect
+from gateway.errors import FINAL, CallError
+from gateway.providers.adapters import adapter_for
+from gateway.text import is_label, suggest
+from policies.model_names import is_bedrock_id
+from policies.rules import Decision
+
+MAX_TARGETS = 8
+
+_RESOLD_AS = {"mistral": "mistralai", "gemini": "google"}
+_ON_VERTEX = ("gemini", "anthropic")
+
+
+class Targets(NamedTuple):
+    deployments: list[Target]
+    fallbacks: list[Target]
+
+
+Order = Callable[[ModelRoute], list[Target]]
+
+
+def _as_written(route: ModelRoute) -> list[Target]:
+    return route.deployments
+
+
+class Router:
+    def __init__(self, config: Config, listed: Mapping[str, Sequence[str]]) -> None:
+        """`listed` has the models that the price list knows at each provider."""
+        self._config = config
+        self._listed = listed
+        self._hosted = {n: e for n, e in config.providers.items() if isinstance(e, HostedEndpoint)}
+        self._embedding = {name for name, each in self._hosted.items() if adapter_for(each).embeds}
+        self._by_model = {target.model.lower(): target for target in reversed(config.targets)}
+        self._find = lru_cache(maxsize=4096)(self._look_up)
+        self._without_a_choice = lru_cache(maxsize=4096)(self._targets)
+
+    def targets(
+        self, name: str, dialect: Dialect, decision: Decision, order: Order = _as_written
+    ) -> Targets:
+        """Those without this API are left out, and those that a rule does not allow."""
+        route, allow = self.route(name), tuple(decision.allow)
+        if len(route.deployments) == 1 and not route.fallback:
+            return self._without_a_choice(name, dialect, allow)
+        return self._targets(name, dialect, allow, order)
+
+    def _targets(
+        self, name: str, dialect: Dialect, allow: tuple[str, ...], order: Order = _as_written
+    ) -> Targets:
+        route, policy = self.route(name), self._config.policies.policy
+        decision = Decision(allow=list(allow))
+        found = list(dict.fromkeys(self._expand(route, {name.lower()}, order)))
+        if not isinstance(dialect, ConversationDialect):
+            found = [target for target in found if target.provider in self._embedding]
+        # A fallback is for a failure. It never stands in for a model that cannot be called at all.
+        if not found or found[0] not in route.deployments:
+            message = (
+                f"The model {name!r} is served by provider {route.deployments[0].provider}, which "
+                f"does not take the {dialect.api} API. Call another model."
+            )
+            raise CallError(400, "unsupported_api", message, param="model")
+        allowed = [t for t in found if not policy.forbids(decision, *t)][:MAX_TARGETS]
+        first = sum(target in route.deployments for target in allowed)
+        if not first:
+            rule = policy.forbids(decision, *found[0])
+            message = (
+                f"The rule {rule!r} does not allow {name!r} for this call. Call another model."
+            )
+            raise CallError(403, "model_not_allowed", message, param="model", headers=FINAL)
+        return Targets(allowed[:first], allowed[first:])
+
+    def route(self, name: str) -> ModelRoute:
+        if route := self._find(name):
+            return route
+        raise self._unknown(name)
+
+    def deployments(self, name: str) -> list[Target]:
+        """None, for a name that leads nowhere."""
+        return route.deployments if (route := self._find(name)) else []
+
+    def _look_up(self, name: str) -> ModelRoute | None:
+        if alias := self._config.aliases.get(name.lower()):
+            return alias
+        target = (self._qualified(name) or self._bare(name)) if is_label(name) else None
+        return self._config.direct(target) if target else None
+
+    def _expand(self, route: ModelRoute, seen: set[str], order: Order) -> list[Target]:
+        targets = list(order(route))
+        for name in route.fallback:
+            if name.lower() not in seen:
+                seen.add(name.lower())
+                targets += self._expand(self.route(name), seen, order)
+        return targets
+
+    def _qualified(self, name: str) -> Target | None:
+        provider, _, model = name.partition("/")
+        endpoint = self._config.providers.get(provider.lower())
+        if endpoint is None or not model:
+            return None
+        if isinstance(endpoint, HostedEndpoint):
+            return Target(endpoint.name, model)
+        # A client never chooses what the gateway downloads or reads from its disk.
+        served = model.lower() == endpoint.model.lower()
+        return Target(endpoint.name, endpoint.model) if served else None
+
+    def _bare(self, name: str) -> Target | None:
+        """The vendor's own API, then a provider that the config has it at, then a reseller."""
+        vendor = _vendor_of(name)
+        if found := self._at(vendor, name) or self._by_model.get(name.lower()):
+            return found
+        if vendor in _ON_VERTEX and (found := self._at("vertex", name)):
+            return found
+        resellers = [n for n, endpoint in self._hosted.items() if endpoint.vendor.resells]
+        if vendor and vendor != "bedrock" and resellers:
+            return Target(resellers[0], f"{_RESOLD_AS.get(vendor, vendor)}/{name}")
+        return None
+
+    def _at(self, vendor: str | None, name: str) -> Target | None:
+        own = [n for n, endpoint in self._hosted.items() if endpoint.vendor_name == vendor]
+        return Target(vendor if vendor in own else own[0], name) if vendor and own else None
+
+    def _unknown(self, name: str) -> CallError:
+        listed = [f"{p}/{model}" for p, models in self._listed.items() for model in models]
+        known = [*self._config.aliases, *map(str, self._config.targets), *listed]
+        vendor = _vendor_of(name.rpartition("/")[2])
+        if vendor and vendor not in self._hosted:
+            hint = f" This gateway has no {vendor} provider."
+        else:
+            bare = (model for models in self._listed.values() for model in models)
+            hint = suggest(name, known, most=3) or suggest(name, bare)
+        message = f"There is no model {name!r}.{hint} GET /v1/models lists the models."
+        return CallError(404, "model_not_found", message, param="model")
+
+
+def _vendor_of(bare_name: str) -> str | None:
+    if "/" in bare_name:
+        return None
+    return "bedrock" if is_bedrock_id(bare_name) else family_of(bare_name).vendor

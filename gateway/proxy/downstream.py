@@ -1,0 +1,231 @@
+"""The client's side of a call: a reply that commits late, and stays alive once it has."""
+
+import asyncio
+import math
+import random
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import lru_cache
+from urllib.parse import quote
+
+import msgspec
+from aiohttp import web
+
+from gateway.config.schema import Timeouts
+from gateway.dialects.base import Dialect, StreamProgress
+from gateway.errors import CallError, ProviderError
+from gateway.providers.base import Reply
+from gateway.proxy.byte_budget import Share
+
+_CHANCE = random.Random()
+_CHANGED = "x-tallygate-changed"
+_MAX_CHANGED_CHARS = 1_024
+_MAX_RULES_CHARS = 1_024
+_STREAM_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",  # Or nginx would hold the events back.
+}
+
+
+def new_request_id() -> str:
+    """Time first, so that ids sort by age and an index grows at its end."""
+    return f"req_{time.time_ns() // 1_000_000:011x}{_CHANCE.getrandbits(72):018x}"
+
+
+@lru_cache(maxsize=1024)
+def header_safe(text: str) -> str:
+    return quote(text, safe="/:@+[]")
+
+
+def rules_header(rules: list[str]) -> dict[str, str]:
+    named = ",".join(map(header_safe, rules))[:_MAX_RULES_CHARS]
+    return {"x-tallygate-rules": named} if named else {}
+
+
+class ReplyRecording:
+    """A copy of what a client is sent."""
+
+    def __init__(self, limit_bytes: int) -> None:
+        self.whole: bytes | None = None
+        """Set once the reply has ended, unless it passed the limit."""
+        self._room = limit_bytes
+        self._parts: list[bytes] = []
+
+    def add(self, part: bytes, is_last: bool) -> None:
+        self._room -= len(part)
+        if self._room >= 0:
+            self._parts.append(part)
+            self.whole = b"".join(self._parts) if is_last else None
+
+
+class Downstream:
+    def __init__(self, http: web.Request, dialect: Dialect) -> None:
+        self.request_id = new_request_id()
+        self.headers: dict[str, str] = {}
+        """What the reply will say besides its id. They can change until it is committed."""
+        self.call_headers: dict[str, str] = {}
+        """Headers that outlast an attempt."""
+        self.recording: ReplyRecording | None = None
+        self.memory: Share | None = None
+        """What its body holds of the process's memory."""
+        self.response: web.StreamResponse | None = None
+        self.gone = False
+        self.error = ""
+        """The code of the error that it was sent."""
+        self.progress = StreamProgress()
+        self.linger_s = 0.0
+        """How long the work goes on after a hang-up."""
+        self._http = http
+        self.dialect = dialect
+        self._writing = False
+        self._active_at = time.monotonic()
+
+    @property
+    def committed(self) -> bool:
+        """Once it is, nothing can be retried, and a failure has to travel as an event."""
+        return self.response is not None
+
+    def detached(self) -> "Downstream":
+        """One that has gone, for an attempt that goes on after the call has given up on it."""
+        nobody = Downstream(self._http, self.dialect)
+        nobody.gone = True
+        return nobody
+
+    def report(self, changed: list[str]) -> None:
+        """Add to the fields that the reply names as changed."""
+        if changed:
+            earlier = filter(None, self.headers.get(_CHANGED, "").split(","))
+            names = dict.fromkeys(
+                [
+                    *earlier,
+                    *(
+                        header_safe(name[:_MAX_CHANGED_CHARS])
+                        for name in changed[:_MAX_CHANGED_CHARS]
+                    ),
+                ]
+            )
+            self.headers[_CHANGED] = ",".join(names)[:_MAX_CHANGED_CHARS]
+
+    def reply(self, content: bytes, status: int = 200) -> web.StreamResponse:
+        if self.recording:
+            self.recording.add(content, is_last=True)
+        self.response = web.Response(
+            body=content, status=status, headers=self._headers(), content_type="application/json"
+        )
+        return self.response
+
+    async def send(self, events: bytes) -> None:
+        """Write whole events. This waits while the client is behind, which slows the provider."""
+        if self.recording:
+            self.recording.add(events, is_last=False)
+        if self.gone:
+            return
+        self._writing, self._active_at = True, time.monotonic()
+        try:
+            if self.response is None:
+                self.response = web.StreamResponse(headers=self._headers() | _STREAM_HEADERS)
+                await self.response.prepare(self._http)
+            await self.response.write(events)
+        except ConnectionError:
+            self.gone = True
+        finally:
+            self._writing, self._active_at = False, time.monotonic()
+
+    async def end_stream(self) -> None:
+        if self.recording:
+            self.recording.add(b"", is_last=True)
+        if self.response and not self.gone:
+            with suppress(ConnectionError):
+                await self.response.write_eof()
+
+    async def download(self, reply: Reply, idle_s: float) -> None:
+        """Pass a file on. If either side fails, the connection is cut, so half is never whole."""
+        headers = self._headers() | {"content-type": "application/octet-stream"}
+        self.response = web.StreamResponse(headers=headers)
+        try:
+            await self.response.prepare(self._http)
+            while part := await reply.read():
+                async with asyncio.timeout(idle_s):
+                    await self.response.write(part)
+        except (ProviderError, TimeoutError):
+            self._drop()
+        finally:
+            reply.close()
+
+    async def fail(self, error: CallError) -> None:
+        self.error = error.code
+        if self.committed:
+            await self.send(self.dialect.error_event(error, self.request_id, self.progress))
+            return
+        self.headers |= error.headers
+        if isinstance(error, ProviderError) and error.content:
+            self.reply(error.content, error.status)
+        else:
+            self.headers["x-tallygate-error"] = error.code
+            body = self.dialect.error_body(error, self.request_id)
+            self.reply(msgspec.json.encode(body), error.status)
+
+    @contextmanager
+    def kept_alive(self, timeouts: Timeouts) -> Iterator[None]:
+        heartbeat = asyncio.create_task(self._beat(timeouts))
+        try:
+            yield
+        finally:
+            heartbeat.cancel()
+
+    @contextmanager
+    def outlived(self) -> Iterator[None]:
+        """Inside this block the work goes on even if the client hangs up."""
+        self.linger_s = math.inf
+        try:
+            yield
+        finally:
+            self.linger_s = 0
+
+    async def _beat(self, timeouts: Timeouts) -> None:
+        commit_at = time.monotonic() + timeouts.commit
+        while not self.gone:
+            now = time.monotonic()
+            if self._writing and now >= self._active_at + timeouts.idle:
+                self._drop()
+                return
+            due = self._active_at + timeouts.keep_alive if self.committed else commit_at
+            if self._writing or now < due:
+                wait = timeouts.keep_alive if self._writing else due - now
+                await asyncio.sleep(min(wait, timeouts.keep_alive))
+            else:
+                await self.send(self.dialect.keep_alive)
+
+    def _drop(self) -> None:
+        """A client that has stopped reading would keep its hold for ever."""
+        if self._http.transport:
+            self._http.transport.abort()
+
+    def _headers(self) -> dict[str, str]:
+        return {"x-tallygate-request-id": self.request_id, **self.call_headers, **self.headers}
+
+
+class BufferedDownstream(Downstream):
+    """Takes an unstreamed reply that the client is not to see, or not yet."""
+
+    def __init__(self, downstream: Downstream) -> None:
+        super().__init__(downstream._http, downstream.dialect)
+        self.request_id = downstream.request_id
+        self.content = b""
+        self._downstream = downstream
+
+    def reply(self, content: bytes, status: int = 200) -> web.StreamResponse:
+        self.content = content
+        return super().reply(content, status)
+
+    @contextmanager
+    def outlived(self) -> Iterator[None]:
+        """Once the attempt has been read to its end, no other is made for a client that left."""
+        try:
+            with self._downstream.outlived():
+                yield
+        finally:
+            if self._downstream.gone:
+                raise asyncio.CancelledError

@@ -1,0 +1,1 @@
+"""The gateway process: wiring, routes, reloading, workers and health."""

@@ -1,0 +1,1 @@
+"""Runs policies and estimates with no gateway: tests, explanations and replays."""

@@ -1,0 +1,57 @@
+"""Who changed what. An entry is written in the transaction of the change that it records."""
+
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+import msgspec
+import sqlalchemy as sa
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from gateway.storage.tables import audit_log
+
+
+class Actor(NamedTuple):
+    name: str
+    via: str
+    """`cli`, `api`, `console`, or `gateway` for what it does unasked."""
+
+
+THE_GATEWAY = Actor("tallygate", "gateway")
+
+
+class AuditEntry(msgspec.Struct):
+    id: int
+    at: datetime
+    actor: str
+    via: str
+    action: str
+    subject: str
+    details: dict[str, Any]
+
+
+async def acting_as(connection: AsyncConnection, actor: Actor) -> None:
+    """The functions that change things record themselves, so no caller can forget to."""
+    await connection.execution_options(actor=actor)
+
+
+def actor_of(connection: AsyncConnection) -> Actor:
+    assert connection.sync_connection is not None
+    actor: Actor = connection.sync_connection.get_execution_options().get("actor", THE_GATEWAY)
+    return actor
+
+
+async def record(connection: AsyncConnection, action: str, subject: str, **details: object) -> None:
+    actor, given = actor_of(connection), {k: v for k, v in details.items() if v is not None}
+    entry = {"at": datetime.now(UTC), "actor": actor.name, "via": actor.via, "action": action}
+    await connection.execute(
+        audit_log.insert().values(**entry, subject=subject, details=msgspec.to_builtins(given))
+    )
+
+
+async def audit_entries(
+    connection: AsyncConnection, limit: int, before: int | None = None
+) -> list[AuditEntry]:
+    """The newest first."""
+    query = sa.select(audit_log).order_by(audit_log.c.id.desc()).limit(limit)
+    query = query if before is None else query.where(audit_log.c.id < before)
+    return [AuditEntry(**row) for row in (await connection.execute(query)).mappings()]

@@ -1,0 +1,157 @@
+"""Connects to SQLite or PostgreSQL, and hides what little differs between them."""
+
+import re
+import sqlite3
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+import asyncpg
+import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, create_async_engine
+
+from gateway.config.settings import Settings
+from gateway.errors import OperatorError
+from gateway.storage.postgres import Postgres
+
+BUSY_TIMEOUT_S = 30
+
+_ENGINE_OPTIONS: dict[str, Any] = {
+    "hide_parameters": True,
+    # Both drivers keep a prepared statement for each size of batch that they have inserted, on each
+    # connection. With large pages that grows to hundreds of megabytes.
+    "insertmanyvalues_page_size": 10,
+    "pool_use_lifo": True,
+}
+_READ_ONLY = asyncpg.ReadOnlySQLTransactionError.sqlstate
+_FAULTS = (
+    sa.exc.DBAPIError,
+    sa.exc.TimeoutError,
+    asyncpg.PostgresError,
+    asyncpg.InterfaceError,
+    asyncpg.InternalClientError,
+    sqlite3.Error,
+)
+
+
+class DatabaseUnavailable(OperatorError):
+    """The database did not do what was asked. It may later."""
+
+
+class Database:
+    def __init__(self, settings: Settings) -> None:
+        url = settings.database_url.get_secret_value().strip() if settings.database_url else ""
+        scheme, _, rest = url.partition("://")
+        kind = scheme.lower().partition("+")[0]
+        self.file: Path | None = None
+        """Set when the database is embedded."""
+        self.server: Postgres | None = None
+        """Set when it is not."""
+        if kind in ("postgres", "postgresql") or re.match(r"\w+\s*=", url):
+            try:
+                self.server = Postgres(url)
+            except ValueError:
+                raise _bad_url() from None
+            self.name, self._engine = self.server.name, _postgres(self.server)
+        elif not url or (kind == "sqlite" and rest.startswith("/") and ":memory:" not in rest):
+            self.file = Path(rest[1:]) if url else settings.make_data_dir() / "tallygate.db"
+            self.name, self._engine = str(self.file), _sqlite(self.file)
+        else:
+            raise _bad_url()
+
+    async def close(self) -> None:
+        await self._engine.dispose()
+
+    @asynccontextmanager
+    async def read(self) -> AsyncIterator[AsyncConnection]:
+        """A connection on which every query sees the same moment."""
+        options = {} if self.file else {"isolation_level": "REPEATABLE READ"}
+        async with self._connect(options) as connection, connection.begin():
+            yield connection
+
+    @asynccontextmanager
+    async def write(self) -> AsyncIterator[AsyncConnection]:
+        async with self._connect({"writes": True}) as connection, connection.begin():
+            yield connection
+
+    @asynccontextmanager
+    async def session(self) -> AsyncIterator[AsyncConnection]:
+        """A connection outside any transaction. It is closed afterwards, and its locks with it."""
+        async with self._connect({"isolation_level": "AUTOCOMMIT"}) as connection:
+            try:
+                yield connection
+            finally:
+                await connection.invalidate()
+
+    @asynccontextmanager
+    async def _connect(self, options: dict[str, Any]) -> AsyncIterator[AsyncConnection]:
+        try:
+            async with self._engine.connect() as connection:
+                yield await connection.execution_options(**options)
+        except BrokenPipeError:
+            raise  # The caller's own output, as under `export | head`.
+        except (*_FAULTS, OSError) as error:
+            cause = str(getattr(error, "orig", error)).partition("\n")[0] or type(error).__name__
+            fix = "the file and its disk" if self.file else "the server and TALLYGATE_DATABASE_URL"
+            raise DatabaseUnavailable(
+                f"Cannot use the database {self.name}: {cause}. Check {fix}."
+            ) from error
+
+
+def upsert(connection: AsyncConnection, table: sa.Table) -> postgresql.Insert | sqlite.Insert:
+    """An INSERT that takes an ON CONFLICT clause."""
+    return sqlite.insert(table) if connection.dialect.name == "sqlite" else postgresql.insert(table)
+
+
+async def lock(connection: AsyncConnection, number: int, shared: bool = False) -> None:
+    """Held until the transaction ends. SQLite has one writer at a time as it is."""
+    if connection.dialect.name != "sqlite":
+        take = sa.func.pg_advisory_xact_lock_shared if shared else sa.func.pg_advisory_xact_lock
+        await connection.execute(sa.select(take(number)))
+
+
+def _sqlite(file: Path) -> AsyncEngine:
+    engine = create_async_engine(
+        sa.URL.create("sqlite+aiosqlite", database=str(file)),
+        connect_args={"timeout": BUSY_TIMEOUT_S, "isolation_level": None},
+        **_ENGINE_OPTIONS,
+    )
+
+    @sa.event.listens_for(engine.sync_engine, "connect")
+    def configure(connection: sa.engine.interfaces.DBAPIConnection, _: object) -> None:
+        # FULL, because the journal lets go of a row once its transaction has committed.
+        for pragma in ("journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON"):
+            cursor = connection.cursor()
+            cursor.execute(f"PRAGMA {pragma}")
+            cursor.close()
+
+    @sa.event.listens_for(engine.sync_engine, "begin")
+    def begin(connection: sa.Connection) -> None:
+        # A writer that starts as a reader cannot wait for the lock, and would fail at once.
+        writes = connection.get_execution_options().get("writes")
+        connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
+
+    return engine
+
+
+def _postgres(server: Postgres) -> AsyncEngine:
+    engine = create_async_engine(
+        "postgresql+asyncpg://", async_creator=server.connect, **_ENGINE_OPTIONS
+    )
+
+    @sa.event.listens_for(engine.sync_engine, "handle_error")
+    def leave_a_read_only_server(context: sa.engine.ExceptionContext) -> None:
+        # A session stays read-only for life, and so does a primary that has been demoted.
+        if getattr(context.original_exception, "sqlstate", None) == _READ_ONLY:
+            context.is_disconnect = True
+
+    return engine
+
+
+def _bad_url() -> OperatorError:
+    return OperatorError(
+        "TALLYGATE_DATABASE_URL must look like postgresql://user:password@host:5432/name or "
+        "sqlite:///path/to/file.db. Percent-encode special characters in the password."
+    )
