@@ -50,7 +50,7 @@ class Engine:
                     self._report(batcher.step())
 
     def _listen(self) -> None:
-        """End with the parent, however it dies and even in the middle of a download."""
+        """Reads commands, and exits when the parent does, even in the middle of a download."""
         with open(sys.stdin.fileno(), "rb", closefd=False) as lines:
             for line in lines:
                 if line.endswith(b"\n"):
@@ -81,7 +81,7 @@ class Engine:
 
 
 def _crash(failure: threading.ExceptHookArgs) -> None:
-    """A dead thread would leave calls waiting for ever; a dead process fails them."""
+    """Exits when a thread dies. A dead thread would hang calls, and a dead process fails them."""
     traceback.print_tb(failure.exc_traceback)
     os._exit(1)
 

@@ -1,4 +1,4 @@
-"""One answer being written: logits in, reports out."""
+"""Generates one answer: logits in, reports out."""
 
 from collections.abc import Iterable, Iterator
 from typing import Literal
@@ -56,7 +56,7 @@ class Generation:
             yield from self.finish("end" if ended else "length")
 
     def finish(self, reason: Literal["end", "length"]) -> Iterator[Output]:
-        """Half a character is dropped."""
+        """Ends the answer. An incomplete character is dropped."""
         self.is_finished = True
         yield from self._say(self._calls.flush())
         stop = self._text.stopped_by
@@ -70,7 +70,7 @@ class Generation:
         return len(self.sequence.tokens) - len(self.job.prompt)
 
     def _note_odds(self, logits: Tensor, token: int) -> None:
-        """They go out with the next text. A call's tokens have none."""
+        """Queues a text token's log-probabilities, to go out with the next text."""
         if self.job.logprobs is not None and self._calls.part == "text":
             spelt = self._decoder.vocabulary.tokens
             picked, *top = ((spelt[t], p) for t, p in log_odds(logits, token, self.job.logprobs))

@@ -61,12 +61,12 @@ class Architecture:
     tied_embeddings: bool
     rope_frequencies: Tensor
     inputs: int = 0
-    """The tokens that it can read. Only the weights tell this for sure, and the next."""
+    """The input vocabulary's size, which only the weights tell for sure."""
     outputs: int = 0
-    """The tokens that it can write."""
+    """The output vocabulary's size."""
 
     def token_bytes(self, bytes_each: int) -> int:
-        """What one token takes in the KV cache."""
+        """The bytes that one token takes in the KV cache."""
         return 2 * self.layers * self.kv_heads * self.head_size * bytes_each
 
 
@@ -100,7 +100,7 @@ def read_architecture(checkpoint: Checkpoint) -> Architecture:
 
 
 def with_weights(a: Architecture, tensors: Tensors) -> Architecture:
-    """Kernels check no index, so every tensor must have the shape that config.json promises."""
+    """Checks each tensor's shape, since kernels check no index, and adds the vocabulary sizes."""
     unembedding = "model.embed_tokens" if a.tied_embeddings else "lm_head"
     inputs, outputs, inner = (
         next(iter(tensors.shape(f"{name}.weight")), 0)

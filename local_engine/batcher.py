@@ -71,7 +71,7 @@ class Batcher:
     def _advance(self, answer: Generation, logits: Tensor) -> Iterator[JobEvent]:
         if (job_id := answer.job.id) in self._prefilling:
             self._prefilling.remove(job_id)
-            # The first answer reads the prompt for all. What they take from it was no hit.
+            # The first answer prefills for all, so only its cached tokens count as a hit.
             yield Prefilled(job_id, self._jobs[job_id][0].cached)
         yield from answer.advance(logits)
         if answer.is_finished:

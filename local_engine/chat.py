@@ -65,7 +65,7 @@ class ChatFormat:
     def encode(
         self, turns: Sequence[Turn], prefill: str = "", demands: Demands = _NO_DEMANDS
     ) -> list[int]:
-        """Raises Unservable."""
+        """Renders and tokenizes a conversation. Raises Unservable."""
         notes, settings = [], dict[str, Any]()
         if not self._knows_tools:
             turns = list(tool_calls.as_plain_turns(turns))
@@ -84,7 +84,7 @@ class ChatFormat:
         return self.tokenize(text + prefill)
 
     def tokenize(self, text: str) -> list[int]:
-        """With no special token added, since the template writes those itself."""
+        """Tokenizes without adding special tokens, since the template writes those itself."""
         encoded = self.tokenizer.encode(
             text, add_special_tokens=False, padding=None, truncation=None
         )
@@ -113,7 +113,7 @@ def spelling_of(source: str) -> Callable[[str], list[bytes]]:
 
 
 def _noted(turns: Sequence[Turn], notes: list[str], role: str) -> Sequence[Turn]:
-    """The notes open the first turn, or are one if that has another role."""
+    """Prepends the notes to the first turn, or adds a turn if that has another role."""
     if not notes:
         return turns
     if turns and turns[0].role == role:
@@ -152,7 +152,7 @@ def _template_source(checkpoint: Checkpoint, config: _TokenizerConfig) -> str:
 
 
 def _sandbox() -> jinja2.Environment:
-    """A template is a stranger's code. It gets the helpers that Hugging Face gives it, no more."""
+    """A sandbox for untrusted templates, with only the helpers that Hugging Face provides."""
 
     def refuse(message: str) -> NoReturn:
         raise jinja2.TemplateError(message)

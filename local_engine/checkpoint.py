@@ -63,7 +63,7 @@ class Checkpoint:
         return [self._fetch_weights(file).absolute() for file in files]
 
     def _fetch_descriptions(self) -> Path:
-        """The hub is not asked when the cache has them."""
+        """Fetches the config and tokenizer files, unless the local cache has them."""
         with suppress(OSError, ValueError):
             cached = snapshot_download(
                 self.source, allow_patterns=[*_OPTIONAL, *_ESSENTIAL], local_files_only=True
@@ -104,7 +104,7 @@ class Checkpoint:
 
 
 class _Progress(tqdm):  # type: ignore[misc]
-    """The hub's own bar shows nothing unless it is on a terminal. This one also suits a log."""
+    """A progress bar that also suits a log. The hub's own shows only on a terminal."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options | ({} if sys.stderr.isatty() else {"mininterval": 5}))

@@ -49,7 +49,7 @@ class Decoder:
         return Ready(self.context_window, self.architecture.outputs, description)
 
     def encode(self, command: Encode) -> Encoded:
-        """Raises Unservable."""
+        """Builds the prompt and its grammar. Raises Unservable."""
         prompt = self.chat.encode(command.turns, command.prefill, command.demands)
         if len(prompt) > self.context_window:
             return Encoded(command.id, [], len(prompt))
@@ -84,7 +84,7 @@ def _count_pages(architecture: Architecture, options: Options) -> int:
 
 
 def _cores() -> int:
-    """Those that this process may use. A container's quota is not shown in its affinity."""
+    """The cores that this process may use, by its affinity and its container's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     with suppress(OSError, ValueError):
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())

@@ -58,7 +58,7 @@ def _call_rules(tools: list[ToolSpec], one_call: bool) -> list[str]:
 
 
 def _arguments(tool: ToolSpec, vocabulary: Vocabulary) -> tuple[str, bool]:
-    """A tool that is not strict promises no more than JSON, so a keyword may go unenforced."""
+    """A tool's argument grammar, and whether it was loosened, which only `strict` forbids."""
     for options in (_EXACT,) if tool.strict else (_EXACT, _LOOSE):
         arguments = _json(tool.parameters | _OBJECT, options)
         if not (problem := _problem(f"start: {arguments}", vocabulary)):
@@ -77,7 +77,7 @@ def _problem(lark: str, vocabulary: Vocabulary) -> str:
 
 
 class Constraint:
-    """One answer's way through a grammar."""
+    """One answer's state in a grammar."""
 
     def __init__(self, matcher: LLMatcher) -> None:
         self._matcher = matcher

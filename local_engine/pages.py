@@ -13,17 +13,17 @@ def pages_for(tokens: int) -> int:
 
 
 def first_link(salt: str) -> bytes:
-    """Sequences with different salts share no page, so none can time another's prompts."""
+    """The root hash. Different salts share no page, so no team can time another's prompts."""
     return hashlib.sha256(salt.encode()).digest()
 
 
 def next_link(link: bytes, tokens: Sequence[int]) -> bytes:
-    """A full page's name, which stands for its tokens and for all before them."""
+    """A full page's hash, which covers its tokens and all before them."""
     return hashlib.sha256(link + array("i", tokens).tobytes()).digest()
 
 
 class Pages:
-    """A page is free, in use, or idle: used by nobody, and kept for its name until it is needed."""
+    """The page allocator. A page is free, in use, or idle: unused, but cached until needed."""
 
     def __init__(self, count: int) -> None:
         self.count = count
@@ -57,12 +57,12 @@ class Pages:
         return page
 
     def publish(self, page: int, name: bytes) -> None:
-        """The page is full, and will not be written again."""
+        """Makes a full page available for sharing under its hash."""
         if self._by_name.setdefault(name, page) == page:
             self._names[page] = name
 
     def release(self, pages: Sequence[int]) -> None:
-        """A sequence's end goes out before its start, without which it is of no use."""
+        """Releases pages last first, since a sequence's end is useless without its start."""
         for page in reversed(pages):
             self._users[page] -= 1
             if not self._users[page]:

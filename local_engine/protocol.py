@@ -16,11 +16,11 @@ class Options(msgspec.Struct, frozen=True):
     precision: Literal["int8", "float32"] = "int8"
     threads: int | None = None
     kv_cache: int | None = None
-    """In bytes."""
+    """The KV cache's size in bytes."""
     max_active: int = 16
     """Answers that are generated together."""
     max_waiting: int = 64
-    """Calls that may queue behind as many calls as that."""
+    """Calls that may queue beyond `max_active`."""
 
 
 class ToolSpec(msgspec.Struct, frozen=True):
@@ -46,7 +46,7 @@ class Demands(msgspec.Struct, frozen=True):
     """What an answer may be. By default, any text."""
 
     tools: tuple[ToolSpec, ...] = ()
-    """All that the model is told of."""
+    """Every tool that the model is told of."""
     callable: tuple[str, ...] = ()
     must_call: bool = False
     one_call: bool = False
@@ -56,11 +56,11 @@ class Demands(msgspec.Struct, frozen=True):
 
 
 class Grammar(msgspec.Struct, frozen=True):
-    """Demands, compiled."""
+    """Demands compiled to a Lark grammar."""
 
     lark: str
     calls: Literal["never", "first", "anywhere"]
-    """Where in an answer the opening of a tool call is one."""
+    """Where in an answer a tool call may start."""
     is_loose: bool = False
     """A tool's schema has a keyword that it does not enforce."""
 
@@ -117,14 +117,14 @@ class LoadFailed(msgspec.Struct, tag=True):
 
 
 class Load(msgspec.Struct, tag=True):
-    """How many there are in each state. It is sent whenever that changes."""
+    """Counts of pages and answers by state, sent whenever they change."""
 
     pages: dict[str, int]
     answers: dict[str, int]
 
 
 class Encoded(msgspec.Struct, tag=True):
-    """`prompt` is left empty when its `length` is past the context window."""
+    """An encoded prompt. `prompt` is empty when its `length` is past the context window."""
 
     id: int
     prompt: list[int]
@@ -137,7 +137,7 @@ class Accepted(msgspec.Struct, tag=True):
 
 
 class Prefilled(msgspec.Struct, tag=True):
-    """It comes once, before any answer."""
+    """Sent once, after the prompt is read and before any answer."""
 
     id: int
     cached_tokens: int

@@ -38,7 +38,7 @@ class Sampler:
         return token
 
     def _penalised(self, logits: Tensor) -> Tensor:
-        """The repetition penalty counts the prompt too; the other two count only the answer."""
+        """Applies the penalties. Only the repetition penalty counts the prompt too."""
         sampling, scores = self._sampling, logits.copy()
         if (penalty := sampling.repetition_penalty) != 1.0:
             seen = np.fromiter(self._seen, np.intp)
@@ -65,7 +65,7 @@ class Sampler:
 
 
 def _nucleus(odds: Tensor, share: float) -> NDArray[np.intp]:
-    """Tokens too unlikely to reach the left-out share even all together need no sorting."""
+    """The top-p set. Tokens too unlikely to reach it even together are never sorted."""
     total = odds.sum(dtype=np.float64)
     likely = np.flatnonzero(odds >= min(1.0, (1 - share) * total / len(odds)))
     likely = likely[np.argsort(-odds[likely])]
@@ -73,7 +73,7 @@ def _nucleus(odds: Tensor, share: float) -> NDArray[np.intp]:
 
 
 def log_odds(logits: Tensor, token: int, top: int) -> list[tuple[int, float]]:
-    """Of `token` and then the likeliest, as the model has them, before any setting applies."""
+    """The raw log-probabilities of `token` and of the `top` likeliest, before any sampling."""
     shifted = logits - logits.max()
     log_total = np.log(np.exp(shifted).sum(dtype=np.float64))
     likeliest = np.argpartition(-shifted, top)[:top].tolist() if top else []

@@ -11,7 +11,7 @@ from local_engine.protocol import MOST_ACTIVE
 PREFILL_ALONE = 192
 """Prompt tokens in a step. It bounds the wait of a new call, and of a cancellation."""
 PREFILL_BESIDE_ANSWERS = 48
-"""Fewer, when answers under way would have to wait for them."""
+"""A smaller chunk, for when running answers would have to wait for it."""
 MAX_STEP_TOKENS = PREFILL_ALONE + MOST_ACTIVE
 
 
@@ -49,7 +49,7 @@ class Sequence:
 
     @property
     def next_name(self) -> bytes | None:
-        """That of the page it would begin now, if another's would do. Its last token must run."""
+        """The next page's hash, if a cached page could be used. The last token must always run."""
         can_share = self.read == len(self.pages) * PAGE_TOKENS and self.unread > PAGE_TOKENS
         return self.name(len(self.pages)) if can_share else None
 
@@ -60,7 +60,7 @@ class Sequence:
         return self._links[page]
 
     def advance(self, count: int, from_cache: bool = False) -> None:
-        """Pages of its own that it finds again after a preemption saved it nothing."""
+        """Marks tokens as read. Its own pages, found again after preemption, are no cache hit."""
         self.read += count
         if from_cache:
             self.cached += max(0, self.read - self._furthest)
@@ -104,7 +104,7 @@ class Scheduler:
         return {sequence: self._piece(sequence, count) for sequence, count in counts.items()}
 
     def commit(self, step: dict[Sequence, StepSlice]) -> None:
-        """The model has run the step."""
+        """Records that the model has run the step, and publishes the pages that it filled."""
         for sequence, piece in step.items():
             sequence.advance(len(piece.tokens))
             for page in range(piece.start // PAGE_TOKENS, sequence.read // PAGE_TOKENS):
@@ -142,7 +142,7 @@ class Scheduler:
 
 
 def _chunks(prompts: Iterable[Sequence], budget: int) -> dict[Sequence, int]:
-    """The oldest prompt always gets a page. The rest goes to those that are nearest their end.
+    """Shares out prefill tokens: a page for the oldest prompt, then those nearest their end.
 
     Of prompts that go on alike, one is read and the others take its pages.
     """

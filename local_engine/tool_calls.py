@@ -36,7 +36,7 @@ def as_function(tool: ToolSpec) -> dict[str, Any]:
 
 
 def instructions(tools: Sequence[ToolSpec]) -> str:
-    """For a model whose own template has no tools, or has them in another style."""
+    """Describes the tools, for a model whose own template has none, or has another style."""
     listed = "\n".join(to_json(as_function(tool)) for tool in tools)
     return (
         f"You can call these functions:\n<tools>\n{listed}\n</tools>\n"
@@ -45,7 +45,7 @@ def instructions(tools: Sequence[ToolSpec]) -> str:
 
 
 def as_plain_turns(turns: Sequence[Turn]) -> Iterator[Turn]:
-    """Calls become the assistant's words, and their results the user's."""
+    """Rewrites calls as assistant text, and their results as user text."""
     for is_the_users, run in groupby(turns, lambda turn: turn.role in ("user", "tool")):
         together = list(run)
         if is_the_users and any(turn.role == "tool" for turn in together):
@@ -65,7 +65,7 @@ def _written(name: str, arguments: str) -> str:
 
 
 class CallReader:
-    """Parts an answer into text and calls as it comes. A grammar has made it well formed."""
+    """Splits a streamed answer into text and calls. A grammar has made it well formed."""
 
     def __init__(self, calls: Literal["never", "first", "anywhere"]) -> None:
         self.part: CallPart = "text"
@@ -73,7 +73,7 @@ class CallReader:
         self._held = ""
 
     def push(self, text: str) -> Iterator[tuple[CallPart, str]]:
-        """A name comes whole."""
+        """Yields the parts that `text` completes. A tool's name is never split."""
         self._held += text
         if self._calls == "first" and self._held:
             self._calls = "anywhere" if self._held[0] == OPEN[0] else "never"
@@ -92,7 +92,7 @@ class CallReader:
             self.part = following
 
     def flush(self) -> Iterator[tuple[CallPart, str]]:
-        """The answer has ended. A call that was cut before its arguments is dropped."""
+        """Ends the answer. A call that was cut before its arguments is dropped."""
         held, self._held = self._held, ""
         if self.part == "arguments":  # A brace that was held back may be their own.
             held = held if held == "}" else ""

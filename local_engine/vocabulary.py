@@ -31,7 +31,7 @@ class _Description(msgspec.Struct):
 
 
 class Vocabulary:
-    """Its public attributes are those that llguidance asks of a tokenizer."""
+    """A model's tokens, with the public attributes that llguidance asks of a tokenizer."""
 
     bos_token_id = None
 

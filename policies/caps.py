@@ -22,7 +22,7 @@ class CapTooLow(Exception):
 
 
 class CapRule(msgspec.Struct, frozen=True):
-    """What the operator set."""
+    """The operator's settings for the cap."""
 
     default: int | None = None
     limit: int | None = None
@@ -30,14 +30,14 @@ class CapRule(msgspec.Struct, frozen=True):
 
 
 class CapAsk(msgspec.Struct, frozen=True):
-    """What the request and its model bring."""
+    """The inputs from the request and its model."""
 
     asked: int | None = None
     thinking_budget: int = 0
     reasoning: bool = False
     output_limit: int | None = None
     room: int | None = None
-    """What the prompt leaves of the context window."""
+    """The tokens that the prompt leaves of the context window."""
     room_is_exact: bool = False
     least: int = 0
     """The provider refuses any cap below this."""

@@ -49,7 +49,7 @@ class AnswerRequirements:
 class CheckFailure(NamedTuple):
     check: str
     complaint: str = ""
-    """What to tell the model, if it could mend it. It may quote the answer."""
+    """Feedback for a retry, if the model could correct the answer. It may quote the answer."""
 
 
 def first_failure(
@@ -62,7 +62,7 @@ def first_failure(
 def _failures(
     cascade: Cascade, expected: AnswerRequirements, answer: ModelAnswer
 ) -> Iterator[CheckFailure]:
-    """A turn of tool calls is not the answer that a format is for."""
+    """Yields the failed checks. Format checks do not apply to a turn of tool calls."""
     checks, (value, not_json) = cascade.checks, parsed(answer.text)
     if "complete" in checks and not answer.is_complete:
         yield CheckFailure("complete")
@@ -97,7 +97,7 @@ def is_a_refusal(answer: ModelAnswer) -> bool:
 
 
 def parsed(text: str) -> tuple[object, str]:
-    """The value of some JSON, or else why it has none."""
+    """Returns the parsed JSON, or else the reason why it is invalid."""
     try:
         return msgspec.json.decode(text), ""
     except (msgspec.DecodeError, RecursionError) as error:

@@ -19,7 +19,7 @@ class Candidate(NamedTuple):
 
 
 def order(candidates: Sequence[Candidate], strategy: Strategy, chance: Random) -> list[int]:
-    """Their indexes, best first. Weights settle a tie."""
+    """The candidates' indexes, best first. Weights settle a tie."""
     if strategy == "latency" and chance.random() < EXPLORING:
         strategy = "weight"
     # Each draws a waiting time at its own rate, and the earliest goes first.

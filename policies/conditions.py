@@ -40,11 +40,11 @@ _VOLATILE = {"input_tokens", "steps", "budget_used", "now", "run"}
 _MANY = {*_VOLATILE, "user", "key", "tags", "max_tokens"}
 """Variables with too many values for a result to be worth keeping."""
 _MAX_REMEMBERED = 10_000
-_AT_ONCE = 25  # So many of the longest fit in one expression.
+_AT_ONCE = 25  # This many of the longest conditions fit in one expression.
 
 
 class BadCondition(Exception):
-    """`line` and `column` count from 0. `name` is one that nothing bears."""
+    """An invalid condition. `line` and `column` count from 0, and `name` is an unknown name."""
 
     def __init__(self, message: str, line: int = 0, column: int = 0, name: str = "") -> None:
         super().__init__(message)
@@ -70,7 +70,7 @@ def check(text: str, of_answers: bool = False) -> None:
 
 
 def holds_for_answer(condition: str, text: str, json: object, tool_calls: list[str]) -> bool:
-    """One that fails does not hold."""
+    """Evaluates a condition on an answer. An error counts as false."""
     values = {"text": text, "json": json, "tool_calls": tool_calls}
     try:
         return _about_answers(condition).eval(data=values).value() is True
@@ -89,7 +89,7 @@ def variables_in(text: str) -> frozenset[str]:
 
 
 def doubts(text: str) -> Iterator[str]:
-    """Comparisons that are well typed, and can never do what they seem to."""
+    """Yields warnings about comparisons that are well typed but cannot work as intended."""
     for name, operator, compared in _COMPARISON.findall(text):
         if operator[0] in "<>":
             yield f"compares `{name}` by the alphabet. List its values with `in`."
@@ -102,7 +102,7 @@ def doubts(text: str) -> Iterator[str]:
 
 
 class Conditions:
-    """Checked conditions. The results of those on names and flags are kept, since these repeat."""
+    """Compiled conditions. Results that depend only on names and flags are cached."""
 
     def __init__(self, texts: Sequence[str], zone: tzinfo) -> None:
         self.variables = frozenset(name for text in texts for name in variables_in(text))
@@ -119,7 +119,7 @@ class Conditions:
         self._may_match = lru_cache(maxsize=_MAX_REMEMBERED)(self._try_with_few)
 
     def evaluate(self, facts: Facts) -> dict[int, bool]:
-        """By index, those that are not false: True, or False for one that fails."""
+        """The conditions that are not false, by index: True, or False for an evaluation error."""
         key = tuple([read(facts) for read in self._key])
         if (steady := self._remembered.get(key)) is None:
             if len(self._remembered) >= _MAX_REMEMBERED:
@@ -130,11 +130,11 @@ class Conditions:
         return steady | self._volatile.evaluate(self._volatile.values(facts))
 
     def values(self, facts: Facts) -> dict[str, Any]:
-        """Of the variables that are used."""
+        """The values of the variables that the conditions use."""
         return self._steady.values(facts) | self._volatile.values(facts)
 
     def _try_with_few(self, *values: object) -> bool:
-        """A condition that is false with its other variables unknown is false with any."""
+        """Whether any condition can match. One that is false with variables unknown stays false."""
         return bool(self._volatile.evaluate(dict(zip(self._few, values, strict=True))))
 
 
@@ -149,7 +149,7 @@ def _reader(name: str, zone: tzinfo) -> Callable[[Facts], Any]:
 
 
 class _Batch:
-    """Many conditions are evaluated as one, since each call into the library is slow."""
+    """Evaluates many conditions as one expression, since each call into the library is slow."""
 
     def __init__(self, texts: Mapping[int, str], zone: tzinfo) -> None:
         names = {name for text in texts.values() for name in variables_in(text)}
@@ -160,11 +160,11 @@ class _Batch:
         self._apart = {index: _environment().compile(text) for index, text in texts.items()}
 
     def values(self, facts: Facts) -> dict[str, Any]:
-        """One that is not known is left out, and so fails."""
+        """The variables' values. An unknown one is left out, so its conditions fail."""
         return {n: value for n, read in self.readers.items() if (value := read(facts)) is not None}
 
     def evaluate(self, values: dict[str, Any]) -> dict[int, bool]:
-        """The library does not raise for a failure, but returns a value that is true."""
+        """Evaluates all. For an error the library returns a truthy value, and does not raise."""
         outcomes: dict[int, bool] = {}
         given = _environment().Activation(values) if self._groups else None
         for together, indexes in self._groups:
@@ -180,7 +180,7 @@ class _Batch:
 
 
 def _together(texts: Sequence[str]) -> cel.Expression:
-    """A number with a bit for each. The sum is a balanced tree, since nesting is limited."""
+    """Compiles conditions to one bitmask. The sum is a balanced tree, since nesting is limited."""
     terms = [f"(({text}\n) ? {1 << index} : 0)" for index, text in enumerate(texts)]
     while len(terms) > 1:
         terms = [f"({' + '.join(terms[at : at + 2])})" for at in range(0, len(terms), 2)]

@@ -22,10 +22,10 @@ class Traits(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     images: bool = False
     effort: str = ""
     steps: int | None = None
-    """This and the next are looked up only for a policy that asks for them."""
+    """`steps` and `budget_used` are looked up only for a policy that uses them."""
     budget_used: float | None = None
     outage: bool = False
-    """They were asked for, and their store was down."""
+    """The policy needed those two, and the budget store was down."""
     spent: bool = False
     """A budget has refused the call at the model that it was first routed to."""
     aside: bool = False

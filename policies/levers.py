@@ -13,7 +13,7 @@ STRICT_SIMILARITY = 0.92
 class Caching(msgspec.Struct, frozen=True, omit_defaults=True):
     ttl_s: float
     embedder: str | None = None
-    """The model that tells similar questions. Without one, only an equal request is a hit."""
+    """The embedding model for semantic hits. Without one, only an identical request is a hit."""
     threshold: float = STRICT_SIMILARITY
 
 

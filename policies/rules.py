@@ -42,7 +42,7 @@ class Rule:
     name: str
     when: str = "true"
     settings: Mapping[str, Any] = field(default_factory=dict)
-    """By the names of Decision's fields."""
+    """The rule's actions, keyed by Decision's field names."""
     allow: Allow | None = None
     split: Mapping[str, int] = field(default_factory=dict)
     split_by: str = "run"
@@ -50,7 +50,7 @@ class Rule:
 
     @property
     def models(self) -> list[str]:
-        """Those that it can send a call to."""
+        """The models that the rule can send a call to."""
         named = (self.settings.get(name) for name in ("route", "on_budget_spent"))
         cascade, cache = self.settings.get("cascade"), self.settings.get("cache")
         asides = [*(cascade.first if cascade else ()), cache and cache.embedder]
@@ -68,7 +68,7 @@ class Rule:
         return actions
 
     def _arm(self, facts: Facts) -> str | None:
-        """The same for one run or user, on any gateway. As a share grows, those in it stay."""
+        """The call's arm of a split. It is stable for a run or user, even as its share grows."""
         first, second = (
             (facts.user, facts.run) if self.split_by == "user" else (facts.run, facts.user)
         )
@@ -81,13 +81,13 @@ class Rule:
 
 
 class Decision(msgspec.Struct, kw_only=True, omit_defaults=True):
-    """The ledger stores this by field name. A new field needs a default."""
+    """The rules' outcome. The ledger stores it by field name, so a new field needs a default."""
 
     version: str | None = None
     rules: list[str] = []
-    """Those that applied."""
+    """The rules that applied."""
     failed: list[str] = []
-    """Those whose condition could not be evaluated."""
+    """The rules whose condition could not be evaluated."""
     shadow: dict[str, dict[str, Any]] = {}
     """What each rule in shadow mode would have done."""
     by: dict[str, str] = {}
@@ -132,7 +132,7 @@ class Policy:
         self._allows = {rule.name: rule.allow for rule in self.rules if rule.allow}
 
     def decide(self, facts: Facts) -> Decision:
-        """Any `deny` refuses, the tightest limit wins, and else the first rule to set a thing."""
+        """Applies the rules: any `deny` refuses, the tightest limit wins, else the first rule."""
         decision = Decision(version=self.version)
         if not self.rules:
             return decision

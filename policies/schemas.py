@@ -32,7 +32,7 @@ class Schema:
             raise Uncheckable from None
 
     def complaint(self, value: object) -> str | None:
-        """None if the value matches. It can take WITHIN_S, so call it in a thread."""
+        """Why the value does not match, or None. It can take WITHIN_S, so call it in a thread."""
         deadline = time.monotonic() + WITHIN_S
 
         def pattern(_: Any, wanted: str, text: Any, __: Any) -> Iterator[ValidationError]:
@@ -58,7 +58,7 @@ class Schema:
 
 
 def _plain(schema: Any) -> Any:
-    """With no `$schema`, at which the library would go back to keywords that have no deadline."""
+    """Strips `$schema`, at which the library would go back to keywords that have no deadline."""
     if isinstance(schema, list):
         return list(map(_plain, schema))
     if not isinstance(schema, dict):

@@ -1,4 +1,4 @@
--- The shelf that gateways share. `order` ranks the keys by their last use, and `sizes` has the
+-- The cache that gateways share. `order` ranks the keys by their last use, and `sizes` has the
 -- bytes of each. A value that has expired counts until it is the oldest.
 local operation, prefix, given = ARGV[1], ARGV[2] .. "cache:", cjson.decode(ARGV[3])
 local order, sizes, total = prefix .. "order", prefix .. "sizes", prefix .. "bytes"

@@ -1,4 +1,4 @@
-"""Where cached text lies, within a limit on its size. The least recently used goes first."""
+"""Cache backends, in memory and in Redis. Each has a size limit with LRU eviction."""
 
 import asyncio
 import base64
@@ -20,14 +20,14 @@ if TYPE_CHECKING:
     from gateway.storage.redis_script import Script
 
 ENTRY_BYTES = 512
-"""What an entry takes besides its value."""
+"""The overhead of an entry besides its value."""
 LUA = files(__package__).joinpath("backend.lua").read_text()
 
 _NONCE_BYTES = 12
 
 
 class CacheBackend(ABC):
-    """Any method may raise StoreUnavailable."""
+    """Stores cached text. Any method may raise StoreUnavailable."""
 
     limit_bytes: int
 
@@ -38,7 +38,7 @@ class CacheBackend(ABC):
     async def put(self, key: str, value: str, ttl_s: float) -> None: ...
 
     async def claim(self, key: str, claimant: str, lease_s: float) -> str:
-        """Who is to fetch the value, among all that share the shelf. Claiming again renews it."""
+        """Takes or renews the lease to fetch a key's value, and returns the lease's holder."""
         return claimant
 
     async def release(self, key: str, claimant: str) -> None:
@@ -71,7 +71,7 @@ class MemoryBackend(CacheBackend):
 
 
 class RedisBackend(CacheBackend):
-    """Redis gets names that are keyed hashes, and values that are encrypted for their names.
+    """A backend in Redis, with keyed hashes for names and values encrypted for their names.
 
     It keeps to its limit by itself, since a Redis that has budgets must evict nothing.
     """
@@ -83,7 +83,7 @@ class RedisBackend(CacheBackend):
         self._cipher = AESGCM(derived_key(secret, "cache values"))
 
     async def get(self, key: str) -> str | None:
-        """A value that was changed, or moved from another name, is a miss."""
+        """Decrypts a value. One that was tampered with or moved from another key is a miss."""
         if stored := await self._run("get", key=self._name(key)):
             with suppress(ValueError, InvalidTag):
                 sealed = base64.b64decode(stored)

@@ -10,7 +10,7 @@ _MAX_AGE = re.compile(r'max-age\s*=\s*"?(\d{1,10})')
 class Control(NamedTuple):
     stores: bool
     max_age_s: float
-    """The oldest answer that will do. 0 wants a new one."""
+    """The oldest acceptable answer. 0 asks for a fresh one."""
 
 
 def read_control(headers: Mapping[str, str], ttl_s: float) -> Control:

@@ -1,4 +1,4 @@
-"""What makes two requests the same, or the same but for the wording of their question.
+"""Cache keys: exact ones, and groups of requests that differ only in their question.
 
 A `setting` is everything outside a request that shapes its answer, starting with the team.
 """
@@ -17,7 +17,7 @@ from gateway.dialects.openai.responses.dialect import RESPONSES
 from gateway.errors import CallError
 
 MAX_QUESTION_CHARS = 1_000
-"""An embedding model may not read further, and a long text dilutes a small difference."""
+"""The longest question to embed, since a long text dilutes a small difference."""
 
 _DELIVERY = ("stream", "stream_options")
 _LABELS = ("user", "safety_identifier", "prompt_cache_key", "metadata")
@@ -31,7 +31,7 @@ class SemanticQuery(NamedTuple):
 
 
 def is_repeatable(request: Request) -> bool:
-    """Not if the provider acts on it, or reads state of its own for it."""
+    """Whether a request can be cached: the provider has no side effects or state for it."""
     features = request.features
     return not (request.background or features.stored_context or features.tools)
 
@@ -43,7 +43,7 @@ def exact_key(setting: object, request: Request, headers: Mapping[str, str]) -> 
 def question_in(
     setting: object, request: Request, headers: Mapping[str, str]
 ) -> SemanticQuery | None:
-    """None unless it is one short text from the user, after any instructions, with no tools."""
+    """The question, if it is one short user text after any instructions, with no tools."""
     if request.tools or not request.answers:
         return None
     field = prompt_field(request.dialect)

@@ -1,7 +1,7 @@
-"""Finds and keeps answers, and lets identical calls in flight wait for one of them.
+"""The response cache, with single-flight: identical concurrent calls wait for one of them.
 
 In each process one call leads, and the others wait on it. The leaders of several processes take
-a lease on the shelf. A shelf that is down makes misses, and never fails a call.
+a lease in the backend. A backend that is down causes misses, and never fails a call.
 """
 
 import asyncio
@@ -26,7 +26,7 @@ from gateway.storage.secret import read_secret
 MAX_REPLY_BYTES = 2**20
 MAX_WAIT_S = 120
 MAX_LEADERS = 2
-"""After this many have failed in turn, each waiting call goes by itself."""
+"""After this many leaders have failed in turn, each waiting call goes upstream itself."""
 MAX_IN_A_GROUP = 256
 
 _T = TypeVar("_T")
@@ -39,14 +39,14 @@ _COMPARED = 3
 
 class CachedReply(msgspec.Struct, frozen=True):
     reply: str
-    """Unstreamed, and in the caller's dialect."""
+    """The unstreamed reply, in the caller's dialect."""
     answered_by: tuple[str, str]
     cost_nanos: int
     at_s: float
     headers: dict[str, str]
     vector: bytes = b""
     is_similar: bool = False
-    """It was made for a question in other words."""
+    """The reply answered a similar question, not this exact one."""
 
     @property
     def age_s(self) -> float:
@@ -55,7 +55,7 @@ class CachedReply(msgspec.Struct, frozen=True):
 
 @dataclass
 class SingleFlight:
-    """One call's turn at a key. If it comes with no answer, the call may give it one."""
+    """One call's lookup of a key. If `answer` is None, the call fetches one and sets it."""
 
     key: str
     ttl_s: float
@@ -131,7 +131,7 @@ class ResponseCache:
             if flight.lease or waited_s > MAX_WAIT_S or len(set(awaited)) > MAX_LEADERS:
                 return
             holder = await self.backend.claim(flight.key, flight.id, _LEASE_S)
-            if holder == flight.id:  # It looks once more, since another may just have landed.
+            if holder == flight.id:  # Check once more: another call may just have finished.
                 flight.lease = asyncio.create_task(self._renew(flight))
             else:
                 awaited.append(holder)
@@ -155,7 +155,7 @@ class ResponseCache:
         self._step_down(flight.key, shared)
 
     async def _keep(self, flight: SingleFlight, answer: CachedReply) -> None:
-        """Two gateways that add to a group at once may lose an entry, which is only a miss."""
+        """Stores an answer. Concurrent writers to a group may lose an entry: only a miss."""
         if flight.similar is None:
             await self._put(flight.key, answer, flight.ttl_s)
             return
@@ -167,7 +167,7 @@ class ResponseCache:
         )
 
     async def _get(self, key: str, kind: type[_T]) -> _T | None:
-        """A value that another release wrote in another shape is a miss."""
+        """Reads a value. One that another release wrote in another shape is a miss."""
         if not self._is_down() and (text := await self.backend.get(key)):
             with suppress(msgspec.DecodeError):
                 return msgspec.json.decode(text, type=kind)

@@ -13,11 +13,11 @@ MAX_DIMENSIONS = 8_192
 
 
 class Similar(NamedTuple):
-    """How to find a question among those that may stand for it."""
+    """A question's group and embedding, by which similar ones are found."""
 
     group: str
     vector: bytes
-    """Of length one, in 32-bit floats."""
+    """A unit vector of 32-bit floats."""
 
 
 class _Embedding(msgspec.Struct):
@@ -41,13 +41,13 @@ def vector_in(reply: bytes) -> bytes | None:
 
 
 def sketch(vector: bytes) -> bytes:
-    """A bit for each part."""
+    """The sign bit of each dimension."""
     bits = "".join("01"[part > 0] for part in array("f", vector))
     return int(bits, 2).to_bytes(-(-len(bits) // 8))
 
 
 def apart(one: bytes, other: bytes) -> int:
-    """The bits in which two sketches differ."""
+    """The Hamming distance between two sketches."""
     return (int.from_bytes(one) ^ int.from_bytes(other)).bit_count()
 
 

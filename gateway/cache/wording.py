@@ -27,7 +27,7 @@ _STRAIGHT = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 
 
 def telling_words(question: str) -> list[str]:
-    """In order: quotations, numbers, signs, negations, names, and all other uncommon words."""
+    """Lists, in order, the quotations, numbers, signs, negations, names and uncommon words."""
     text = unicodedata.normalize("NFC", question).translate(_STRAIGHT)
     found = _QUOTED.findall(text)
     for pattern, words in _SPELT_OUT:

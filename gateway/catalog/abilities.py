@@ -1,6 +1,6 @@
-"""What each line of models takes in a request. The first row that matches a name applies.
+"""The features that each model line supports. The first row that matches a name applies.
 
-Only a translated request consults this: one in the provider's own dialect is the client's affair.
+Only translation consults this. A request in the provider's own dialect is passed through.
 """
 
 import re
@@ -15,12 +15,12 @@ USUAL_EFFORTS: tuple[Effort, ...] = ("low", "medium", "high")
 @dataclass(frozen=True)
 class Abilities:
     efforts: tuple[Effort, ...] = ()
-    """The levels of reasoning that it knows by name."""
+    """The reasoning efforts that the model supports."""
     budgets: range | None = None
-    """The thinking budgets that it takes."""
+    """The thinking budgets that the model accepts."""
     always_thinks: bool = False
     usual_effort: Effort = "high"
-    """At most this, if it reasons and is not told how much."""
+    """An upper bound on the model's effort when the request names none."""
     sampling: bool = True
     """Whether it takes `temperature` and its like."""
     images: bool = True
@@ -28,18 +28,18 @@ class Abilities:
     """Whether it can be held to a JSON schema."""
     cache_markers: bool = False
     signs_calls: bool = False
-    """It refuses a tool call in its history that bears no signature."""
+    """The model refuses an unsigned tool call in the history."""
     media_in_results: bool = True
     schemas_with_tools: bool = True
     marks_failures: bool = False
-    """On Bedrock, it takes a tool result's `status`."""
+    """On Bedrock, the model takes a tool result's `status`."""
     phases: bool = False
-    """It tells its remarks between tool calls from its final answer."""
+    """The model distinguishes commentary between tool calls from its final answer."""
     responses_only: bool = False
 
 
 def _levels(lowest: Effort, highest: Effort) -> tuple[Effort, ...]:
-    """No model has both `none` and `minimal`."""
+    """The efforts in a range. No model has both `none` and `minimal`."""
     levels = EFFORTS[EFFORTS.index(lowest) : EFFORTS.index(highest) + 1]
     return tuple(level for level in levels if (lowest, level) != ("none", "minimal"))
 

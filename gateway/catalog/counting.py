@@ -58,11 +58,11 @@ class PromptSize(msgspec.Struct, frozen=True):
     likely: int
     """The best guess, for when the provider never reports."""
     least: int = 0
-    """What is sure to take up the context window."""
+    """A lower bound on the tokens that the prompt takes of the context window."""
     counted: int | None = None
     """The count before any margin, if one was made."""
     precise: bool = False
-    """Whether it was made with the model's own tokenizer."""
+    """Whether the count used the model's own tokenizer."""
     allowed: int = 0
     """The part of `most` that is for input which the body does not show."""
 
@@ -81,11 +81,11 @@ class EarlierTurn(NamedTuple):
 
 @dataclass
 class _Calibration:
-    """What a model's replies have taught about how it counts."""
+    """How a model counts tokens, as learnt from its replies."""
 
     ratio: float
     preamble: int = 0
-    """What its chat template adds to every prompt."""
+    """The tokens that its chat template adds to every prompt."""
 
 
 class TokenCounter:
@@ -96,7 +96,7 @@ class TokenCounter:
         self._remembered: dict[tuple[str, int, int], tuple[int, int]] = {}  # By hash, not text.
 
     def bound(self, features: RequestFeatures, model: ModelInfo) -> PromptSize:
-        """Text never has more tokens than bytes."""
+        """Bounds a prompt by its bytes, since text never has more tokens than bytes."""
         picture = self._picture_rule(model).most
         allowed = self._unseen(features, model) + features.media * picture
         allowed += features.documents * self._unknown_document(model)
@@ -104,7 +104,7 @@ class TokenCounter:
         return PromptSize(most, math.ceil(features.body_bytes / BYTES_PER_TOKEN))
 
     def estimate(self, prompt: Prompt, features: RequestFeatures, model: ModelInfo) -> int:
-        """The input of a call that reports none. It errs high, and runs no tokenizer."""
+        """Estimates, on the high side and with no tokenizer, input that was not reported."""
         text = _text_bytes(prompt) / BYTES_PER_TOKEN * self._worst_ratio(model)
         allowed = self._unseen(features, model) + self._media(prompt, features, model)
         return math.ceil(text) + _framing(prompt) + allowed + self._preamble(model)
@@ -116,7 +116,7 @@ class TokenCounter:
         model: ModelInfo,
         earlier: EarlierTurn | None = None,
     ) -> Callable[[], PromptSize]:
-        """The work of counting a prompt, for a thread to do."""
+        """Returns a function that counts the prompt, to be run in a thread."""
         vocabulary = model.family.vocabulary
         encoding = self.vocabularies.get(vocabulary) if vocabulary else None
         return lambda: self._count(read_prompt(), features, model, encoding, earlier)
@@ -124,7 +124,7 @@ class TokenCounter:
     def learn(
         self, features: RequestFeatures, model: ModelInfo, size: PromptSize, reported: int
     ) -> None:
-        """Raise an estimate at once when it fell short, and lower it slowly."""
+        """Calibrates from reported usage: up at once after an underestimate, and down slowly."""
         if features.hides_input:
             return
         if size.counted and size.counted >= _CALIBRATE_FROM_TOKENS:
@@ -144,11 +144,11 @@ class TokenCounter:
         return known.preamble if known else 0
 
     def _worst_ratio(self, model: ModelInfo) -> float:
-        """One team's cheap-to-count text must never make the holds of another too small."""
+        """The ratio for holds. It has a floor, so one team's text cannot shrink another's holds."""
         return max(self._calibration(model).ratio, model.family.token_ratio) * ESTIMATE_MARGIN
 
     def _unseen(self, features: RequestFeatures, model: ModelInfo) -> int:
-        """What the provider adds to the prompt before its model first reads it."""
+        """The tokens that the provider adds to the prompt before the model first reads it."""
         allowed = self.allowances
         tokens = (
             features.preambles * allowed.preamble + features.stored_items * allowed.provider_tool
@@ -226,7 +226,7 @@ class TokenCounter:
         encoding: "Encoding | None",
         chars: int,
     ) -> PromptSize:
-        """The start of a huge prompt shows whether it overflows, and its bytes bound the rest."""
+        """Counts a huge prompt's start, to see if it overflows, and bounds the rest by bytes."""
         floors = []
         for text in prompt.certain:
             if chars > 0:
@@ -260,7 +260,7 @@ def guess(prompt: Prompt) -> int:
 
 
 def guess_tokens(text: str) -> int:
-    """Closer than a count of bytes, and much slower."""
+    """Estimates tokens more closely than a count of bytes does, and much more slowly."""
     return len(_PIECE.findall(text))
 
 
@@ -269,7 +269,7 @@ def guess_ends(text: str) -> list[int]:
 
 
 def slices_of(text: str) -> Iterator[str]:
-    """Cut just after a word where there is one, since no token goes on from there."""
+    """Splits text after a word where it can, since no token crosses that boundary."""
     start = 0
     while len(text) - start > _SLICE_CHARS:
         found = _AFTER_A_WORD.search(text, start + _SLICE_CHARS // 2, start + _SLICE_CHARS)
@@ -280,14 +280,14 @@ def slices_of(text: str) -> Iterator[str]:
 
 
 def _fewest_tokens(text: str) -> int:
-    """No token spans two words, and long runs of letters average well under 16 to a token."""
+    """A lower bound: no token spans two words, and tokens average well under 16 letters."""
     data = text.encode()
     words = sum(1 for word in data.split(b" ") if word.strip())
     return max(words, len(data.translate(None, _NOT_ALPHANUMERIC)) // 16)
 
 
 def _or_window(allowance: int | None, model: ModelInfo) -> int:
-    """Input of unknown size can fill the model's window, unless the operator says otherwise."""
+    """The operator's allowance for input of unknown size, or else the whole context window."""
     unknown = _LARGEST_WINDOW if model.family.vendor else _USUAL_WINDOW
     return (model.overflows_past or unknown) if allowance is None else allowance
 

@@ -10,16 +10,16 @@ from policies.model_names import plain_name
 class Family:
     pattern: str
     vendor: str | None = None
-    """Who makes it, and so where a bare name goes."""
+    """The model's maker, to which a bare name is routed."""
     max_output_tokens: int | None = None
     reasoning: bool = False
     """Whether it may think unasked, and so needs a larger default cap."""
     vocabulary: str | None = None
     """The tiktoken encoding that counts its tokens exactly."""
     token_ratio: float = 1.0
-    """Its tokens for each one of the estimate, until its replies say better."""
+    """Real tokens per estimated token, until replies calibrate it."""
     searches: bool = False
-    """It searches the web for every answer, for a fee that its usage does not show."""
+    """The model searches the web for every answer, for a fee that its usage does not show."""
 
 
 _CL100K, _O200K = "cl100k_base", "o200k_base"

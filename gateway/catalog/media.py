@@ -28,9 +28,9 @@ class FileSize(NamedTuple):
 class PromptMedia:
     kind: Literal["picture", "document", "sound"]
     data: str = field(default="", repr=False)
-    """In base64, if it is in the request."""
+    """The content in base64, if it is in the request."""
     reference: str = ""
-    """Otherwise its address, or its id at the provider."""
+    """Otherwise its URL, or its id at the provider."""
 
     @cached_property
     def dimensions(self) -> tuple[int, int] | None:
@@ -81,14 +81,14 @@ def picture_rule(model: str) -> PictureRule | None:
 
 
 def count_pages(file: IO[bytes]) -> int | None:
-    """None if it is no PDF that can be read."""
+    """Counts a PDF's pages, or returns None if the file is not a readable PDF."""
     from pypdf import PdfReader
 
     if b"%PDF-" not in file.read(1_024):
         return None
     try:
         return len(PdfReader(file).pages) or None
-    except Exception:  # It has many for a broken file, which is the provider's to refuse.
+    except Exception:  # pypdf raises many types for a broken file.
         return None
 
 

@@ -34,7 +34,7 @@ class ModelInfo:
     abilities: Abilities
     tariff: Tariff
     price_id: str | None
-    """The same for a model's dated and undated names. None if nothing prices it."""
+    """The model's id for pricing, shared by its dated and undated names. None if unpriced."""
     context_window: int | None
     max_output_tokens: int | None
     reasoning: bool
@@ -42,7 +42,7 @@ class ModelInfo:
     """A prompt longer than this is sure not to fit."""
     cache: CacheBehaviour | None
     resold: bool = False
-    """Its provider chooses among hosts, and states what each call cost."""
+    """The provider chooses among hosts, and states what each call cost."""
 
 
 class Priced(msgspec.Struct, frozen=True):
@@ -77,7 +77,7 @@ class Catalog:
     def price(
         self, asked: ModelInfo, usage: Usage, at: datetime, stand_in: Rates | None = None
     ) -> Priced:
-        """The bill for an attempt that started at `at`. `stand_in` is for what has no rate."""
+        """Prices an attempt that started at `at`. `stand_in` fills in missing rates."""
 
         def item(model_info: ModelInfo, tokens: Tokens, terms: Terms) -> Item:
             rates = model_info.tariff.rates(at, terms, tokens.input)
@@ -107,7 +107,7 @@ class Catalog:
         return self.model(Target(model.target.provider, name))
 
     def side_terms(self, model: ModelInfo, terms: Terms, at: datetime) -> Terms:
-        """A second model shares the call's tier only if it has that tier."""
+        """The terms of a secondary model, which shares the call's tier only if it has it."""
         return terms if model.tariff.rates(at, terms, 0) else Terms(region=terms.region)
 
     def note_served(self, model: ModelInfo, asked: Terms, served: Terms) -> None:
@@ -121,7 +121,7 @@ class Catalog:
         return self._served.get(model.target, ())
 
     def _answering(self, asked: ModelInfo, usage: Usage, at: datetime) -> ModelInfo:
-        """A reply may name another model than was asked for, and is then priced as that one."""
+        """The model to price as, since a reply may name another than was asked for."""
         if not usage.model or usage.model == asked.target.model:
             return asked
         other = self.beside(asked, usage.model)
@@ -142,7 +142,7 @@ class Catalog:
         return next(filter(None, found), None)
 
     def _entry(self, target: Target, listing: ListedModel | None) -> CatalogEntry:
-        """A dated name shares its model's entry, unless the list prices the two apart."""
+        """The model's config entry. A dated name shares it, unless the list prices them apart."""
         if entry := self._entries.get(str(target).lower()):
             return entry
         plain = Target(target.provider, undated(target.model))

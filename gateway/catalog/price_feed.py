@@ -27,7 +27,7 @@ _MALFORMED = (ValueError, LookupError, TypeError, AssertionError, RecursionError
 @dataclass(frozen=True)
 class PriceFeed:
     content: str
-    """JSON, in the shape that genai-prices publishes."""
+    """The list as JSON, in the shape that genai-prices publishes."""
     fetched_with: str
     """The version of genai-prices that fetched it."""
 
@@ -39,7 +39,7 @@ class PriceFeed:
         return _parse(json.loads(self.content))
 
     def save(self, file: Path) -> None:
-        """Several processes may do this at once."""
+        """Writes the list atomically, since several processes may do so at once."""
         draft = file.with_name(f".{file.name}.{os.getpid()}")
         draft.write_text(f"{self.fetched_with} {self.version}\n{self.content}")
         draft.replace(file)
@@ -47,7 +47,7 @@ class PriceFeed:
 
 @cache
 def predates_package(fetched_with: str) -> bool:
-    """An upgrade of genai-prices brings a list that is newer than one fetched before it."""
+    """Whether the installed genai-prices, and so its list, is newer than the one that fetched."""
     theirs, ours = (re.findall(r"\d+", each) for each in (fetched_with, version("genai-prices")))
     return list(map(int, theirs)) < list(map(int, ours))
 
@@ -65,7 +65,7 @@ def read_saved(file: Path) -> PriceFeed | None:
 
 
 def fetch_feed(url: str | None) -> PriceFeed:
-    """Blocks. Raises OperatorError, which never quotes the address: that may hold a password."""
+    """Fetches the list, blocking. Its OperatorError never quotes the URL, which may be secret."""
     import httpx2
     from genai_prices.update_prices import DEFAULT_UPDATE_URL, UpdatePrices
 

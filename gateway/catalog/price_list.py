@@ -1,4 +1,4 @@
-"""The list prices of genai-prices: the package's own, under any that were fetched later."""
+"""The genai-prices list: the package's own, overlaid by any that was fetched later."""
 
 import re
 from collections.abc import Iterator
@@ -37,8 +37,6 @@ _REROUTED = re.compile(r"From (\d{4}-\d\d-\d\d) the Gemini API routes")
 
 
 class ListedModel:
-    """One model in the list."""
-
     def __init__(self, model: "ModelInfo") -> None:
         self._model = model
         self.id = model.id
@@ -46,18 +44,18 @@ class ListedModel:
 
     @property
     def is_free(self) -> bool:
-        """The list says so by giving no price."""
+        """Whether the model is free, which the list shows by giving no price."""
         prices = self._model.prices
         return not (prices if isinstance(prices, list) else any(vars(prices).values()))
 
     @property
     def rerouted_from(self) -> date | None:
-        """Since when its price is that of another model, to which the Gemini API sends it."""
+        """The date from which Gemini reroutes this model, and the list has another's price."""
         found = _REROUTED.search(self._model.price_comments or "")
         return date.fromisoformat(found[1]) if found else None
 
     def rates(self, at: datetime, tier: str | None, input_tokens: int) -> DollarRates:
-        """Empty if the model is not priced by the token, or not in this tier."""
+        """The listed rates. Empty if the model is not priced by the token, or lacks this tier."""
         if self.is_free:
             return {"input": Decimal(0), "output": Decimal(0)}
         listed, rates = self._listed(at, tier), {}
@@ -77,7 +75,7 @@ class ListedModel:
         return {band.start for price in prices for band in getattr(price, "tiers", ())}
 
     def _listed(self, at: datetime, tier: str | None) -> dict[str, Any]:
-        """The library gives the standard price for a tier that it lacks, so that is asked first."""
+        """A tier's prices, or none: the library itself would fall back to the standard ones."""
         contexts = (
             variant.when
             for variant in self._model.price_variants or ()
@@ -96,11 +94,11 @@ class PriceList:
 
     @classmethod
     def saved_in(cls, file: "Path") -> "PriceList":
-        """For a command that needs no database: the list that a gateway last used here."""
+        """The list that a gateway last saved here, for a command that uses no database."""
         return cls(read_saved(file))
 
     def find(self, vendor_id: str, model: str) -> ListedModel | None:
-        """A fetched list cannot drop a model's price, nor make it free."""
+        """Finds a model's listing. A fetched list cannot drop a price, nor make a model free."""
         found = [
             ListedModel(listed)
             for vendors in self._lists
@@ -121,7 +119,7 @@ class PriceList:
 
     @cached_property
     def _lists(self) -> "list[dict[str, Provider]]":
-        """Loading takes most of a second, which a gateway with only local models is spared."""
+        """The lists, loaded lazily: that takes most of a second, and local models need none."""
         from genai_prices.data import providers
 
         lists = [self.fetched.vendors(), providers] if self.fetched else [providers]

@@ -19,13 +19,13 @@ from gateway.config.endpoints import HostedEndpoint
 from policies.model_names import plain_name
 
 HIGHEST_TIER_MULTIPLE = 6
-"""No vendor's tier costs more times the standard rate than this."""
+"""No vendor's tier costs more than this multiple of the standard rate."""
 RESELLER_MULTIPLE = 2
 """A reseller picks among hosts. Under a budget it is told to pay at most this times its list."""
 
 _ONE, _TENTH_MORE = Decimal(1), Decimal("1.1")
 _CLAUDES_CACHE = {"input": "1", "cache_read": "0.1", "cache_write": "1.25", "cache_write_1h": "2"}
-# Dollars for a thousand.
+# Dollars per thousand uses.
 _OPENAIS_FEES = {
     "web_search": "10",
     "file_search": "2.5",
@@ -56,7 +56,7 @@ _REROUTED = dict.fromkeys(("gemini-2.5-pro", "gemini-2.5-flash"), date(2026, 12,
 @dataclass(frozen=True)
 class PriceRules:
     proportions: DollarRates = field(default_factory=dict)
-    """Of a configured price's other rates to its input, for a model that the list lacks."""
+    """Other rates as multiples of a configured input price, for a model that the list lacks."""
     tiers: Mapping[str, Decimal] = field(default_factory=lambda: {BATCH: Decimal("0.5")})
     """Multiples of the standard token rates."""
     same_tiers: tuple[str, ...] = ()
@@ -69,7 +69,7 @@ class PriceRules:
     listed_until: date | None = None
     """From this day the list's price is not this provider's, and the one before it stands."""
     account_terms: Terms = STANDARD
-    """What an account can be set to serve when a request does not say."""
+    """The terms that an account may default to when a request names none."""
 
 
 def listed_as(model: str) -> str | None:
@@ -117,7 +117,7 @@ def _at_openai(rules: PriceRules, endpoint: HostedEndpoint, name: str) -> PriceR
 
 
 def _at_anthropic(rules: PriceRules, endpoint: HostedEndpoint, claude: str | None) -> PriceRules:
-    """Its Priority Tier draws on a commitment, at the standard rates."""
+    """Adds Anthropic's rules. Its Priority Tier draws on a commitment, at the standard rates."""
     own = endpoint.vendor.kind == "anthropic"
     has_geo = own and claude and not _BEFORE_INFERENCE_GEO.match(claude)
     return replace(

@@ -19,7 +19,7 @@ class HostedTool(msgspec.Struct, frozen=True):
 
     kind: Literal["search", "fetch", "advisor", "picture", "other"] = "other"
     fee: str | None = None
-    """The class of its fee."""
+    """The price class of the tool's fee."""
     fee_once: bool = False
     """The fee is for a container, however often that is used."""
     uses: int | None = None
@@ -28,7 +28,7 @@ class HostedTool(msgspec.Struct, frozen=True):
     result_tokens: int | None = None
     """The most that one use adds to the prompt, where the request limits that."""
     runs_first: bool = False
-    """It runs once, before the model, which then reads the prompt only once."""
+    """The tool runs once, before the model, which then reads the prompt only once."""
     model: str = ""
     """A second model that it calls."""
     cap: int | None = None
@@ -39,24 +39,24 @@ class Fallback(msgspec.Struct, frozen=True):
     """A model that the provider may turn to."""
 
     models: tuple[str, ...]
-    """Several, where the provider chooses one."""
+    """The candidates, of which the provider chooses one."""
     cap: int | None = None
-    """Its own, in place of the request's."""
+    """The fallback's own output cap, in place of the request's."""
     tier: str | None = None
     in_addition: bool = True
     """The attempt before it may be billed too."""
 
 
 class RequestFeatures(msgspec.Struct, frozen=True):
-    """What a glance at the body shows. It is taken for every call, so it decodes no text."""
+    """The request's features that affect its cost. Read for every call, without decoding text."""
 
     body_bytes: int
     media: int = 0
     """Images, documents and sounds, inline or by reference."""
     documents: int = 0
-    """Those of them that may be longer than a picture."""
+    """How many of the media may be longer than a picture."""
     files: Mapping[str, FileSize] = {}
-    """Of the files that it names, those whose size the gateway knows."""
+    """The sizes of the referenced files, where the gateway knows them."""
     preambles: int = 0
     """Tools and schemas for which the provider adds instructions of its own."""
     stored_items: int = 0
@@ -65,7 +65,7 @@ class RequestFeatures(msgspec.Struct, frozen=True):
     stored_tokens: int | None = None
     """The size of that context, where the ledger knows it."""
     history_is_edited: bool = False
-    """The provider drops or adds parts of it, so that one turn's count says little of the next."""
+    """The provider edits the history, so one turn's count says little about the next."""
 
     tools: tuple[HostedTool, ...] = ()
     tools_share_limit: bool = False
@@ -75,7 +75,7 @@ class RequestFeatures(msgspec.Struct, frozen=True):
     compacts: bool = False
     fallbacks: tuple[Fallback, ...] = ()
     predicted_bytes: int = 0
-    """Of a predicted output, which is billed past the cap where it proves wrong."""
+    """The size of a predicted output, which is billed past the cap where it proves wrong."""
 
     writes_cache: bool = False
     writes_cache_1h: bool = False
@@ -105,7 +105,7 @@ class RequestFeatures(msgspec.Struct, frozen=True):
 
 
 class Position(NamedTuple):
-    """How far each of a prompt's lists has come."""
+    """An offset into each of a Prompt's lists."""
 
     certain: int = 0
     possible: int = 0
@@ -124,7 +124,7 @@ class Prompt:
     media: list[PromptMedia] = field(default_factory=list)
     messages: int = 0
     ends: list[Position] = field(default_factory=list)
-    """Of each message of a conversation."""
+    """The position after each message."""
     token_arrays: list[int] = field(default_factory=list)
     """The length of each input that came as token ids."""
     separate: bool = False

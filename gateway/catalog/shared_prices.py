@@ -23,7 +23,7 @@ class PriceStatus(NamedTuple):
 
     @property
     def version_in_use(self) -> str | None:
-        """None for the list that came with the package."""
+        """The fetched list's version, or None if the package's own list is in use."""
         return (
             self.version if self.fetched_with and not predates_package(self.fetched_with) else None
         )
@@ -44,7 +44,7 @@ async def current_prices(database: Database) -> PriceList:
 
 
 async def claim_refresh(connection: AsyncConnection, seen: PriceStatus, source: str) -> bool:
-    """Of several gateways that saw a refresh come due, one gets True."""
+    """Claims a due refresh. Of several gateways that try, exactly one gets True."""
     unclaimed = price_list.update().where(price_list.c.tried_at.is_not_distinct_from(seen.tried_at))
     claim = unclaimed.values(tried_at=datetime.now(UTC), source=source)
     return (await connection.execute(claim)).rowcount > 0

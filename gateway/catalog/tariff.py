@@ -1,4 +1,4 @@
-"""One model's rates at any date, tier and prompt length: the list's, under the config's.
+"""One model's rates at any date, tier and prompt length, from the config and the price list.
 
 A tier or a region that nothing prices has no rates. It never gets the standard ones.
 """
@@ -37,12 +37,12 @@ class Tariff:
         self._bands = lru_cache(maxsize=16)(self._resolve_bands)
 
     def rates(self, at: datetime, terms: Terms, input_tokens: int) -> Rates:
-        """Empty if there is no price. A prompt exactly at a threshold is not past it."""
+        """The rates, or none if unpriced. A prompt exactly at a threshold is not past it."""
         thresholds, rates = self._bands(int(at.timestamp()) // 60, terms)
         return rates[bisect_left(thresholds, input_tokens)]
 
     def highest(self, at: datetime, possible: Iterable[Terms], most_tokens: int) -> Rates:
-        """For each class, on any of these terms, for a prompt of any length up to this."""
+        """Each class's highest rate on any of these terms, for a prompt up to `most_tokens`."""
         minute, choices = int(at.timestamp()) // 60, list[Rates]()
         for terms in possible:
             thresholds, rates = self._bands(minute, terms)
@@ -53,7 +53,7 @@ class Tariff:
         return _in_force(self._prices, at) is not None
 
     def _resolve_bands(self, minute: int, terms: Terms) -> tuple[list[int], list[Rates]]:
-        """Prices change on a whole minute at the finest, so this is done once a minute."""
+        """The length thresholds and each band's rates. Prices change only on whole minutes."""
         at, terms = datetime.fromtimestamp(minute * 60, UTC), terms.normal()
         starts = (
             self._listing.thresholds(self._list_time(at), terms.tier) if self._listing else set()
@@ -87,7 +87,7 @@ class Tariff:
         return net | {LISTED + name: rate for name, rate in full.items()}
 
     def _dollars(self, at: datetime, tier: str | None, length: int) -> DollarRates:
-        """What a configured price leaves out keeps the proportions of the list price."""
+        """The dollar rates. Those that a configured price omits keep the list's proportions."""
         same = self.rules.same_tiers
         names = [tier, *(same if tier in same else ())] if tier else []
 
@@ -150,7 +150,7 @@ def _in_force(dated: Iterable[_D], at: datetime) -> _D | None:
 
 
 def _for_length(price: TierPrice, rates: DollarRates, length: int) -> DollarRates:
-    """Empty if it says nothing of long prompts."""
+    """The rates for a prompt of this length. Empty if the price has no `long_context`."""
     if price.long_context is None:
         return {}
     is_long = length > price.long_context.above
@@ -181,12 +181,12 @@ def _scaled(rates: DollarRates, to: DollarRates, base: DollarRates) -> DollarRat
 
 
 def _times(rates: DollarRates, factor: Decimal) -> DollarRates:
-    """A tier or a region changes the price of tokens, and no fee."""
+    """Multiplies the token rates. A tier or a region changes no fee."""
     return {name: rate if is_fee(name) else rate * factor for name, rate in rates.items()}
 
 
 def _with_cache(rates: DollarRates) -> DollarRates:
-    """With no rate of their own, cached tokens cost what fresh ones do."""
+    """Fills in missing cache rates: by default, cached tokens cost what fresh ones do."""
     if not rates:
         return rates
     write = rates.get("cache_write", rates["input"])

@@ -5,9 +5,9 @@ import msgspec
 BATCH = "batch"
 """The service tier of a batch's lines."""
 BACKGROUND = "background-"
-"""With a completion window after it, the service tier of a background response that has one."""
+"""The tier prefix of a background response. Its completion window follows."""
 TOOL = "tool:"
-"""With a hosted tool's name after it, the class of that tool's fee."""
+"""The prefix of a hosted tool's fee class. The tool's name follows."""
 
 _STANDARD_TIERS = (None, "", "auto", "default", "standard", "standard_only", "on_demand")
 _ANYWHERE = (None, "", "global", "not_available")
@@ -45,7 +45,7 @@ class Terms(msgspec.Struct, frozen=True):
     region: str | None = None
 
     def normal(self) -> "Terms":
-        """With None for each of the words that mean the standard price."""
+        """A copy in which every word for the standard price is None."""
         tier, region = (word and word.lower() for word in (self.tier, self.region))
         return Terms(
             None if tier in _STANDARD_TIERS else tier, None if region in _ANYWHERE else region

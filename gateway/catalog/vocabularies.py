@@ -19,7 +19,7 @@ class Vocabularies:
         self._warned = False
 
     def get(self, name: str, wait_s: float = 0) -> "Encoding | None":
-        """The encoding, once it has loaded. The first request for it starts that, and may wait."""
+        """The encoding, or None until it has loaded. The first call starts that, and may wait."""
         if name not in self._encodings:
             self._encodings[name] = None
             # A daemon, so that a download which hangs cannot hold up a shutdown.

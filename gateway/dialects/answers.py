@@ -1,4 +1,4 @@
-"""A whole reply in the client's own dialect: what it says, and its way to and from a stream."""
+"""Reads a complete reply in the client's dialect, and converts it to and from a stream."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,7 +23,7 @@ from policies.checks import ModelAnswer
 
 
 def read_answer(dialect: Dialect, reply: bytes) -> ModelAnswer:
-    """The first, if there are several."""
+    """Reads the reply's first answer."""
     reader, text, calls = WIRES[dialect.api].reader(""), "", dict[int, list[str]]()
     pictures = 0
     with _readable():
@@ -61,7 +61,7 @@ def assembled(request: Request, stream: bytes, tokens: Tokens) -> bytes:
 
 
 def followed_by(request: Request, said: str, told: str) -> dict[str, object]:
-    """The change that adds a turn of each side. All three dialects take these as they are."""
+    """The field changes that append an assistant turn and a user turn, in any dialect."""
     field = prompt_field(request.dialect)
     so_far = request.body.require(field, ANYTHING)
     turns = so_far if isinstance(so_far, list) else [{"role": "user", "content": so_far}]

@@ -1,4 +1,4 @@
-"""What every dialect provides: reading a request, metering a reply, and wording an error."""
+"""The contract of a dialect: it reads requests, tracks usage and formats errors."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
@@ -24,7 +24,7 @@ from gateway.text import is_label
 _T = TypeVar("_T")
 
 MAX_IDS = 10_000
-"""In one request, and in one reply."""
+"""The most ids of stored objects in one request, or in one reply."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Previous:
     elsewhere: CallError
     """The error for a model whose provider does not store it."""
     alone: bool = True
-    """The request refers to nothing else that is stored."""
+    """Whether this is the only stored object that the request refers to."""
 
 
 class Request(msgspec.Struct, frozen=True):
@@ -53,17 +53,17 @@ class Request(msgspec.Struct, frozen=True):
     least_cap: int = 0
     """The provider refuses any cap below this."""
     answers: int = 1
-    """Each answer may use the whole cap. An embedding has none."""
+    """The number of answers, each of which may use the whole cap. 0 for embeddings."""
     thinking_budget: int = 0
     reasoning: bool = False
     effort: str = ""
     tools: bool = False
     user: str = ""
     may_outgrow_window: bool = False
-    """It asks the provider to shorten its history, or for a longer window than the usual one."""
+    """The request asks the provider to shorten its history, or for an extended context window."""
     previous: Previous | None = None
     background: bool = False
-    """The provider goes on with it after the connection has closed."""
+    """The provider keeps working on the request after the connection closes."""
 
     def edited(self, changes: Mapping[str, object], headers: Mapping[str, str]) -> "Request":
         request = self.dialect.read(Body(self.body.rewrite(changes)), headers)
@@ -73,7 +73,7 @@ class Request(msgspec.Struct, frozen=True):
         return replace(self, features=replace(self.features, files=files)) if files else self
 
     def after(self, tokens: int | None) -> "Request":
-        """With the size of the reply that it continues, if that is all that it hides."""
+        """A copy with the size of the previous reply, if that is the only hidden input."""
         if self.previous is None or not self.previous.alone:
             return self
         return replace(self, features=replace(self.features, stored_tokens=tokens))
@@ -83,7 +83,7 @@ class Outgoing(msgspec.Struct, frozen=True):
     """A request as it goes to a provider of the same dialect."""
 
     fields: dict[str, object]
-    """Those to set, or to remove where the value is None."""
+    """The fields to set, or to remove where the value is None."""
     changed: list[str] = []
 
 
@@ -96,12 +96,12 @@ class StreamProgress:
 
 
 class UsageTracker(ABC):
-    """Watches one reply go by. A reply that it cannot read leaves `usage` at None."""
+    """Reads usage from one reply as it is relayed. An unreadable reply leaves `usage` None."""
 
     def __init__(self) -> None:
         self.usage: Usage | None = None
         self.final = False
-        """Whether `usage` is the provider's last word."""
+        """Whether `usage` is the provider's final count."""
         self.ended = False
         """The stream's closing event, or an error, has come."""
         self.failed = False
@@ -110,12 +110,12 @@ class UsageTracker(ABC):
         self.stored = False
         """The provider keeps the reply under `reply_id`."""
         self.made: dict[str, str] = {}
-        """The kinds, by id, of the other objects that the provider made for this reply."""
+        """The other stored objects that the provider created for this reply: kinds by id."""
         self.pending = False
-        """The provider is still at work on it, and will be whatever becomes of this connection."""
+        """The provider is still working on the reply, whatever happens to this connection."""
         self.cancelled = False
         self.thinks = False
-        """The model is at work, whether or not any output shows."""
+        """The model has started generating, whether or not any output shows."""
         self.tier: str | None = None
         """The service tier that the reply names, which may come before its usage."""
         self._pieces = 0
@@ -136,7 +136,7 @@ class UsageTracker(ABC):
 
     @property
     def whole(self) -> bool:
-        """Whether a stream that stops here has said all that it had to."""
+        """Whether the stream is complete if it stops here."""
         return self.ended
 
     @property
@@ -159,7 +159,7 @@ class UsageTracker(ABC):
 
 
 def tolerant(decoder: "msgspec.json.Decoder[_T]", data: bytes | msgspec.Raw) -> _T | None:
-    """A provider's odd reply is still relayed, so failing to read it is no error."""
+    """Decodes `data`, or returns None: a provider's malformed reply is still relayed."""
     try:
         return decoder.decode(data)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
@@ -168,14 +168,14 @@ def tolerant(decoder: "msgspec.json.Decoder[_T]", data: bytes | msgspec.Raw) -> 
 
 class Dialect(ABC):
     api: str
-    """Its name in the ledger."""
+    """The dialect's name in the ledger."""
     path: str
-    """What its SDK adds to the base URL."""
+    """The path that the vendor's SDK appends to the base URL."""
     keep_alive = b": keep-alive\n\n"
     overflow_lead = ""
-    """The words by which its clients know that a prompt was too long, if not by the code."""
+    """The message prefix by which clients recognise a prompt that is too long."""
     passed_up: tuple[str, ...] = ()
-    """How the names begin of the headers that a provider of this dialect gets from the client."""
+    """Prefixes of the client's headers that are forwarded to a provider of this dialect."""
     id_places: Mapping[str, str] = {}
     """See `references_in`."""
 
@@ -195,7 +195,7 @@ class Dialect(ABC):
         return Outgoing({"model": model})
 
     def limits(self, request: Request, limited: RequestFeatures) -> Outgoing:
-        """The fields that hold the request's tools and other models to what `limited` has."""
+        """The field changes that apply `limited`'s limits on hosted tools and other models."""
         return Outgoing({})
 
     @abstractmethod
@@ -211,11 +211,11 @@ class Dialect(ABC):
     def rate_headers(
         self, kind: str, limit: int, remaining: int, now: datetime, reset_s: float
     ) -> dict[str, str]:
-        """`kind` is `requests` or `tokens`, and `reset_s` is when the whole limit is back."""
+        """Rate-limit headers for `requests` or `tokens`. The limit refills in `reset_s`."""
 
     @abstractmethod
     def overflow(self, tokens: int, window: int) -> CallError:
-        """Worded as the vendor words it, because clients match on that to shorten a history."""
+        """The context-overflow error in the vendor's own words, which clients match on."""
 
 
 class ConversationDialect(Dialect):
@@ -223,7 +223,7 @@ class ConversationDialect(Dialect):
 
     @abstractmethod
     def conversation(self, request: Request) -> Conversation:
-        """Raises a CallError that names any part whose loss would change the meaning."""
+        """Reads the neutral form. Raises a CallError for a part that cannot be translated."""
 
     @abstractmethod
     def writer(self, request: Request, reply_metadata: ReplyMetadata) -> Writer: ...

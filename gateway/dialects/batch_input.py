@@ -1,4 +1,4 @@
-"""Cuts a batch into its requests, with only one of them in memory. Each comes with its number."""
+"""Splits a batch into numbered requests, with only one in memory at a time."""
 
 import re
 from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
@@ -22,7 +22,7 @@ class _Outline(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def lines_of(file: IO[bytes], limit_bytes: int) -> Iterator[tuple[int, bytes]]:
-    """Of JSON Lines."""
+    """Yields the non-blank lines of a JSON Lines file."""
     for number in count(1):
         if not (line := file.readline(limit_bytes + 1)):
             return
@@ -35,7 +35,7 @@ def lines_of(file: IO[bytes], limit_bytes: int) -> Iterator[tuple[int, bytes]]:
 
 
 def items_of(file: IO[bytes], limit_bytes: int) -> Iterator[tuple[int, bytes]]:
-    """Of `{"requests": [...]}`. What lies around them is checked last, with a null for each."""
+    """Yields the items of `{"requests": [...]}`, and then validates the JSON around them."""
     buffer, outline, number = b"", bytearray(), 0
     at = depth = 0
     while more := file.read(max(_READ_BYTES, len(buffer))):

@@ -35,7 +35,7 @@ class Result(NamedTuple):
     reply: bytes | None = None
     """None if the line did not run, and is not billed."""
     error: str | None = None
-    """Why not, unless it was cancelled."""
+    """Why the line did not run. None if it was cancelled."""
     request_id: str = ""
 
 
@@ -45,16 +45,16 @@ class State(NamedTuple):
     all_ran: bool
     """Every line should have a result."""
     file_ids: tuple[str, ...] = ()
-    """Those that hold its results, for a provider that keeps them in files."""
+    """The files that hold the results, for a provider that uses files."""
 
 
 def line_key(custom_id: str) -> str:
-    """A team may put anything in an id, so the gateway keeps only this."""
+    """Hashes a `custom_id` for storage, since a team may put anything in one."""
     return hashlib.blake2b(custom_id.encode(), digest_size=12).hexdigest()
 
 
 def described(content: bytes) -> dict[str, Any]:
-    """A provider's object for a file or a batch."""
+    """Parses a provider's file object or batch object."""
     found = tolerant(fields.OBJECT, content)
     if not found or not isinstance(found.get("id"), str):
         raise bad_reply("a file or a batch with no id")
@@ -63,7 +63,7 @@ def described(content: bytes) -> dict[str, Any]:
 
 class BatchFormat(ABC):
     kind: str
-    """Of the providers that have it."""
+    """The kind of provider that uses this format."""
     path: str
     unit: str
     """What an error calls one request."""
@@ -79,7 +79,7 @@ class BatchFormat(ABC):
 
     @abstractmethod
     def result(self, line: bytes) -> Result | None:
-        """None if it cannot be read."""
+        """Parses one line of results, or returns None if it is malformed."""
 
 
 class _Response(msgspec.Struct):

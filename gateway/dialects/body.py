@@ -31,13 +31,13 @@ _MARK = re.compile(rb'"(?:type|ttl)"\s*:\s*"(\w{1,40})"')
 
 
 class Body:
-    """A key that appears twice counts as its last value, and only that value is sent on."""
+    """A parsed body. Of a repeated key, only the last value is read and forwarded."""
 
     def __init__(self, content: bytes) -> None:
         self._content = content = content.removeprefix(b"\xef\xbb\xbf")
         shape = _checked_shape(content) if _may_have_many_parts(content) else None
         self.weight = len(content) + (shape.decoded_bytes if shape else 0)
-        """About the bytes of one decoded copy."""
+        """The approximate size in bytes of one decoded copy."""
         self.has_prompt = True
         _check_encoding(content)
         try:
@@ -67,7 +67,7 @@ class Body:
         return word in self._content
 
     def stamped(self, name: str) -> list[Any]:
-        """A list's items, if any bears the gateway's stamp. Only those that do are decoded."""
+        """The items of a list field, with those that contain STAMP decoded. Empty if none can."""
         if _STAMP not in self._content or not bytes(self._fields.get(name, b"")).startswith(b"["):
             return []
         items = self.require(name, _ITEMS)
@@ -111,18 +111,18 @@ class Body:
         return Counter(found) if found else {}
 
     def unescaped(self, name: str) -> bytes:
-        """A field's JSON with its escaped letters spelt out, so that a search finds every key."""
+        """A field's JSON with escaped letters unescaped, so that a search finds every key."""
         return _spelt_out(bytes(self._fields[name]))
 
     def drop_prompt(self) -> None:
-        """Free all but its settings, once it will not be sent again."""
+        """Frees the prompt and keeps the settings, once the body will not be sent again."""
         self._content = self.rewrite(dict.fromkeys(("messages", "input", "system")))
         self._fields = _decode_fields(self._content)
         self._present &= self._fields.keys()
         self.weight, self.has_prompt = len(self._content), False
 
     def pieces(self, changes: Mapping[str, Any]) -> list[bytes | memoryview]:
-        """What `rewrite` gives, with a large body's fields in place and not copied."""
+        """Like `rewrite`, but in pieces, so that a large body's fields are not copied."""
         if len(self._content) < _SLICE_BYTES // 4:
             return [self.rewrite(changes)]
         pieces: list[bytes | memoryview] = []
@@ -159,7 +159,7 @@ def _decoded(item: msgspec.Raw) -> Any:
 
 
 def _check_encoding(content: bytes) -> None:
-    """In slices, since one emoji makes a decoded text four times as large."""
+    """Validates UTF-8 in slices, since one emoji makes decoded text four times as large."""
     at = len(content) if content.isascii() else 0
     try:
         while at < len(content):
@@ -186,7 +186,7 @@ def _checked_shape(content: bytes) -> Shape:
 
 
 def _may_be_too_deep(field: msgspec.Raw) -> bool:
-    """Measuring is slow. A long field is mostly a list, whose items have too few brackets."""
+    """Checks depth cheaply, by measuring only the items that have enough brackets."""
     if len(field) < 2 * MAX_DEPTH:
         return False
     room = MAX_DEPTH - 2

@@ -34,7 +34,7 @@ def is_not_blank(part: MessagePart) -> bool:
 
 
 class ClaudeDraft(Draft):
-    """For a format that can reach Claude. A subclass calls `_prepare` first."""
+    """A draft in a format that can reach Claude. A subclass calls `_prepare` first."""
 
     def _prepare(self) -> tuple[list[MessagePart], list[Message]]:
         conversation = self._conversation
@@ -53,7 +53,7 @@ class ClaudeDraft(Draft):
         return system, turns
 
     def _allowed(self, marker: CacheMarker | None) -> CacheMarker | None:
-        """Called in the prompt's order. The last four stay, and no long one follows a short."""
+        """Filters markers in prompt order: the last four stay, and no long one follows a short."""
         if marker is None:
             return None
         self._markers_left -= 1
@@ -67,7 +67,7 @@ class ClaudeDraft(Draft):
         return kept
 
     def _answer_schema(self) -> Json | None:
-        """Claude refuses a bound that it cannot enforce. A loose schema has it put in words."""
+        """The output schema. Bounds that Claude would refuse move into its descriptions."""
         if (wanted := self._conversation.format) is None:
             return None
         if wanted.schema is None:
@@ -111,7 +111,7 @@ class ClaudeDraft(Draft):
         return {"type": "enabled", "budget_tokens": budget, **hidden}, None
 
     def _budget(self, cap: int) -> int | None:
-        """It must fit the cap, and cannot start in mid-turn or go with a forced tool."""
+        """The thinking budget. It must fit the cap, and cannot start mid-turn or force a tool."""
         asked, budgets = self._conversation.thinking, self._can.budgets
         forced = self._conversation.tool_choice.mode == "required"
         if not asked.enabled or budgets is None or forced or self._began_unthinking:
@@ -122,7 +122,7 @@ class ClaudeDraft(Draft):
         return budget if budget < cap else None
 
     def _claudes_sampling(self, thinks: bool) -> Json:
-        """In Anthropic's names."""
+        """The sampling settings that Claude accepts, under Anthropic's names."""
         takes = () if thinks else ("temperature", "top_p", "top_k")
         chosen = self._sampling({name: name for name in takes})
         if "temperature" in chosen and "top_p" in chosen:

@@ -16,7 +16,7 @@ _ESCAPE = b"\\u00"
 
 
 class Definitions:
-    """Only the items that matter are decoded. The others keep their bytes."""
+    """A request's non-function tools. Only these are decoded, and the rest keep their bytes."""
 
     def __init__(self, body: Body, is_plain: Callable[[str | None], bool]) -> None:
         """`is_plain` says by its type that a tool is the client's own."""
@@ -24,7 +24,7 @@ class Definitions:
         self._is_plain = is_plain
         self._lists: dict[str, list[Any]] = {}
         self.found: list[tuple[str, Json]] = []
-        """Each with the top-level field that it is in."""
+        """Each definition, with the top-level field that contains it."""
         declared = body.get("tools", fields.TOOLS) or []
         self.any = bool(declared)
         if not all(is_plain(tool.type) for tool in declared):
@@ -34,7 +34,7 @@ class Definitions:
                     self.found.append(("tools", self._decode(items, place)))
 
     def look_in(self, name: str, mark: bytes, tools_of: Callable[[Any], Iterator[Any]]) -> None:
-        """Add those that the items of a conversation define. Only one with this `type` does."""
+        """Adds the tools defined by those items of field `name` that have the type `mark`."""
         if mark not in self._body.marks or not self._body.text(name).startswith("["):
             return
         items = self._lists[name] = self._body.require(name, fields.ITEMS)

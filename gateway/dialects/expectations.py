@@ -8,7 +8,7 @@ from policies.checks import AnswerRequirements
 
 
 def expected_of(request: Request) -> AnswerRequirements | None:
-    """None where another model could not stand in, or its answer could not be checked."""
+    """The answer's requirements. None if no other model could answer, or none can be checked."""
     from policies.schemas import Schema, Uncheckable
 
     dialect = request.dialect

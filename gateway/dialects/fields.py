@@ -23,7 +23,7 @@ class _Message(msgspec.Struct):
 
 
 class InputItem(msgspec.Struct):
-    """Of a Responses request's input."""
+    """An item of a Responses request's `input`."""
 
     type: str | None = None
     role: str | None = None
@@ -37,7 +37,7 @@ class InputItem(msgspec.Struct):
 
     @property
     def needs_its_id(self) -> bool:
-        """Otherwise it has all of its content, and a provider takes it with no id."""
+        """Whether the item is incomplete without its id."""
         is_plain = self.type == "reasoning" and b'"reasoning_text"' in bytes(self.content)
         is_signed = self.encrypted_content != _NULL
         is_whole = self.role or self.type in _WHOLE_ITEMS or is_plain or is_signed
@@ -45,7 +45,7 @@ class InputItem(msgspec.Struct):
 
     @property
     def hides_input(self) -> bool:
-        """The provider looks up what it thought or found by the item's id."""
+        """Whether the provider looks up earlier reasoning or search results by the item's id."""
         is_bare = self.type == "reasoning" and self.encrypted_content == _NULL
         return bool(self.id) and (is_bare or self.type in ("web_search_call", "file_search_call"))
 

@@ -1,4 +1,4 @@
-"""The dialects that clients speak, and which of them a body is in when no route says."""
+"""The dialects that clients speak, and how to guess a body's dialect."""
 
 from gateway.dialects.anthropic.dialect import MESSAGES
 from gateway.dialects.base import Dialect
@@ -15,7 +15,7 @@ _ANTHROPICS = (b"tool_use", b"ephemeral", b"image", b"document")
 
 
 def dialect_named(api: str) -> Dialect:
-    """`chat`, or `openai-chat` as the ledger has it."""
+    """Finds a dialect by its short name (`chat`) or its ledger name (`openai-chat`)."""
     for name, dialect in DIALECTS.items():
         if api.lower() in (name, name.split("-")[1]):
             return dialect
@@ -42,5 +42,5 @@ def prompt_field(dialect: Dialect) -> str:
 
 
 def least_prompt(dialect: Dialect) -> dict[str, object]:
-    """For when only the rest of a request matters."""
+    """A minimal prompt, for when only the rest of a request matters."""
     return {"input": "Hello"} if takes_input(dialect) else {"messages": _HELLO}

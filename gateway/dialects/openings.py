@@ -1,4 +1,4 @@
-"""The part of a request that stays the same through a conversation, by which to know it again."""
+"""Extracts a conversation's opening, which identifies it from turn to turn."""
 
 from typing import Any, NamedTuple
 
@@ -18,11 +18,11 @@ _ASKS_FOR_STATE = ("prompt_cache_key", "include", "thinking")
 class Opening(NamedTuple):
     text: str
     goes_on: bool
-    """It has a history, or shows that it will: it asks for caching, or for signed reasoning."""
+    """The request has a history, or expects one: it asks for caching or signed reasoning."""
 
 
 def read_opening(request: Request) -> Opening:
-    """Its text up to the first answer. Cache markers move, so they are no part of it."""
+    """Reads the text up to the first answer, without cache markers, which move between turns."""
     body, prompt = request.body, Prompt()
     for name in ("prompt_cache_key", "system", "instructions"):
         add_content(prompt, _decoded(body.raw(name)))

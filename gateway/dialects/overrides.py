@@ -20,7 +20,7 @@ _LEAST_BUDGET = 1_024
 def apply_overrides(
     request: Request, decision: Decision, model: ModelInfo, headers: Mapping[str, str]
 ) -> tuple[Request, list[str]]:
-    """The request for one model, and the fields that changed. Nothing is added that it refuses."""
+    """Returns the request for one model and the changed fields. Adds nothing the model refuses."""
     changes: Json = {}
     if not request.answers:
         return request, []
@@ -42,7 +42,7 @@ def apply_overrides(
 
 
 class _Limit:
-    """A limit on either of effort and budget is one on both."""
+    """A rule's limit on reasoning. A limit on either effort or budget limits both."""
 
     def __init__(self, decision: Decision, can: Abilities, thinks_unasked: bool) -> None:
         most: Effort = next((level for level in EFFORTS if level == decision.effort), "max")
@@ -54,7 +54,7 @@ class _Limit:
         self._unasked = can.usual_effort if thinks_unasked else "none"
 
     def effort(self, asked: object) -> Effort | None:
-        """What to send in place of `asked`, if that is too much."""
+        """The effort to send in place of `asked`, or None if that is within the limit."""
         asked = asked or self._unasked
         known = self.can.efforts or (EFFORTS if self.can.budgets else ("none", *USUAL_EFFORTS))
         lower = next((level for level in reversed(known) if level in self._levels), known[0])
@@ -62,7 +62,7 @@ class _Limit:
 
 
 def _in_chat(body: Body, limit: _Limit) -> Json:
-    """OpenRouter has a `reasoning` object, with either an effort or a budget."""
+    """Limits `reasoning_effort`, and the effort or budget in OpenRouter's `reasoning`."""
     changes: Json = {}
     reasoning = body.get("reasoning", fields.OBJECT) or {}
     lowered: Json = {}
@@ -104,7 +104,7 @@ def _in_messages(body: Body, limit: _Limit) -> Json:
 
 
 def _under_the_cap(body: Body, cap: int) -> Json:
-    """A thinking budget must stay below the cap, or the call would be refused."""
+    """Lowers the thinking budget below the cap, or the provider would refuse the call."""
     if cap <= _LEAST_BUDGET:
         return _without_thinking(body)
     thinking = body.require("thinking", fields.OBJECT)
@@ -119,7 +119,7 @@ def _without_thinking(body: Body) -> Json:
 def _sampling(
     request: Request, decision: Decision, model: ModelInfo, headers: Mapping[str, str]
 ) -> Json:
-    """A client that sets either has made its own choice."""
+    """The rule's sampling defaults, unless the client set `temperature` or `top_p` itself."""
     if not model.abilities.sampling or "temperature" in request.body or "top_p" in request.body:
         return {}
     given = {"temperature": decision.temperature, "top_p": decision.top_p}

@@ -38,12 +38,12 @@ _SETTINGS = (
 
 
 def count_media(body: Body) -> int:
-    """At most this many. A tool's data can look like media, which `read_prompt` tells apart."""
+    """An upper bound on media blocks. Tool data can look like media to this quick count."""
     return sum([count for kind, count in body.marks.items() if kind in _MEDIA_MARKS])
 
 
 def count_documents(body: Body) -> int:
-    """At most this many. Some clients put a document or a film where a picture goes."""
+    """An upper bound on documents. Some clients put a document or video in an image block."""
     count = sum([count for kind, count in body.marks.items() if kind in _DOCUMENT_MARKS])
     if b"image_url" in body.marks or b"input_image" in body.marks:
         count += not body.mentions(b"data:image/") or body.mentions(b"data:application/")
@@ -55,7 +55,7 @@ def has_images(body: Body) -> bool:
 
 
 def besides_messages(body: Body, skip: str = "") -> Prompt:
-    """Any field that is no mere setting may reach the model."""
+    """The prompt outside the messages: any field that is not a setting may reach the model."""
     others = [body.text(name) for name in body.names() if name not in (*_SETTINGS, skip)]
     return Prompt(possible=[text for text in others if text[0] in '"[{'])
 
@@ -97,7 +97,7 @@ def add_content(prompt: Prompt, content: object) -> None:
 
 
 def _without_attribution(system: object) -> object:
-    """Claude Code's first block differs with each call, and Anthropic takes it out."""
+    """Drops Claude Code's per-call billing block, as Anthropic does."""
     match system:
         case [{"text": str(text)}, *rest] if text.startswith(ATTRIBUTION):
             return rest if len(text) < _MAX_ATTRIBUTION_CHARS else system

@@ -1,4 +1,4 @@
-"""Finds the words and the kind of a provider's error, in whichever shape it has."""
+"""Parses the message and kind of any provider's error body."""
 
 import re
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ _RETRY_DELAY = re.compile(rb'"retryDelay"\s*:\s*"(\d{1,6})')
 class ErrorBody:
     message: str
     status: int
-    """What its kind stands for, for an error that came after a 200."""
+    """The HTTP status that the error's kind implies, for an error that came after a 200."""
     overflow: bool
     retry_after_s: int | None
 

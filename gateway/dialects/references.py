@@ -1,4 +1,4 @@
-"""Finds the ids of stored objects that a request names, wherever in it they stand."""
+"""Finds the ids of stored objects anywhere in a request."""
 
 import json
 import re
@@ -17,9 +17,9 @@ class Reference(NamedTuple):
     kind: str
     id: str
     path: str = ""
-    """The keys that lead to it in the body, with dots between them."""
+    """The dotted path of the id in the body."""
     optional: bool = False
-    """The request is whole without it. Its path is then two keys long."""
+    """The request still works without this id. Its path is then two keys long."""
 
 
 _KINDS = {
@@ -30,11 +30,11 @@ _KINDS = {
     "approval_request_id": "item",
     "skill_id": "object",
 }
-"""By the key that holds the id, at any depth."""
+"""The kind of object, by the key that holds its id at any depth."""
 _FOR_DIAGNOSIS = ("diagnostics.previous_message_id", "prompt_cache_options.comparison_response_id")
 _IN_A_TOOL = re.compile(r"(input\.)?tools\.|mcp_servers\.")
 _ID_OF_A_TOOL = re.compile(r"(?!connector_id|tool_id).*_ids?")
-"""Hosted tools come faster than releases, so any id in one counts, bar the vendors' own names."""
+"""Any id in a hosted tool counts, bar vendors' own names, since new tools appear often."""
 _INERT = re.compile(
     r"(client_)?metadata|response_format|text|output_(config|format)|functions|prediction"
     r"|messages\.(tool_calls|content\.input)|input\.(arguments|results)"
@@ -42,7 +42,7 @@ _INERT = re.compile(
     r"|(input\.)?tools\.(.*\.)?"
     r"(function|parameters|(in|out)put_schema|input_examples|annotations|headers|filters)"
 )
-"""The caller's own data, and citations. A provider looks up nothing in these."""
+"""Paths of the caller's own data and of citations, where a provider looks nothing up."""
 _AN_ID_KEY = re.compile(rb'_ids?"(?<!call_id")(?<!use_id")\s*:\s*["\[]')
 _OTHER_KEYS = (b'"container"', b'"audio"', b'"cached_content"', b'"cachedContent"')
 _OBJECTS: Decoder[dict[str, Raw] | list[dict[str, Raw]]] = Decoder(
@@ -51,7 +51,7 @@ _OBJECTS: Decoder[dict[str, Raw] | list[dict[str, Raw]]] = Decoder(
 
 
 def references_in(body: Body, places: Mapping[str, str]) -> Iterator[Reference]:
-    """`places` has the kinds, by path, of the ids that only one dialect has.
+    """Yields the body's references. `places` maps a dialect's own id paths to their kinds.
 
     A top-level field with an empty kind is always searched.
     """
@@ -61,7 +61,7 @@ def references_in(body: Body, places: Mapping[str, str]) -> Iterator[Reference]:
 
 
 def walk(body: Body, name: str, places: Mapping[str, str]) -> Iterator[Reference]:
-    """An object is read as pairs, since a provider may take either value of a repeated key."""
+    """Searches one field, with both values of a repeated key: a provider may take either."""
     value = json.loads(bytes(body.fields[name]), object_pairs_hook=tuple, parse_int=float)
     return _references(value, name, name, places)
 
@@ -79,7 +79,7 @@ def without(body: Body, dropped: Collection[Reference]) -> dict[str, object]:
 
 
 def _may_name_one(body: Body, name: str) -> bool:
-    """Most fields name none, and searching their bytes is much quicker than decoding them."""
+    """Searches a field's bytes for an id key, which is much faster than decoding it."""
     if memoryview(body.fields[name])[0] not in b"[{" or _INERT.fullmatch(name):
         return False
     plain = body.unescaped(name)
@@ -104,7 +104,7 @@ def _references(
 
 
 def _is_the_vendors(key: str, value: str) -> bool:
-    """Built-in skills have plain names, such as `xlsx`. An uploaded one has `skill` in its id."""
+    """Whether this is a built-in name, such as the skill `xlsx`, rather than a stored id."""
     if key == "skill_id":
         return "skill" not in value.lower()
     return (key, value) == ("container", "auto")

@@ -16,17 +16,17 @@ _NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'"[]{},')
 class Shape(NamedTuple):
     depth: int = 0
     containers: int = 0
-    """Its objects and lists."""
+    """The number of objects and lists."""
     values: int = 0
 
     @property
     def decoded_bytes(self) -> int:
-        """Roughly what its parts take in memory once they are decoded, besides their text."""
+        """The approximate memory that the decoded values take, besides their text."""
         return 256 * self.containers + 48 * self.values
 
 
 def shape_of(content: bytes) -> Shape:
-    """It stops once any limit is passed."""
+    """Measures `content`, and stops early once any limit is passed."""
     deepest = depth = containers = values = in_string = 0
     escape = b""
     for start in range(0, len(content), _SLICE_BYTES):

@@ -47,7 +47,7 @@ class EventSplitter:
         return events
 
     def rest(self) -> bytes:
-        """What followed the last whole event."""
+        """The bytes after the last complete event."""
         return bytes(self._buffer)
 
     def data(self, frame: bytes) -> bytes:
@@ -68,5 +68,5 @@ def write_event(data: object, name: str | None = None) -> bytes:
 
 
 def typed_event(kind: str, /, **parts: object) -> bytes:
-    """One whose name is its `type`, as in Messages and Responses."""
+    """Writes an event whose name is its `type`, as in Messages and Responses."""
     return write_event({"type": kind, **parts}, kind)

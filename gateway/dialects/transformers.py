@@ -1,4 +1,4 @@
-"""A reply's way to the client, past the meter: as it is, or translated."""
+"""Response transformers, which relay a reply to the client unchanged or translated."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
@@ -17,7 +17,7 @@ MAX_EVENT_BYTES = 32 * 2**20
 
 
 class ResponseTransformer(ABC):
-    """The meter always reads the provider's own bytes, so a translation cannot change a bill."""
+    """Transforms one reply. Usage is read from the provider's bytes, before any translation."""
 
     def __init__(self, tracker: UsageTracker, splitter: Splitter) -> None:
         self.tracker = tracker
@@ -29,7 +29,7 @@ class ResponseTransformer(ABC):
 
     @property
     def changed(self) -> list[str]:
-        """What the reply has lost."""
+        """The parts of the reply that were dropped."""
         return []
 
     @property
@@ -50,7 +50,7 @@ class ResponseTransformer(ABC):
         return b""
 
     def close(self) -> bytes:
-        """The body has ended. A closing event may lack its blank line; half of another is lost."""
+        """Ends the stream. A last event may lack its blank line, but a partial one is dropped."""
         shown = self._last(self._splitter.rest())
         if not (self.tracker.whole or self.tracker.failed):
             message = "The provider's stream ended before its answer did."
@@ -103,7 +103,7 @@ class Translation(ResponseTransformer):
         likely_input: int,
         explain: Callable[[bytes], ProviderError],
     ) -> None:
-        """`explain` words an error that the provider sent inside its reply."""
+        """`explain` turns an error that the provider sent inside its reply into a ProviderError."""
         super().__init__(tracker, splitter)
         self._reader = reader
         self._writer = writer

@@ -1,4 +1,4 @@
-"""What a provider's format must provide to be translated to: a draft, a reader and a meter."""
+"""The contract of a format to translate to: a draft, a reader and a usage tracker."""
 
 import re
 from abc import ABC, abstractmethod
@@ -58,19 +58,19 @@ class Destination:
 
     @property
     def issuer(self) -> str:
-        """The name on the seals that it makes, and can read."""
+        """The issuer on the reasoning signatures that this destination writes and accepts."""
         if self.is_claude and self.wire.has_claudes_signatures:
             return CLAUDE
         return f"{self.wire.api}@{self.model.target.provider}"
 
 
 class Draft(ABC):
-    """A conversation in a provider's format. Making one raises Untranslatable, or reports."""
+    """A request in a provider's format. It raises Untranslatable, or lists losses in `changed`."""
 
     call_ids = re.compile(r"[A-Za-z0-9_-]{1,64}")
     least_cap = 1
     thinking_budget = 0
-    """One that the client chose, and that the cap must stay above."""
+    """The client's own thinking budget, which the cap must stay above."""
 
     def __init__(self, conversation: Conversation, to: Destination) -> None:
         self._to = to
@@ -91,7 +91,7 @@ class Draft(ABC):
 
     @abstractmethod
     def _capped(self, cap: int) -> Json:
-        """Those that do."""
+        """The fields that depend on the output cap."""
 
     def _takes_pictures(self) -> bool:
         """Whether the provider generates pictures, and takes them back in an assistant's turn."""
@@ -167,7 +167,7 @@ class Draft(ABC):
         return as_object(arguments)
 
     def _sampling(self, names: Mapping[str, str]) -> Json:
-        """`names` has this provider's name for each setting that it takes."""
+        """The sampling settings to send. `names` maps the supported ones to provider names."""
         chosen = {}
         for name, value in self._conversation.sampling.items():
             if name in names and self._can.sampling:
@@ -177,7 +177,7 @@ class Draft(ABC):
         return chosen
 
     def _effort(self) -> Effort | None:
-        """The nearest level that the model knows to what was asked, if anything was."""
+        """The model's effort level that is nearest to the requested one, if any was requested."""
         thinking, known = self._conversation.thinking, self._can.efforts
         wanted = "none" if thinking.enabled is False else thinking.effort
         if thinking.budget is not None:
@@ -196,7 +196,7 @@ class Draft(ABC):
         return nearest
 
     def _report_thinking(self) -> None:
-        """The model will not think, whatever was asked."""
+        """Reports the thinking settings as dropped."""
         thinking = self._conversation.thinking
         if thinking.enabled:
             self.report("thinking")
@@ -204,7 +204,7 @@ class Draft(ABC):
             self.report("effort")
 
     def _report_unsent(self, *sent: str) -> None:
-        """Report each of the settings that few providers have, but for those that were `sent`."""
+        """Reports the rarely supported settings as dropped, except those in `sent`."""
         conversation = self._conversation
         given = {
             "user": conversation.user,
@@ -217,13 +217,13 @@ class Draft(ABC):
                 self.report(name)
 
     def _report_markers(self) -> None:
-        """None of them will arrive."""
+        """Reports every cache marker as dropped."""
         for marker in filter(None, (*self._conversation.markers, self._conversation.marker)):
             self.report(marker.field)
 
 
 class Reader(ABC):
-    """Reads one reply into the pieces of its answer. Usage is the meter's to read.
+    """Reads one reply into neutral events. The usage tracker reads its usage.
 
     Raises msgspec.DecodeError for what it cannot read, which must not pass for an empty answer.
     """
@@ -242,7 +242,7 @@ class Reader(ABC):
     def event(self, data: bytes) -> Iterator[Piece]: ...
 
     def end(self) -> Iterable[Piece]:
-        """What it has held back."""
+        """The events that were held back until the end of the reply."""
         return ()
 
 
@@ -256,7 +256,7 @@ class Wire:
     only_claude: bool = False
     """Whatever its name, a model behind this format is treated as Claude."""
     has_claudes_signatures: bool = False
-    """It carries Claude's signatures as Claude made them, not in a reseller's shape."""
+    """The format carries Claude's signatures unchanged, not in a reseller's shape."""
 
 
 def effort_for(budget: int) -> Effort:

@@ -1,1 +1,1 @@
-"""The prefix lint at work on live calls: its queue, what replicas share, and what is stored."""
+"""Runs the prefix lint on live calls and on files, and stores its findings."""

@@ -1,4 +1,4 @@
-"""What replicas tell each other of the requests they have seen: keyed hashes and sizes, no text.
+"""Shares seen requests between replicas, as keyed hashes and sizes with no text.
 
 Each request is posted under a few of its blocks, by which the next turn will look for it. Posts
 go into a fixed number of slots, so the space that they take in Redis has a bound.
@@ -40,7 +40,7 @@ _decode = msgspec.msgpack.Decoder(_Post).decode
 
 
 class Exchange:
-    """Its methods may raise StoreUnavailable."""
+    """Posts and fetches seen requests. Its methods may raise StoreUnavailable."""
 
     def __init__(self, kv: KeyValueStore) -> None:
         self._kv = kv
@@ -57,7 +57,7 @@ class Exchange:
             await self._kv.put_all({slot: packed[each] for slot, each in slots.items()}, KEPT_S)
 
     async def fetch(self, outlines: Sequence[Outline]) -> list[SeenRequest]:
-        """Oldest first. A slot may hold another team's post, which is not read."""
+        """Fetches related requests, oldest first. Another team's post in a slot is ignored."""
         wanted = {
             (_slot(handle), outline.root)
             for outline in outlines

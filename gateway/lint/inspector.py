@@ -89,13 +89,13 @@ class Inspector:
         return Foresight(subject, [], [])
 
     def denied(self, subject: Subject) -> None:
-        """It is remembered, so that the next call is judged by how it differs from this one."""
+        """Remembers a denied call, so that the next call is compared with it."""
         with self._harmless():
             self._linter.review(now := subject.sighting())
             self._linter.history.remember(now, was_sent=False)
 
     def answered(self, subject: Subject, usage: Usage | None) -> None:
-        """Only queues it, since the reply's last bytes are still to be sent."""
+        """Queues a call for inspection later, since the reply's last bytes are still to be sent."""
         waiting = _Waiting(subject, usage)
         is_behind = self._waiting_bytes + waiting.size_bytes > MAX_WAITING_BYTES
         if is_behind or not subject.asked.body.has_prompt:
@@ -140,7 +140,7 @@ class Inspector:
             self._inspect(waiting.subject.outlined(self._linter.outliner), waiting.usage)
 
     def _inspect(self, subject: Subject, usage: Usage | None) -> None:
-        """With no usage to check them against, its misses are not counted."""
+        """Reviews and remembers one call. Its misses count only if usage confirms them."""
         now, reported = subject.sighting(), None
         if usage:
             reported = ReportedUsage(
@@ -159,7 +159,7 @@ class Inspector:
                 self._tally.add(subject, finding)
 
     def _caches(self, subject: Subject) -> bool:
-        """A model of no known line must show it: by a price for cached tokens, or by a hit."""
+        """Whether the model caches. An unknown one must have a cache price, or have had a hit."""
         model_info = subject.model_info
         if subject.model.cache != UNKNOWN or model_info.target.provider in self._seen_to_cache:
             return True
@@ -171,7 +171,7 @@ class Inspector:
 
     @contextmanager
     def _harmless(self) -> Iterator[None]:
-        """A fault of the lint fails no call. Its message might quote a prompt, so is not logged."""
+        """Keeps a lint bug from failing a call. The log omits its message, which may quote text."""
         try:
             yield
         except StoreUnavailable:
@@ -184,7 +184,7 @@ class Inspector:
 
 
 async def _in_turns(due: list[_Waiting]) -> AsyncIterator[_Waiting]:
-    """Calls go on in between. With one to a turn, a busy gateway would outrun the lint."""
+    """Yields to the event loop a few times. Yielding after each item would fall behind."""
     for number, waiting in enumerate(due):
         yield waiting
         if number % (1 + len(due) // _TURNS) == 0:
@@ -195,7 +195,7 @@ async def _in_turns(due: list[_Waiting]) -> AsyncIterator[_Waiting]:
 async def inspecting(
     database: Database, memory_bytes: int, shared: KeyValueStore | None
 ) -> AsyncIterator[Inspector]:
-    """`shared` is where other gateways can be told what this one has seen."""
+    """Runs an Inspector. `shared` is the store through which replicas share what they saw."""
     secret = await read_secret(database)
     tally = Tally(database)
     inspector = Inspector(secret, memory_bytes, tally, Exchange(shared) if shared else None)

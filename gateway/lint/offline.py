@@ -47,7 +47,7 @@ class FileLint:
         self._digests = Digests(b"")
 
     def run(self, files: Iterable[Iterable[FileRequest]]) -> list[Located]:
-        """The files are one sequence. Only a file with a single request can get a guess."""
+        """Lints the files as one sequence. Only a file with a single request can get a guess."""
         found: list[Located | None] = []
         alone: dict[SeenRequest, tuple[FileRequest, Review]] = {}
         for file in files:
@@ -78,12 +78,12 @@ class FileLint:
         return as_label(self._stand_in or str(decoded(entry.fields.get("model")) or ""))
 
     def _find(self, name: str) -> ModelInfo | None:
-        """At a host that the config lacks, a model is taken to be as it is at its maker's."""
+        """Finds a model. At a host that the config lacks, it is treated as at its maker."""
         targets = self._router.deployments(name) or self._router.deployments(plain_name(name))
         return self._catalog.model(targets[0]) if targets else None
 
     def _sighting(self, entry: FileRequest) -> SeenRequest | None:
-        """None for a model that caches nothing."""
+        """Builds the request's record, or returns None for a model that caches nothing."""
         name = self._name(entry)
         if model_info := self._model_info(name):
             model = lint_model(model_info)

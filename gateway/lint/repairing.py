@@ -14,7 +14,7 @@ from policies.lint.linter import Linter
 def repaired(
     subject: Subject, linter: Linter, vendor: Vendor, headers: Mapping[str, str]
 ) -> tuple[Subject, list[str]]:
-    """With the fields that changed."""
+    """Returns the repaired subject, and the fields that changed."""
     wanted, changed = subject.decision.repair or (), []
     if changes := _content(subject) | (_key(subject, vendor) if "cache_key" in wanted else {}):
         subject, changed = _edited(subject, changes, headers), list(changes)
@@ -28,7 +28,7 @@ def repaired(
 
 
 def _content(subject: Subject) -> repairs.FieldChanges:
-    """An edit on one turn and none on the next would void a signature, so the model decides."""
+    """The content repairs. None for a model whose signatures an edited prefix would void."""
     decision, fields, cache = subject.decision, subject.request.body.fields, subject.model.cache
     if cache.binds_prefix:
         return {}
@@ -37,14 +37,14 @@ def _content(subject: Subject) -> repairs.FieldChanges:
 
 
 def _key(subject: Subject, vendor: Vendor) -> repairs.FieldChanges:
-    """The same for all of a feature's calls, since a key that followed the prompt would move."""
+    """Sets one `prompt_cache_key` per feature, since a key made from the prompt would move."""
     if not vendor.whole_chat or "prompt_cache_key" in subject.request.body:
         return {}
     return {"prompt_cache_key": f"tallygate-{subject.digests.of(subject.feature.encode()):016x}"}
 
 
 def _marker_field(subject: Subject, vendor: Vendor) -> str | None:
-    """In the client's dialect. None where the provider would not be sent it."""
+    """The cache marker's field in the client's dialect, or None if it would not be sent on."""
     marker, dialect = subject.model.cache.marker, subject.request.dialect
     if marker == "prompt_cache_breakpoint":
         return None if not vendor.whole_chat else "cache_control" if dialect is MESSAGES else marker

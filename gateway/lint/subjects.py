@@ -14,7 +14,7 @@ from policies.rules import Decision
 MAX_BODY_BYTES = 8 * 2**20
 
 _LEAST_BYTES = 1_000
-"""No model caches so short a body."""
+"""No model caches a body shorter than this."""
 _MARKED = (b"cache_control", b"prompt_cache_breakpoint")
 
 
@@ -36,13 +36,13 @@ def is_worth_a_look(request: Request) -> bool:
 
 @dataclass(frozen=True)
 class Subject:
-    """One attempt, for the lint to look at."""
+    """One attempt, for the lint to inspect."""
 
     team: str
     feature: str
     asked: Request
     request: Request
-    """With the policy's changes, and before any translation."""
+    """The request with the policy's changes, before any translation."""
     model_info: ModelInfo
     model: LintModel
     decision: Decision

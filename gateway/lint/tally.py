@@ -38,12 +38,12 @@ class Tally:
         self.count(subject.at, cause, finding.tokens_lost, finding.lost_nanos)
 
     def count(self, at: datetime, cause: tuple[str, ...], tokens: int, nanos: int | None) -> None:
-        """`cause` is in the order of FINDING_DIMENSIONS."""
+        """Counts one finding. `cause` is in the order of FINDING_DIMENSIONS."""
         key = _Key(int(at.timestamp()) // QUARTER_S * QUARTER_S, cause)
         self._count(key, [1, tokens, nanos or 0, int(nanos is None)])
 
     async def store(self) -> None:
-        """What the database does not take is kept for the next try."""
+        """Writes the counts to the database, and keeps them for the next try if that fails."""
         if not (batch := self._unstored):
             return
         self._unstored = {}

@@ -25,7 +25,7 @@ class Shortfall(NamedTuple):
 
     @property
     def id(self) -> str:
-        """One a day for each target."""
+        """The alert's id, which allows one alert a day for each target."""
         what = self.target.team.casefold(), self.target.feature, f"{self.target.hit_rate:.2f}"
         return f"alert_{hashlib.sha256(repr((what, self.day)).encode()).hexdigest()[:32]}"
 
@@ -48,7 +48,7 @@ class Shortfall(NamedTuple):
 
 
 class TargetWatch:
-    """It reads the ledger, so every gateway sees the calls of all."""
+    """Checks hit rates in the ledger, so that every gateway sees the calls of all."""
 
     def __init__(self, database: Database, outbox: Outbox, config: Callable[[], Config]) -> None:
         self._database = database

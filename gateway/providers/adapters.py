@@ -1,4 +1,4 @@
-"""How each kind of provider lays out its API: the format for a model, its path, and the key."""
+"""Provider adapters: each kind's wire format for a model, its paths, and its key header."""
 
 from collections.abc import Mapping
 from urllib.parse import quote
@@ -17,7 +17,7 @@ from gateway.dialects.wires import CONVERSE, GEMINI, GEMINI_EMBEDDINGS
 from gateway.errors import CallError, invalid_request
 
 OLDER_ANTHROPIC_VERSION = "2023-06-01"
-"""The newer one refuses `temperature`, which clients of other dialects send."""
+"""The default version. The newer one refuses `temperature`, which other dialects' clients send."""
 
 _OPENAI_PATHS = {dialect.api: dialect.path for dialect in (CHAT, RESPONSES, EMBEDDINGS)}
 
@@ -33,7 +33,7 @@ class _ModelList(msgspec.Struct):
 
 
 class ProviderAdapter:
-    """OpenAI's layout, which compatible servers share."""
+    """The adapter for OpenAI and compatible servers, and the base of the others."""
 
     embeds = True
     models_path: str | None = "/models"
@@ -42,7 +42,7 @@ class ProviderAdapter:
         self._endpoint = endpoint
 
     def api(self, dialect: Dialect, model: ModelInfo) -> str:
-        """The client's own where that is served."""
+        """The wire format to use: the client's own dialect if the provider serves it."""
         served = self._endpoint.vendor.apis
         if dialect is EMBEDDINGS:
             return dialect.api
@@ -58,7 +58,7 @@ class ProviderAdapter:
         return _OPENAI_PATHS[api]
 
     def check(self, request: Request) -> None:
-        """Refuse what the format has, and this host of it lacks."""
+        """Refuses a feature that the format has and this provider lacks."""
 
     def counting_path(self, api: str) -> str | None:
         own = api == RESPONSES.api and self._endpoint.vendor.kind == "openai"
@@ -74,7 +74,7 @@ class ProviderAdapter:
         return dict(callers)
 
     def fields(self, api: str, callers: Mapping[str, str]) -> dict[str, object]:
-        """What it wants otherwise in a body than the format's own maker does."""
+        """The body fields that this provider needs set differently from the format's maker."""
         return {}
 
     def read_models(self, content: bytes) -> list[str]:
@@ -84,7 +84,7 @@ class ProviderAdapter:
 
 
 class _Azure(ProviderAdapter):
-    models_path = None  # It lists models, and calls name deployments.
+    models_path = None  # Azure lists models, but calls name deployments.
 
     def path(self, api: str, model: str, stream: bool) -> str:
         if self._endpoint.account.api_version and api != RESPONSES.api:
@@ -188,7 +188,7 @@ class _Bedrock(ProviderAdapter):
         return f"/model/{segment(model)}/{'converse-stream' if stream else 'converse'}"
 
     def headers(self, callers: Mapping[str, str]) -> dict[str, str]:
-        """Betas go in the body."""
+        """Drops the beta header, since Bedrock takes betas in the body."""
         return {name: value for name, value in callers.items() if name != "anthropic-beta"}
 
 
@@ -204,7 +204,7 @@ def adapter_for(endpoint: HostedEndpoint) -> ProviderAdapter:
 
 
 def segment(name: str, safe: str = "") -> str:
-    """A name from a client, as one step of a path and never more."""
+    """Escapes a client's model name as exactly one path segment."""
     if ".." in name or name == ".":
         raise invalid_request(f"{name!r} cannot be the name of a model.", "model")
     return quote(name, safe=safe)

@@ -24,7 +24,7 @@ class BatchApi:
         self._http = http
 
     async def upload(self, file: IO[bytes], name: str, more: Mapping[str, str]) -> dict[str, Any]:
-        """It is sent from where `file` stands."""
+        """Uploads `file` from its current position."""
         form = aiohttp.FormData(more, quote_fields=False)
         form.add_field("file", file, filename=name, content_type="application/octet-stream")
         return described(await self._http.fetch(UpstreamRequest("/files"), form()))
@@ -76,7 +76,7 @@ class BatchApi:
                 reply.close()
 
     async def made_from(self, file_id: str, since_s: float) -> dict[str, Any] | None:
-        """The batch with this input, if there is one. The list has the newest first."""
+        """Finds the batch with this input file, in a list that has the newest first."""
         after = ""
         for _ in range(_MAX_PAGES):
             upstream = UpstreamRequest(f"{self.form.path}?limit=100{after}", "GET")

@@ -29,7 +29,7 @@ class CloudCredentials(ABC):
         try:
             async with asyncio.timeout(self._timeout_s):
                 return await loop.run_in_executor(self._threads, self._sign, method, url, content)
-        except Exception as error:  # Each library has many kinds, and all mean the same to a call.
+        except Exception as error:  # Each library raises many types, all fatal to the call.
             name, kind = self._endpoint.name, type(error).__name__
             # The error's own words are left out, since they may quote a secret.
             log.error("Provider %s got no credentials (%s). %s", name, kind, self._advice)

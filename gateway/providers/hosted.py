@@ -61,7 +61,7 @@ class HostedProvider(Provider):
         action: str = "",
         query: Iterable[tuple[str, str]] = (),
     ) -> Reply:
-        """A call about a stored response. `action` is a path below it, such as `/cancel`."""
+        """Calls the provider about a stored response. `action` is a subpath, such as `/cancel`."""
         path = self._http.adapter.stored_path(quote(response_id, safe="") + action)
         if encoded := urlencode(list(query)):
             path += ("&" if "?" in path else "?") + encoded

@@ -43,7 +43,7 @@ _READ_AT_ONCE = {2**20: 16, 2**23: 4, 2**25: 1}
 
 class UpstreamRequest(msgspec.Struct, frozen=True):
     path: str
-    """Percent-encoded, with any query."""
+    """The percent-encoded path, with any query."""
     method: str = "POST"
     api: str | None = None
     headers: Mapping[str, str] = {}
@@ -80,7 +80,7 @@ class HttpClient:
     async def call(
         self, upstream: UpstreamRequest, content: bytes | aiohttp.Payload | None = None
     ) -> Reply:
-        """The address comes from the config alone, and a redirect is never followed."""
+        """Sends a request. The host comes from the config alone, and no redirect is followed."""
         url, endpoint = self._base + upstream.path, self.endpoint
         kind = content.content_type if isinstance(content, aiohttp.Payload) else "application/json"
         headers = {"content-type": kind} | self.adapter.headers(upstream.headers)
@@ -169,7 +169,7 @@ class _HttpReply(Reply):
             self.close()
 
     async def read_error(self) -> bytes:
-        """As much of it as comes soon, up to a limit."""
+        """Reads as much of an error body as arrives promptly, up to a limit."""
         start = bytearray()
         try:
             with suppress(ProviderError, TimeoutError):
@@ -207,7 +207,7 @@ def select(headers: Mapping[str, str], prefixes: tuple[str, ...]) -> dict[str, s
 
 
 def _proxy_for(url: URL) -> str | None:
-    """From HTTPS_PROXY and NO_PROXY, once. aiohttp would look them up again for every call."""
+    """Reads HTTPS_PROXY and NO_PROXY once. aiohttp would look them up for every call."""
     proxy = urllib.request.getproxies().get(url.scheme)
     if not proxy or urllib.request.proxy_bypass(url.host or ""):
         return None
@@ -215,7 +215,7 @@ def _proxy_for(url: URL) -> str | None:
 
 
 def _failure(provider: str, error: Exception) -> ProviderError:
-    """The address stays out of the message, which a client sees."""
+    """Turns a network error into a ProviderError, without the address, which clients would see."""
     unsent = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
     if isinstance(error, (*unsent, aiohttp.ClientHttpProxyError, aiohttp.InvalidURL)):
         cause = getattr(error, "os_error", None) or type(error).__name__

@@ -57,7 +57,7 @@ class _Hosted(Outbound):
         return await self._http.call(self._upstream, content)
 
     def _price_fields(self, limited: RequestFeatures | None) -> dict[str, object]:
-        """Those that keep the provider to the rates that were held."""
+        """The fields that keep the provider to the rates of the hold."""
         changes: dict[str, object] = {}
         if limited and limited.terms != self.request.features.terms:
             changes["service_tier"] = limited.terms.tier
@@ -66,7 +66,7 @@ class _Hosted(Outbound):
         return changes
 
     def _routing_within(self, most: tuple[Decimal, Decimal]) -> dict[str, object]:
-        """OpenRouter's `provider` object."""
+        """OpenRouter's `provider` object, with `max_price` no higher than `most`."""
         routing = self.request.body.get("provider", fields.OBJECT) or {}
         prices = dict(given) if isinstance(given := routing.get("max_price"), dict) else {}
         for name, price in zip(("prompt", "completion"), map(float, most), strict=True):
@@ -90,7 +90,7 @@ class _Hosted(Outbound):
 
     @property
     def _reaches_claude(self) -> bool:
-        """At a host that knows Anthropic's betas."""
+        """Whether the model is Claude, at a host that takes Anthropic's betas."""
         return self._model.family.vendor == "anthropic" and bool(self._http.endpoint.vendor.betas)
 
     def _allows(self, beta: str) -> bool:
@@ -120,7 +120,7 @@ class PassedOn(_Hosted):
 
     @property
     def for_a_batch(self) -> tuple[bytes, Mapping[str, str]]:
-        """Its body and its headers, as they would be sent."""
+        """The body and headers as they would be sent."""
         return b"".join(self._pieces), self._headers
 
     def transformer(self, likely_input: int) -> ResponseTransformer:
@@ -186,7 +186,7 @@ class Translated(_Hosted):
         return [*self._draft.changed, *prices, *self._withheld]
 
     async def send(self) -> Reply:
-        """The reply needs the conversation's settings, and none of the copies of its text."""
+        """Frees the prompt's copies first, since the reply needs only the settings."""
         del self._draft
         self._conversation.messages.clear()
         return await super().send()

@@ -68,7 +68,7 @@ def rejection(
 
 
 def _work_before(endpoint: HostedEndpoint, status: int, content: bytes) -> Work:
-    """Most errors are free. A timeout comes from a proxy, behind which the model may go on."""
+    """How much work is billed: usually none, but the model may go on behind a proxy's timeout."""
     if status in _TIMED_OUT:
         return Work.MAY_GO_ON
     is_billed = endpoint.vendor.kind == "azure" and status == 400 and _AZURE_BILLS.search(content)
@@ -91,7 +91,7 @@ def _as_it_came(
 
 
 def failure_inside(endpoint: HostedEndpoint, dialect: Dialect, content: bytes) -> ProviderError:
-    """For an error that came in a reply whose status was 200."""
+    """Builds the ProviderError for an error inside a reply whose status was 200."""
     error = rejection(endpoint, read_error_body(content).status, content, {}, dialect)
     if error.code.startswith("provider_http_"):
         error.code = "provider_error"
@@ -108,7 +108,7 @@ def credential_error(provider: str, retry: bool = False) -> ProviderError:
 
 
 def lower_cap(error: ProviderError, cap: int) -> int | None:
-    """If a provider turned down this cap: the limit that it names, or else a quarter."""
+    """The cap to retry with if the provider refused this one: its named limit, or a quarter."""
     wording = error.content.decode(errors="replace") if error.content else error.message
     wording = wording.replace("\\u003e", ">")
     if error.status not in (400, 422) or not _ABOUT_THE_CAP.search(wording.lower()):
@@ -124,7 +124,7 @@ def lower_cap(error: ProviderError, cap: int) -> int | None:
 def _reworded(
     provider: str, status: int, content: bytes, headers: Mapping[str, str], dialect: Dialect
 ) -> ProviderError:
-    """The provider's words, to be sent in the shape that the client's SDK reads."""
+    """Wraps the provider's message in an error that the client's dialect can format."""
     complaint = read_error_body(content)
     message, code = f"Provider {provider}: {complaint.message}", f"provider_http_{status}"
     if complaint.overflow and status in _TOO_LONG:

@@ -1,4 +1,4 @@
-"""From the name that a client sends to the models that may answer, in the order to try them."""
+"""Resolves a client's model name to the targets that may answer, in the order to try them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
@@ -46,7 +46,7 @@ class Router:
     def targets(
         self, name: str, dialect: Dialect, decision: Decision, order: Order = _as_written
     ) -> Targets:
-        """Those without this API are left out, and those that a rule does not allow."""
+        """The targets that serve this API and that the rules allow."""
         route, allow = self.route(name), tuple(decision.allow)
         if len(route.deployments) == 1 and not route.fallback:
             return self._without_a_choice(name, dialect, allow)
@@ -83,7 +83,7 @@ class Router:
         raise self._unknown(name)
 
     def deployments(self, name: str) -> list[Target]:
-        """None, for a name that leads nowhere."""
+        """The name's deployments. Empty for an unknown name."""
         return route.deployments if (route := self._find(name)) else []
 
     def _look_up(self, name: str) -> ModelRoute | None:
@@ -112,7 +112,7 @@ class Router:
         return Target(endpoint.name, endpoint.model) if served else None
 
     def _bare(self, name: str) -> Target | None:
-        """The vendor's own API, then a provider that the config has it at, then a reseller."""
+        """Resolves a bare name: to its vendor, else a configured provider, else a reseller."""
         vendor = _vendor_of(name)
         if found := self._at(vendor, name) or self._by_model.get(name.lower()):
             return found

@@ -11,7 +11,7 @@ SLICE_BYTES = 2**18
 
 
 class Upload(Payload):
-    """A single write would leave a second copy of the body in the socket's buffer."""
+    """A request body written in slices. One write would copy it into the socket's buffer."""
 
     _autoclose = True
 

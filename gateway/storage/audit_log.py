@@ -1,4 +1,4 @@
-"""Who changed what. An entry is written in the transaction of the change that it records."""
+"""The audit log. An entry is written in the transaction of the change that it records."""
 
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
@@ -30,7 +30,7 @@ class AuditEntry(msgspec.Struct):
 
 
 async def acting_as(connection: AsyncConnection, actor: Actor) -> None:
-    """The functions that change things record themselves, so no caller can forget to."""
+    """Sets the actor that `record` names for changes made on this connection."""
     await connection.execution_options(actor=actor)
 
 
@@ -51,7 +51,7 @@ async def record(connection: AsyncConnection, action: str, subject: str, **detai
 async def audit_entries(
     connection: AsyncConnection, limit: int, before: int | None = None
 ) -> list[AuditEntry]:
-    """The newest first."""
+    """Lists entries, newest first."""
     query = sa.select(audit_log).order_by(audit_log.c.id.desc()).limit(limit)
     query = query if before is None else query.where(audit_log.c.id < before)
     return [AuditEntry(**row) for row in (await connection.execute(query)).mappings()]

@@ -15,7 +15,7 @@ from gateway.storage.tables import installation
 async def changing_directory(
     database: Database, actor: Actor = THE_GATEWAY
 ) -> AsyncIterator[AsyncConnection]:
-    """Raising the version first also locks it, so these changes happen one at a time."""
+    """A transaction that raises the directory's version first, which serialises such changes."""
     async with database.write() as connection:
         await acting_as(connection, actor)
         raised = installation.c.version + 1
@@ -28,5 +28,5 @@ async def current_version(connection: AsyncConnection) -> int:
 
 
 async def installation_id(connection: AsyncConnection) -> str:
-    """It tells this database from any other."""
+    """The id that distinguishes this database from any other."""
     return str((await connection.execute(sa.select(installation.c.id))).scalar_one())

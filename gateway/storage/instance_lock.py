@@ -1,4 +1,4 @@
-"""Who may serve from a database: one gateway that counts alone, or any number that share Redis."""
+"""The instance lock: a database serves one standalone gateway, or any number that share Redis."""
 
 import asyncio
 import fcntl
@@ -50,7 +50,7 @@ class InstanceLock:
         await self._let_go()
 
     async def keep(self) -> None:
-        """Take the lock again if PostgreSQL lost it. Raises Occupied if another gateway has."""
+        """Retakes a lock that PostgreSQL lost. Raises InstanceConflict if another has it."""
         if (server := self._database.server) is None:
             return
         if self._session:
@@ -58,7 +58,7 @@ class InstanceLock:
                 if await _is_on_the_primary(self._session, server):
                     return
             except (sa.exc.SQLAlchemyError, OSError):
-                server.cut_connections()  # The pool's went to the same server.
+                server.cut_connections()  # The pool's connections went to the same server.
         await self._let_go()
         await self._take()
 
@@ -101,7 +101,7 @@ class InstanceLock:
 
 
 async def _is_on_the_primary(session: AsyncConnection, server: Postgres) -> bool:
-    """A silent session is given up once a new connection is answered, so a slow server is not."""
+    """Checks the session. A silent one is cut only if a new connection is answered."""
     asking = asyncio.ensure_future(session.scalar(_IS_READ_ONLY))
     try:
         while not (await asyncio.wait([asking], timeout=_SILENT_S))[0]:

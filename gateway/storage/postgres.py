@@ -43,7 +43,7 @@ class Postgres:
         ]
         places = ",".join(f"{host or 'localhost'}:{port or 5432}" for host, port in self._hosts)
         self.name = f"{places}/{options.get('dbname', '')}"
-        """It has no password in it."""
+        """A name for messages, with no password in it."""
         usual_s = NEXT_HOST_AFTER_S if len(hosts) > 1 else CONNECT_TIMEOUT_S
         self._timeout_s = float(options.pop("connect_timeout", 0)) or usual_s
         if len(hosts) > 1 and options.get("target_session_attrs", "any") == "any":
@@ -54,7 +54,7 @@ class Postgres:
         self._connections: WeakSet[asyncpg.Connection] = WeakSet()
 
     async def connect(self) -> asyncpg.Connection:
-        """Each host gets its own time, and the last one that worked is tried first."""
+        """Tries each host with its own timeout, starting with the last one that worked."""
         causes = []
         for host, port in list(self._hosts):
             try:
@@ -74,7 +74,7 @@ class Postgres:
         raise ConnectionError("; ".join(causes))
 
     def cut_connections(self) -> None:
-        """A query on a connection to a vanished server would wait for many minutes."""
+        """Ends all connections, since a query to a vanished server would hang for minutes."""
         for connection in list(self._connections):
             connection.terminate()
 
@@ -99,7 +99,7 @@ def _from_keywords(text: str) -> dict[str, str]:
 
 
 def _tls(options: dict[str, str]) -> ssl.SSLContext | None:
-    """For `sslrootcert=system`. asyncpg reads the other options itself."""
+    """Builds the TLS context for `sslrootcert=system`. asyncpg reads the other options itself."""
     if options.get("ssl") == "true":
         options.setdefault("sslmode", "require")
     is_system = (options.get("sslrootcert") or os.environ.get("PGSSLROOTCERT")) == "system"

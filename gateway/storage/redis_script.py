@@ -56,18 +56,18 @@ class Script:
         return await self._in_time(self._run(operation, msgspec.json.encode(arguments)))
 
     async def send(self, key: str, *commands: tuple[str | int, ...]) -> list[Any]:
-        """Plain commands on one key, each without it, in one round trip."""
+        """Pipelines plain commands on one key, which is inserted as their first argument."""
         return await self.send_each([(name, key, *arguments) for name, *arguments in commands])
 
     async def send_each(self, commands: Iterable[tuple[str | int, ...]]) -> list[Any]:
-        """Plain commands, each with its key as its first argument, in one round trip."""
+        """Pipelines plain commands, each with its key as its first argument."""
         pipeline = self._redis.pipeline(transaction=False)
         for name, key, *arguments in commands:
             pipeline.execute_command(name, f"{self._prefix}{key}", *arguments)
         return await self._in_time(pipeline.execute())
 
     async def keys(self, prefix: str) -> AsyncIterator[list[str]]:
-        """In pages."""
+        """Yields the keys with this prefix, a page at a time."""
         pattern, cursor = re.sub(r"[\\*?\[\]]", r"\\\g<0>", self._prefix + prefix) + "*", 0
         while True:
             cursor, keys = await self._in_time(self._redis.scan(cursor, pattern, count=1_000))
@@ -89,7 +89,7 @@ class Script:
         await self._redis.aclose()
 
     async def _on_connect(self, connection: Connection) -> None:
-        """It may be another server. No operation may run on its data before that is noticed."""
+        """Runs `wake` before any operation, since a new connection may reach another server."""
         await connection.on_connect()
         await connection.send_command("EVAL", self._source, 0, "wake", self._prefix, "{}")
         await connection.read_response()
@@ -104,7 +104,7 @@ class Script:
             return await self._redis.evalsha(*command)
 
     async def _in_time(self, exchange: Awaitable[_T]) -> _T:
-        """The wait is cut into slices, so a stall of this process uses up one and not all."""
+        """Awaits with a timeout in slices, so that a stall of this process uses up only one."""
         task = asyncio.ensure_future(exchange)
         try:
             for _ in range(_SLICES):
@@ -112,8 +112,7 @@ class Script:
                     return task.result()
             raise TimeoutError(f"no answer in {self._timeout_s:g} s")
         except (RedisError, OSError) as error:
-            # They may lead to a primary that has been demoted or has vanished. New ones look up
-            # its name again.
+            # Idle connections may lead to a demoted primary. New ones resolve its name again.
             with suppress(RedisError, OSError):
                 async with asyncio.timeout(self._timeout_s / _SLICES):
                     await self._pool.disconnect(inuse_connections=False)
@@ -126,7 +125,7 @@ class Script:
 
 
 def _checked(url: str) -> str:
-    """redis-py would take a database that is not a number for database 0."""
+    """Validates the URL, since redis-py would read a non-numeric database as database 0."""
     url = re.sub(r"(?i)^valkey(?=s?://)", "redis", url.strip())
     if (parts := urlsplit(url)).scheme != "unix" and not re.fullmatch(r"(/\d*/?)?", parts.path):
         raise ValueError
@@ -137,7 +136,7 @@ def _checked(url: str) -> str:
 async def open_script(
     url: str, database: Database, timeout_s: float, source: str
 ) -> AsyncIterator[Script]:
-    """In the namespace of this database's ledger."""
+    """Opens a Script in the namespace of this database's ledger."""
     async with database.read() as connection:
         namespace = await installation_id(connection)
     script = Script(url, namespace, timeout_s, source)

@@ -19,7 +19,7 @@ _MIGRATION_LOCK = 0x7467_0001
 
 @asynccontextmanager
 async def open_database(settings: Settings) -> AsyncIterator[Database]:
-    """The embedded database is created and upgraded as needed. A shared one is the operator's."""
+    """Opens the database. SQLite is migrated as needed, and PostgreSQL only by the operator."""
     database = Database(settings)
     try:
         if database.file:
@@ -59,7 +59,7 @@ async def upgrade(database: Database) -> str | None:
 
 @asynccontextmanager
 async def _alone(database: Database) -> AsyncIterator[None]:
-    """Two processes cannot both be the first to open a SQLite file."""
+    """Locks a SQLite file, since two processes cannot both be the first to open it."""
     if database.file is None:
         yield
         return

@@ -19,5 +19,5 @@ def derived_key(secret: str, purpose: str) -> bytes:
 
 
 def hidden_name(key: bytes, name: str) -> str:
-    """A plain hash of a prompt would confirm a guess at that prompt."""
+    """A keyed hash of `name`. A plain hash of a prompt would confirm a guess at that prompt."""
     return hashlib.blake2b(name.encode(), key=key, digest_size=16).hexdigest()

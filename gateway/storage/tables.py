@@ -213,7 +213,7 @@ background_responses = sa.Table(
     sa.Index("background_responses_by_id", "response_id"),
 )
 
-# `due_at` is when to look at it next, and null once every line has its row. `held` and
+# `due_at` is when to poll the batch next, and null once every line has its row. `held` and
 # `description` are JSON as text, which can hold any character.
 batches = sa.Table(
     "batches",

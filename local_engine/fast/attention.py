@@ -17,7 +17,7 @@ from local_engine.fast.target import HEIGHTS, TALLEST, kernel
 
 
 class _Past(NamedTuple):
-    """All that any query of the tile sees."""
+    """The keys and values that any query of the tile attends to."""
 
     keys: Array
     values: Array
@@ -82,7 +82,7 @@ def _score(zeros: tiles.Tile, past: _Past, own: Scratch) -> None:
 
 @kernel
 def _soften(index: int, start: int, end: int, past: _Past, own: Scratch) -> None:
-    """Turn one query's scores into weights. It sees the tokens from `start` up to `end`."""
+    """Applies softmax to one query's scores, over the tokens from `start` up to `end`."""
     for token in range(past.first_page * LANES, start):
         own.scores[token // LANES, index, token % LANES] = -np.inf
     for token in range(end, len(past.pages) * LANES):
@@ -115,7 +115,7 @@ def _mix_all(count: int, past: _Past, own: Scratch) -> None:
 
 @kernel
 def _mix(zeros: tiles.Tile, past: _Past, own: Scratch) -> None:
-    """Where a head's size is no multiple of 16, the last lanes are read in vain."""
+    """Sums the weighted values. Lanes past the head's size are computed and ignored."""
     size = len(own.queries)
     for part in range(len(own.mixed)):
         tiles.store(own.mixed[part], 0, LANES, zeros)

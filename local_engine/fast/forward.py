@@ -48,7 +48,7 @@ def forward(
     work: Workspace,
     own: Scratch,
 ) -> None:
-    """From the embeddings in `work.stream` to `work.logits`. Every thread of the pool runs it."""
+    """Runs the model from `work.stream` to `work.logits`. Every thread of the pool calls it."""
     for index in range(len(board)):
         layer, kind = divmod(index, _PER_LAYER)
         rows = len(batch.positions)
@@ -100,7 +100,7 @@ def _prepare(
     work: Workspace,
     own: Scratch,
 ) -> None:
-    """One row of what the next matrix takes."""
+    """Computes and quantises one row of the next matrix's input."""
     if kind == _GATHER:
         floats = work.attended[row]
     elif kind == _ACTIVATE:

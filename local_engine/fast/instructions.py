@@ -50,10 +50,10 @@ class FlatArray(NamedTuple):
 
 
 def instruction(returns: Any) -> Callable[[Callable[..., Any]], Instruction]:
-    """`returns` is the result's type, or a function from the arguments' types to it.
+    """Defines an intrinsic. `returns` is its type, or a function of the arguments' types.
 
     The decorated function gets a builder, and then each argument: a tile as a list of rows, an
-    array as Memory, an integer as 64 bits, and a float as 32.
+    array as a FlatArray, an integer as 64 bits, and a float as 32.
     """
 
     def define(emit: Callable[..., Any]) -> Instruction:

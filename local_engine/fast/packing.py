@@ -17,7 +17,7 @@ from local_engine.fast.records import GROUP, Array, Matrices, ModelWeights
 from local_engine.tensors import Tensors
 
 _LAYOUT = 1
-"""Raise it with any change to what is written."""
+"""The version of the packed format. Raise it with any change to what is written."""
 _ROWS_AT_ONCE = 512
 _EMBEDDING = "model.embed_tokens"
 _PARTS = {
@@ -36,7 +36,7 @@ def padded(width: int) -> int:
 
 
 def load_weights(tensors: Tensors, architecture: Architecture) -> tuple[Matrices, ModelWeights]:
-    """The embeddings, and the rest."""
+    """Returns the embeddings, and the other weights."""
     layers = [f"model.layers.{index}" for index in range(architecture.layers)]
     stacks = {
         name: [[f"{layer}.{part}" for part in parts] for layer in layers]
@@ -68,7 +68,7 @@ def unpack_rows(matrices: Matrices, rows: Array) -> Tensor:
 
 
 def _cached(tensors: Tensors, stacks: dict[str, list[list[str]]]) -> dict[str, Matrices]:
-    """A checkpoint has one folder, so a change to it replaces what was packed before."""
+    """Loads the packed weights, or packs them anew in place of the checkpoint's older ones."""
     files = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in tensors.files]
     home = cache_folder() / "weights" / _digest(tensors.files[0].parent)
     folder = home / _digest((_LAYOUT, files, stacks))
@@ -124,7 +124,7 @@ def _write(folder: Path, name: str, tensors: Tensors, stack: Stack) -> None:
 def _pieces(
     tensors: Tensors, names: Sequence[str], apart: bool
 ) -> Iterator[tuple[Array, Tensor, Tensor | float]]:
-    """A few outputs at a time, to spare memory: their places, weights and biases."""
+    """Yields a few outputs at a time, to spare memory: their places, weights and biases."""
     first = 0
     for name in names:
         count = tensors.shape(f"{name}.weight")[0]
@@ -136,7 +136,7 @@ def _pieces(
 
 
 def _rounded(weights: Tensor) -> tuple[Array, Array]:
-    """Each scale is rounded up to a bfloat16 first, so that storing it loses nothing more."""
+    """Quantises to int8. Each scale is rounded up to a bfloat16 first, so it is stored exactly."""
     groups = _widened(weights).reshape(len(weights), -1, GROUP)
     exact = np.maximum(np.abs(groups).max(axis=-1), np.float32(1e-20)) / np.float32(127)
     bits = (exact.view(np.uint32) + 0xFFFF) >> 16

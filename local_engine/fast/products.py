@@ -8,12 +8,12 @@ from local_engine.fast.records import GROUP, Array, Matrices, Quantised
 from local_engine.fast.target import HEIGHTS, TALLEST, kernel
 
 _AHEAD = 4096
-"""Bytes. One stream of answers is bound by memory, and the processor stops at each page's end."""
+"""The prefetch distance in bytes. The processor's own prefetcher stops at each page's end."""
 
 
 @kernel
 def quantise(source: Array, x: Quantised, row: int) -> None:
-    """Sixteen bits leave room for a row's outliers, so one scale serves all of it."""
+    """Quantises a row to int16, which leaves room for outliers under a single scale."""
     peaks = tiles.zero_row()
     for at in range(0, len(source), LANES):
         lanes = tiles.load(source, at)
@@ -26,7 +26,7 @@ def quantise(source: Array, x: Quantised, row: int) -> None:
 
 @kernel
 def multiply(x: Quantised, rows: int, by: Matrices, layer: int, panel: int, out: Array) -> None:
-    """Sixteen columns of `out`. The panel stays in the nearest cache while the rows go by."""
+    """Computes 16 columns of `out`. The panel stays in the nearest cache while the rows go by."""
     for row in range(0, rows, TALLEST):
         if rows - row <= HEIGHTS[0]:
             _multiply_tile(tiles.zero_row(), x, row, by, layer, panel, out)

@@ -67,7 +67,7 @@ class Workspace(NamedTuple):
 
 
 class Scratch(NamedTuple):
-    """One thread's own."""
+    """One thread's scratch space."""
 
     row: Array
     queries: Array

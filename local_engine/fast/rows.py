@@ -64,7 +64,7 @@ def _norm_head(head: Array, weight: Array, epsilon: float) -> None:
 
 @kernel
 def remember(heads: Array, kv: Array, shape: ModelShape, batch: StepBatch, row: int) -> None:
-    """Put a token's keys and values in its page. Keys lie by dimension, and values by token."""
+    """Stores a token's keys and values in its page: keys by dimension, and values by token."""
     size, position = shape.head_size, batch.positions[row]
     page, token = batch.pages[batch.tables[row] + position // PAGE_TOKENS], position % PAGE_TOKENS
     for head in range(shape.kv_heads):
@@ -79,6 +79,6 @@ def remember(heads: Array, kv: Array, shape: ModelShape, batch: StepBatch, row: 
 
 @kernel
 def _float16(number: np.float32) -> np.uint16:
-    """Its bits, rounded. What is too large becomes the largest, and never infinity."""
+    """Rounds to float16 bits. An overflow becomes the largest finite value."""
     size = np.float32(abs(number) * np.float32(2.0**-112)).view(np.uint32)
     return np.uint16(np.minimum((size + 0x1000) >> 13, 0x7BFF) | (0x8000 if number < 0 else 0))

@@ -1,4 +1,4 @@
-"""Lays a step out in arrays, and has the crew run it."""
+"""Lays a step out in arrays, and runs it on the thread pool."""
 
 import math
 import mmap
@@ -49,7 +49,7 @@ class FastRunner:
             self.run([StepSlice([0], 0, [0], wants_logits=True)])
 
     def run(self, pieces: Sequence[StepSlice]) -> Tensor:
-        """The logits are valid until the next step."""
+        """Runs one step. The logits are valid until the next."""
         tokens = np.fromiter(chain.from_iterable(piece.tokens for piece in pieces), np.int64)
         batch, work, scratch = self._batch(pieces), self._work, self._scratch
         work.stream[: len(tokens)] = unpack_rows(self._embedding, tokens)
@@ -122,7 +122,7 @@ class FastRunner:
 
 
 def _zeros(shape: tuple[int, ...], kind: type[np.generic] = np.float32) -> Array:
-    """It is aligned, a load may overhang its end, and only the part in use takes memory."""
+    """An aligned, lazily allocated array of zeros, with room for a load to overhang its end."""
     count = math.prod(shape)
     try:
         memory = mmap.mmap(-1, count * np.dtype(kind).itemsize + 64, flags=mmap.MAP_PRIVATE)

@@ -25,7 +25,7 @@ TALLEST = HEIGHTS[-1]
 
 
 def _version() -> str:
-    """Numba notices a change to a cached function's own file, but not to those that it calls."""
+    """Hashes all kernel sources, since Numba misses changes to a cached function's callees."""
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     return hashlib.sha256(sources + str(sorted(_FEATURES)).encode()).hexdigest()[:16]
 
@@ -38,10 +38,10 @@ _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrap
 
 
 def kernel(function: _F) -> _F:
-    """For a function that only other kernels call."""
+    """Compiles a function that only other kernels call."""
     return cast(_F, numba.njit(function, forceinline=True, no_cpython_wrapper=True, **_OPTIONS))
 
 
 def entry(function: _F) -> _F:
-    """For one that Python calls. Its machine code is kept on disk."""
+    """Compiles a function that Python calls, and caches its machine code on disk."""
     return cast(_F, numba.njit(function, cache=True, **_OPTIONS))

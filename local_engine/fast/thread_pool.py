@@ -67,7 +67,7 @@ def _give_way(b: Builder) -> None:
 
 @kernel
 def claim(stage: Array, member: int, tasks: int) -> int:
-    """A task that nobody has, or -1. Each member has a run of its own, and then helps the next."""
+    """Claims a task, or returns -1. A thread takes its own share first, then steals work."""
     members = len(stage) - 1
     for step in range(members):
         owner = (member + step) % members
@@ -81,7 +81,7 @@ def claim(stage: Array, member: int, tasks: int) -> int:
 
 @kernel
 def finish(stage: Array, done: int, tasks: int) -> None:
-    """Own up to `done` tasks, and wait for the rest."""
+    """Reports `done` finished tasks, and waits for the rest of the stage."""
     if done:
         _add(stage[-1], done)
     spins = 0

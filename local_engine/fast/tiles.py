@@ -76,7 +76,7 @@ def exact_zeros(b: Builder, like: Rows) -> Rows:
 
 @instruction(_like_first)
 def column(b: Builder, like: Rows, array: FlatArray, at: IrValue, stride: IrValue) -> Rows:
-    """Each row is one number, in all of its lanes."""
+    """Loads a tile in which each row is one number, repeated in all lanes."""
     return [splat(b, array.read(place, F32)) for place in _places(b, like, at, stride)]
 
 
@@ -139,7 +139,7 @@ def add_pair_products(
     weights: FlatArray,
     first: IrValue,
 ) -> Rows:
-    """Each row has one pair of int16, and each lane one pair of int8. Adds their dot product."""
+    """Adds the dot product of each row's int16 pair and each lane's int8 pair."""
     wide = b.sext(weights.read(first, vector(I8, 2 * LANES)), vector(I16, 2 * LANES))
     pairs = [splat(b, x.read(place, I32)) for place in _places(b, sums, at, stride)]
     return [
@@ -183,7 +183,7 @@ def _maximum(b: Builder, x: IrValue, y: IrValue) -> IrValue:
 
 
 def _rounded(b: Builder, x: IrValue) -> tuple[IrValue, IrValue]:
-    """As floats and as integers. Adding 1.5 * 2**23 pushes the fraction out of a float32."""
+    """Rounds to floats and to integers. Adding 1.5 * 2**23 pushes out a float32's fraction."""
     shift = constant(F32, 1.5 * 2**23)
     shifted = b.fadd(x, shift)
     return b.fsub(shifted, shift), b.sub(*(b.bitcast(v, _INTEGERS) for v in (shifted, shift)))

@@ -1,1 +1,1 @@
-"""The prefix lint: what broke a provider's prompt cache, what that cost, and how to mend it."""
+"""The prefix lint: what broke a provider's prompt cache, what that cost, and how to fix it."""

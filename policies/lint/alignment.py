@@ -13,7 +13,7 @@ _SHARED_PER_CHANGED = 4
 
 @dataclass(frozen=True)
 class Alignment:
-    """All sizes are estimated tokens of the later request."""
+    """How two requests line up. All sizes are estimated tokens of the later request."""
 
     index: int
     """The first block that differs."""
@@ -24,7 +24,7 @@ class Alignment:
     after: float
     """What they have in common beyond the first difference."""
     continues: bool
-    """It is a later turn of the same conversation."""
+    """The later request continues the same conversation."""
     dropped: float = 0
     """How much shorter its history has become."""
     lost_turns: bool = False
@@ -46,7 +46,10 @@ def blocks_in_common(outline: Outline, earlier: Outline) -> int:
 
 
 def align(outline: Outline, earlier: Outline, shared: int) -> Alignment | None:
-    """None if one begins with all of the other. Some request has its first `shared` blocks."""
+    """Aligns two requests, or returns None if one is a prefix of the other.
+
+    `shared` is how many of `outline`'s leading blocks some earlier request had.
+    """
     index = blocks_in_common(outline, earlier)
     if index in (len(outline), len(earlier)):
         return None
@@ -68,7 +71,7 @@ def align(outline: Outline, earlier: Outline, shared: int) -> Alignment | None:
 
 
 def _resumed_at(outline: Outline, earlier: Outline, shared: int) -> int | None:
-    """How many of its blocks there are up to the earlier one's last, if it answers that."""
+    """The block count up to the earlier request's last user block, if this one continues it."""
     last = next((b for b in reversed(earlier.blocks) if b.role == "user"), None)
     start = max(shared, outline.head)
     ends = [
@@ -84,7 +87,7 @@ def _resumed_at(outline: Outline, earlier: Outline, shared: int) -> int | None:
 
 
 class _Walk:
-    """A tool whose keys are in another order counts as the same."""
+    """Matches two outlines block by block. A tool with reordered keys counts as the same."""
 
     def __init__(self, outline: Outline, earlier: Outline, index: int) -> None:
         self._blocks = outline.blocks
@@ -120,7 +123,7 @@ class _Walk:
         return steps
 
     def _like(self, block: Block, cursor: int) -> tuple[int, Overlap] | None:
-        """The next earlier block that has no equal here may be this one's former self."""
+        """Finds the earlier, unmatched block that this one may be an edit of."""
         for place, other in enumerate(self._earlier[cursor : cursor + 3], cursor):
             is_gone = (other.shape or other.digest) not in self._our_set
             if is_gone and other.role == block.role and other.text:
@@ -129,7 +132,7 @@ class _Walk:
         return None
 
     def _has_a_double(self, block: Block, cursor: int) -> bool:
-        """Of another gateway's block only the size is known, which a small change leaves alone."""
+        """Matches another replica's block by size, which is all that is known of it."""
         return any(
             other.text is None and abs(other.tokens - block.tokens) <= _SMALL_TOKENS
             for other in self._earlier[cursor : cursor + 1]

@@ -34,7 +34,7 @@ class Block(msgspec.Struct, gc=False):
     digest: int
     role: BlockRole
     tokens: float
-    """Estimated, before any ratio for the model."""
+    """Estimated tokens, before the model's ratio is applied."""
     marker: str | None = None
     """The lifetime that its marker asks for, which is empty if it names none."""
     name: int = 0
@@ -42,7 +42,7 @@ class Block(msgspec.Struct, gc=False):
     shape: int = 0
     """A digest of a tool with its keys sorted."""
     text: str | None = None
-    """Its text, or else its JSON. Another gateway's block has neither."""
+    """The block's text, or else its JSON. None for another replica's block."""
     is_text: bool = False
     has_media: bool = False
     key: str = ""
@@ -52,7 +52,7 @@ class Block(msgspec.Struct, gc=False):
 
 
 class Digests:
-    """Keyed, so that they say nothing about a text, and differ from team to team."""
+    """Keyed hashes, which reveal nothing about a text and differ from team to team."""
 
     def __init__(self, key: bytes) -> None:
         self._keyed = hashlib.sha256(hashlib.sha256(key).digest())
@@ -65,7 +65,7 @@ class Digests:
 
 
 def blocks_of(field: str, item: Any, digests: Digests) -> list[Block]:
-    """`item` is one element of the body's `field`, or all of it if that is no list."""
+    """Splits `item` into blocks. It is one element of the body's `field`, or all of a non-list."""
     if field in ("tools", "functions"):
         return _tool(item, digests)
     if field in ("system", "instructions") and not (isinstance(item, dict) and "role" in item):
@@ -128,7 +128,7 @@ def _part(part: Any, role: BlockRole, lead: bytes, digests: Digests) -> Block:
 
 
 def _plain(part: Any, block: Block, digests: Digests) -> Any:
-    """Without markers and media, which are noted in the block. A tool's result has parts too."""
+    """Strips markers and media from a part, recursively, and notes them in the block."""
     if not isinstance(part, dict):
         return part
     if MARKERS[0] in part or MARKERS[1] in part:

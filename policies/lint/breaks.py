@@ -14,11 +14,11 @@ from policies.lint.texts import overlap
 _GENERATED = (*PER_CALL, "date", "time-of-day")
 _SHARED_PER_CHANGED_IN_A_TURN = 8
 _COMPACTED = 4
-"""A history that sheds so many times what it keeps was shortened to save money, and does."""
+"""A history that drops this many times what it keeps was compacted on purpose."""
 
 
 def find_break(now: SeenRequest, earlier: SeenRequest, shared: int, read: float) -> Miss | None:
-    """Some request had its first `shared` blocks, and the provider should find `read` tokens."""
+    """Finds a content miss, given `shared` known blocks and `read` tokens expected in cache."""
     outline = now.outline
     lined = align(outline, earlier.outline, shared) if now.soon_after(earlier, True) else None
     if lined is None or not (lined.continues or _may_be_the_same_prompt(now, earlier, shared)):
@@ -50,14 +50,14 @@ def find_break(now: SeenRequest, earlier: SeenRequest, shared: int, read: float)
 
 
 def _may_be_the_same_prompt(now: SeenRequest, earlier: SeenRequest, shared: int) -> bool:
-    """Not if it goes on from a request of its own: then the likeness is a coincidence."""
+    """Whether the likeness is real: not if `now` continues a conversation of its own."""
     blocks = now.outline.blocks
     grew = 0 < shared < len(blocks) and blocks[shared].role == "assistant"
     return now.model.name == earlier.model.name and not (grew and blocks[shared - 1].role == "user")
 
 
 def _spoils_its_block(now: SeenRequest, lined: Alignment, read: float) -> bool:
-    """A cache with markers takes a block whole, so a change at its very end loses all of it."""
+    """Whether a change at a block's end loses the whole block, as in a cache with markers."""
     outline, index = now.outline, lined.index
     differs = outline.blocks[index].tokens - lined.within - lined.after
     is_marked = now.marked() > outline.ends[index]
@@ -85,14 +85,14 @@ def _name(outline: Outline, earlier: Outline, lined: Alignment) -> Miss | None:
     if lined.continues:
         return Miss("history-rewritten", where)
     if was_moved and not outline.has_history:
-        return None  # Such as retrieved passages, of which some come up again.
+        return None  # Such as retrieved documents, of which some come up again.
     return _in_another_conversation(outline, lined, where, is_generated)
 
 
 def _in_another_conversation(
     outline: Outline, lined: Alignment, where: Difference, is_generated: bool
 ) -> Miss | None:
-    """Users' turns are meant to differ, so only a few words ahead of a long text are a fault."""
+    """Judges a change between conversations: only a few words before a long text are a fault."""
     index, ends = lined.index, outline.ends
     removed = overlap(where.earlier_text, where.text).changed / BYTES_PER_TOKEN
     if max(lined.changed, removed) > max(LEAST_TOKENS, lined.after / _SHARED_PER_CHANGED_IN_A_TURN):

@@ -26,13 +26,13 @@ class CacheBehaviour:
     minimum: int
     """A prefix of fewer tokens is not kept."""
     lifetimes: tuple[str, ...] = ()
-    """Those that a request can ask for, the default first. With none, nothing is promised."""
+    """The lifetimes that a request can ask for, default first. Empty if none is promised."""
     step: int = 1
     """A hit is a multiple of this many tokens."""
     marker: str | None = None
     """The field that marks the end of a prefix to keep. With none, every prefix is kept."""
     marks_the_end: bool = False
-    """It puts a marker on the last block unasked."""
+    """The provider puts a marker on the last block unasked."""
     lookback: int | None = None
     """How many blocks a marker searches for a kept prefix, its own included."""
     write_rates: Mapping[str, str] = field(default_factory=dict)
@@ -41,10 +41,10 @@ class CacheBehaviour:
     """A change of one of these loses that section, and what follows it."""
     skips_billing_header: bool = False
     binds_prefix: bool = False
-    """Its signed reasoning is valid only after the very prefix that it was made with."""
+    """The model's signed reasoning is valid only after the exact prefix it was made with."""
 
     def lifetime(self, asked: str | None) -> str:
-        """A translation keeps an hour and nothing else, so any other is the default."""
+        """The effective lifetime: the requested one if it is supported, and else the default."""
         return asked if asked and asked in self.lifetimes else next(iter(self.lifetimes), "5m")
 
     def write_class(self, lifetime: str) -> str:
@@ -113,5 +113,5 @@ SETTINGS = tuple(dict.fromkeys(name for row in _ROWS.values() if row for name in
 
 
 def cache_of(name: str) -> CacheBehaviour | None:
-    """By the maker's own name for a model. None if it caches nothing."""
+    """The cache behaviour for a maker's own model name. None if the model caches nothing."""
     return next(row for pattern, row in _ROWS.items() if re.match(pattern, name))

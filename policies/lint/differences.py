@@ -49,7 +49,7 @@ def _in_value(path: str, value: Any, before: Any) -> Difference:
 
 
 def _in_text(path: str, text: str, earlier: str) -> Difference:
-    if text == earlier:  # It is who says it that differs.
+    if text == earlier:  # Only the role differs.
         return Difference(path, kind="role")
     offset = common_start(text, earlier)
     if _is_reordered_json(text, earlier, offset):

@@ -40,24 +40,24 @@ _DEFECTS = (
 
 @dataclass(frozen=True)
 class Miss:
-    """All sizes are estimated tokens."""
+    """A cache miss and its cause. All sizes are estimated tokens."""
 
     rule: LintRule
     where: Difference
     possible: float = 0
-    """What the provider would have read from its cache, had this been mended."""
+    """The tokens that the provider would have read from its cache, had this been fixed."""
     read: float = 0
-    """What it should read as things are."""
+    """The tokens that it should read as things are."""
     earlier: SeenRequest | None = None
     needs_a_repeat: bool = False
-    """Once, it may be two different prompts, or a user's own edit."""
+    """It counts only if it recurs: once, it may be two different prompts or a user's edit."""
     is_a_guess: bool = False
     is_a_users_turn: bool = False
     """What changed may be an end user's own words."""
     dropped: float = 0
-    """Mending it would put so many back in the prompt."""
+    """The tokens that the fix would put back in the prompt."""
     upgrade: tuple[str, str] | None = None
-    """Mending it has the prefix written once at the second price class in place of the first."""
+    """The fix writes the prefix once at the second price class in place of the first."""
 
     @property
     def cause(self) -> tuple[str, str]:
@@ -69,7 +69,7 @@ class Miss:
 
     @property
     def is_a_defect(self) -> bool:
-        """It is the caller's doing, and will happen on every call: no mere edit of a prompt."""
+        """Whether the caller's code causes this on every call, unlike a one-off prompt edit."""
         if self.is_a_guess or self.is_a_users_turn or self.rule not in _DEFECTS:
             return False
         is_mechanical = self.rule in ("tool-order", "key-order") or self.where.kind in PER_CALL
@@ -95,7 +95,7 @@ class Finding:
 def weigh(
     miss: Miss, now: SeenRequest, rates: TokenRates, reported: ReportedUsage | None = None
 ) -> Finding | None:
-    """None where the provider's counts show that there was no such miss."""
+    """Prices a miss, or returns None if the provider's counts show that there was none."""
     if miss.rule == "below-minimum":
         worked = reported and (reported.read or reported.written)
         return None if worked else Finding(miss, 0, 0 if rates else None)
@@ -114,7 +114,7 @@ def weigh(
 
 
 def calibrated(model: LintModel, outline: Outline, reported: ReportedUsage) -> LintModel:
-    """The provider's count of the whole prompt corrects the estimate of its parts."""
+    """Corrects the model's token ratio from the provider's count of the whole prompt."""
     if outline.hides_history or any(block.has_media for block in outline.blocks):
         return model
     ratio = max(reported.input, 1) / max(outline.ends[-1], 1)

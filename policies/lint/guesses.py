@@ -1,4 +1,4 @@
-"""For a request with nothing to compare it to: content that looks as if it will change."""
+"""Guesses which content will change, in a request that has no earlier one to compare with."""
 
 from collections.abc import Sequence
 
@@ -17,7 +17,7 @@ _SUSPECT_CHARS = 80
 def guess(
     now: SeenRequest, shared: int, relatives: Sequence[SeenRequest], is_a_template: bool = False
 ) -> Miss | None:
-    """Its first `shared` blocks repeat whatever they look like, and so does what a relative has."""
+    """Finds volatile-looking content, outside the first `shared` blocks and any relative's text."""
     outline, ends = now.outline, now.outline.ends
     stable = _meant_to_repeat(now)
     if ends[stable] < now.model.minimum:
@@ -47,14 +47,14 @@ def _occurs_in(relatives: Sequence[SeenRequest], text: str) -> bool:
 
 
 def _meant_to_repeat(now: SeenRequest) -> int:
-    """In blocks: all but the last turn, and what its author has marked before the last block."""
+    """The number of blocks meant to repeat: all but the last turn, or up to an explicit marker."""
     outline = now.outline
     marked = [m.blocks for m in now.markers if m.on_a_block and m.blocks < len(outline)]
     return max([outline.last_turn, *marked])
 
 
 def _text_of(place: BlockLocation) -> tuple[str, str]:
-    """Of a tool only the description counts: a schema's examples are fixed."""
+    """A block's path and text. For a tool that is its description: schema examples are fixed."""
     block = place.block
     if block.is_text:
         return place.text_path, block.text or ""

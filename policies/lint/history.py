@@ -31,7 +31,7 @@ class ExpectedCache(NamedTuple):
 
     read: int = 0
     lapsed: int = 0
-    """A longer prefix that it had, and how long that has gone unused."""
+    """A longer prefix that has expired. `idle_s` is how long it went unused."""
     idle_s: float = 0
     lifetime: str = ""
 
@@ -46,7 +46,7 @@ class PromptHistory:
         self._serials = count(1)
 
     def longest(self, outline: Outline) -> tuple[int, SeenRequest | None]:
-        """The most blocks that it begins with that were seen before, and where they last were."""
+        """The length in blocks of the longest prefix seen before, and the last request with it."""
         low, high = 0, len(outline)
         while low < high:
             middle = (low + high + 1) // 2
@@ -114,7 +114,7 @@ class PromptHistory:
                 entries.new[now.key(marker.blocks)] = CachedPrefix(now.at_s, marker.lifetime)
 
     def _anchors(self, outline: Outline, shared: int) -> Iterator[tuple[int, int, float]]:
-        """Each with the digest and tokens of its block, for the large new blocks of the opening."""
+        """Yields (anchor, block digest, tokens) for the large new blocks of the opening."""
         new = [
             block
             for block in outline.blocks[shared : outline.opening]

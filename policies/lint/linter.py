@@ -18,9 +18,9 @@ class Review:
     shared: int
     """How many of its blocks some earlier request began with."""
     relatives: list[SeenRequest]
-    """Those that have some of its prompt."""
+    """The earlier requests that have some of its prompt."""
     parted_from: list[SeenRequest]
-    """Those of them that it was seen to differ from, which leaves nothing to guess."""
+    """The relatives that it was seen to differ from, which leaves nothing to guess."""
 
 
 class Linter:
@@ -30,7 +30,7 @@ class Linter:
         self.history = PromptHistory(self.memory)
 
     def review(self, now: SeenRequest) -> Review:
-        """Only the first place where it parts from its relatives is reported. Remembers nothing."""
+        """Finds the first place where a request differs from its relatives. Remembers nothing."""
         outline = now.outline
         shared, nearest = self.history.longest(outline)
         related = filter(None, [nearest, *self.history.relatives(outline, shared)])
@@ -59,7 +59,7 @@ class Linter:
 
 
 def _carried(now: SeenRequest, nearest: SeenRequest | None, shared: int) -> tuple[str, str] | None:
-    """A setting that each conversation has of its own shows only between their first turns."""
+    """Carries a suspected setting through a conversation, since it shows only on first turns."""
     if nearest and nearest.suspicion and continues(now, nearest, shared):
         return nearest.suspicion if nearest.suspicion[0] == "parameter-change" else None
     return None
@@ -70,5 +70,5 @@ def _is_proven(miss: Miss) -> bool:
 
 
 def _weight(miss: Miss) -> tuple[bool, int, int]:
-    """Of two that lose about as much, the more recent is the better witness."""
+    """The sort key for misses: proven ones, then larger ones, then more recent ones."""
     return _is_proven(miss), int(miss.possible) // 16, miss.earlier.serial if miss.earlier else 0

@@ -19,7 +19,7 @@ def continues(now: SeenRequest, earlier: SeenRequest, shared: int) -> bool:
 def find_miss(
     now: SeenRequest, earlier: SeenRequest, shared: int, kept: ExpectedCache
 ) -> Miss | None:
-    """`earlier` is the last request that began with the same `shared` blocks."""
+    """Finds a miss against `earlier`, the last request that began with the same `shared` blocks."""
     ends = now.outline.ends
     read = ends[kept.read]
     if ends[kept.lapsed] - read >= LEAST_TOKENS:
@@ -72,10 +72,10 @@ def _another_cache(now: SeenRequest, earlier: SeenRequest, shared: int, read: fl
 
 
 def _unmarked(now: SeenRequest, earlier: SeenRequest, shared: int, read: float) -> Miss | None:
-    """The prefix repeats, and no marker makes the provider keep it or find it."""
+    """Finds a repeated prefix that no marker makes the provider keep or find."""
     outline, goes_on = now.outline, continues(now, earlier, shared)
     if now.markers and not earlier.markers:
-        return None  # It has just been mended.
+        return None  # The caller has just added markers.
     offset, within = (0, 0.0) if goes_on else _same_start(now, earlier, shared)
     stable = shared
     while not (goes_on or within) and stable and outline.blocks[stable - 1].role == "assistant":
@@ -114,7 +114,7 @@ def _unmarked(now: SeenRequest, earlier: SeenRequest, shared: int, read: float) 
 
 
 def _same_start(now: SeenRequest, earlier: SeenRequest, shared: int) -> tuple[int, float]:
-    """Of the first block that differs, in characters and tokens, if that is worth a block."""
+    """The common start of the first differing block, in characters and tokens, if it is long."""
     if shared >= min(len(now.outline), len(earlier.outline)):
         return 0, 0
     block, other = now.outline.blocks[shared], earlier.outline.blocks[shared]
@@ -126,7 +126,7 @@ def _same_start(now: SeenRequest, earlier: SeenRequest, shared: int) -> tuple[in
 
 
 def useless_marker(now: SeenRequest) -> Miss | None:
-    """A marker on a short prefix is harmless while a later one works, and so is no finding."""
+    """Finds a marker on a prefix too short to cache. It is harmless if a later marker works."""
     own = [marker for marker in now.markers if marker.is_the_authors and marker.blocks]
     if not own or (now.outline.hides_history and not own[-1].on_a_block):
         return None

@@ -47,7 +47,7 @@ class BlockLocation(NamedTuple):
 
     @property
     def text_path(self) -> str:
-        """Of a text block's string."""
+        """The path of a text block's string."""
         in_a_part = self.block.part is not None or (self.item is not None and not self.block.key)
         return f"{self.path}.text" if in_a_part else self.path
 
@@ -66,14 +66,14 @@ class Outline:
     """The hash of an empty prefix."""
     blocks: list[Block]
     settings: dict[str, int] = field(default_factory=dict)
-    """Digests of those that are not at their defaults."""
+    """Digests of the settings that are not at their defaults."""
     layout: list[Listed] = field(default_factory=list)
     top_marker: str | None = None
     """The lifetime of a marker that follows the last block."""
     lifetime: str | None = None
-    """What it asks of OpenAI's cache."""
+    """The lifetime that the request asks of OpenAI's cache."""
     wants_caching: bool = False
-    """It has one of OpenAI's cache settings, which a translation turns into a marker."""
+    """The request has an OpenAI cache setting, which a translation turns into a marker."""
     explicit_only: bool = False
     hides_history: bool = False
     """The provider holds the earlier turns, so only its tools and system prompt are here."""
@@ -125,7 +125,7 @@ def _extended(prefix: int, digest: int) -> int:
 
 
 class Outliner:
-    """Each turn repeats the ones before it, so an item that was seen lately is not read again."""
+    """Builds outlines. It caches each item's blocks, since every turn repeats the earlier ones."""
 
     def __init__(
         self, memory: LintMemory, count_tokens: Callable[[str], int] | None = None
@@ -136,7 +136,7 @@ class Outliner:
         self._known: MemoryTable[tuple[int, str, int], Sequence[Block]] = memory.table()
 
     def outline(self, fields: Fields, digests: Digests, skip_billing_header: bool) -> Outline:
-        """Takes any JSON: what is malformed is the provider's to refuse."""
+        """Outlines any JSON. What is malformed is left for the provider to refuse."""
         layout = [self._listed(name, fields[name], digests) for name in _IN_ORDER if name in fields]
         if skip_billing_header:
             _skip_billing_header(layout)
@@ -198,7 +198,7 @@ def read_settings(fields: Fields, digests: Digests) -> dict[str, int]:
 
 
 def _skip_billing_header(layout: list[Listed]) -> None:
-    """Anthropic leaves it out of the prompt, but only as the first block of `system`."""
+    """Drops the billing block, which Anthropic ignores only as the first block of `system`."""
     for name, is_list, items in layout:
         first = items[0] if name == "system" and is_list and items else ()
         if first and (first[0].text or "").startswith(BILLING_HEADER):
@@ -214,7 +214,7 @@ def items_in(raw: msgspec.Raw | None) -> list[msgspec.Raw]:
 
 
 def decoded(raw: msgspec.Raw | None) -> Any:
-    """JSON that cannot be decoded, such as a number out of range, counts as text."""
+    """Decodes JSON. What cannot be decoded, such as a number out of range, counts as text."""
     try:
         return None if raw is None else msgspec.json.decode(raw)
     except (msgspec.DecodeError, UnicodeDecodeError):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from policies.lint.caches import BILLING_HEADER
 
 PER_CALL = ("time", "uuid", "counter", "random-token", "billing-header")
-"""Nobody edits a prompt to change one of these: a program does it on every call."""
+"""Kinds of content that a program changes on every call, and nobody edits by hand."""
 
 _NEAR_CHARS = 64
 _TOP_CHARS = 200
@@ -27,7 +27,7 @@ class _Pattern(NamedTuple):
     kind: str
     regex: re.Pattern[str]
     needs_a_cue: bool = False
-    """It is as likely to be fixed text, unless the words before it speak of the present."""
+    """The match counts only if the words before it refer to the present."""
 
 
 def _pattern(kind: str, regex: str, needs_a_cue: bool = False) -> _Pattern:
@@ -76,14 +76,14 @@ def first_suspect(text: str, is_a_template: bool = False) -> Suspect | None:
 
 
 def _speaks_of_now(text: str, start: int, matched: str) -> bool:
-    """A whole date or time needs no cue at the very top."""
+    """Whether a date or time means the present. A complete one at the very top needs no cue."""
     line = text[max(0, start - _NEAR_CHARS // 2) : start].rpartition("\n")[2]
     is_whole = sum(map(str.isdigit, matched)) >= 5
     return bool(_CUE.search(line)) or (start < _TOP_CHARS and is_whole)
 
 
 def kind_at(text: str, offset: int, changed: int) -> str:
-    """What sort of content is known to have changed here."""
+    """Classifies the content that changed at `offset`."""
     start = max(0, offset - 2 * _NEAR_CHARS)
     near, at = text[start : offset + _NEAR_CHARS], offset - start
     if text.startswith(BILLING_HEADER) and "\n" not in text[:offset]:

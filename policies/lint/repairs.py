@@ -25,7 +25,7 @@ _decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
 def sort_tools(fields: Fields) -> FieldChanges:
-    """A marker keeps its place in the list, since it stands for the prefix and not for a tool."""
+    """Sorts tools by name. A marker keeps its position, since it marks a prefix and not a tool."""
     raws = items_in(fields.get("tools"))
     tools = [decoded(raw) for raw in raws]
     if not all(isinstance(tool, dict) for tool in tools):
@@ -41,7 +41,7 @@ def sort_tools(fields: Fields) -> FieldChanges:
 
 
 def _sort_key(tool: dict[str, Any]) -> tuple[bool, str, str]:
-    """Deferred tools go last, since they can carry no marker."""
+    """Orders by name, with deferred tools last, since they can carry no marker."""
     inner = tool.get(kind) if isinstance(kind := tool.get("type"), str) else None
     named = inner if isinstance(inner, dict) else tool
     name = named.get("name") or named.get("server_label") or ""
@@ -49,7 +49,7 @@ def _sort_key(tool: dict[str, Any]) -> tuple[bool, str, str]:
 
 
 def drop_lines(fields: Fields, starts: Sequence[str], cache: CacheBehaviour) -> FieldChanges:
-    """Lines of the system prompt that start with one of these go, and so does an emptied block."""
+    """Drops the system prompt's lines that start with one of `starts`, and any emptied block."""
     changes: FieldChanges = {}
     for name in ("system", "instructions"):
         content, kept = decoded(fields.get(name)), []
@@ -71,7 +71,7 @@ def _opens_with_billing(system: Any) -> bool:
 
 
 def _drop_from_messages(raws: list[Raw], starts: Sequence[str]) -> list[Any]:
-    """Empty if nothing changes. Only the system messages that come first are the prompt."""
+    """Drops lines from the leading system messages. Returns an empty list if nothing changes."""
     head, count, changed = [], 0, False
     for raw in raws:
         message = decoded(raw)
@@ -108,7 +108,7 @@ def _without(content: Any, starts: Sequence[str]) -> Any:
 
 
 def add_markers(fields: Fields, now: SeenRequest, shared: int, marker: str) -> FieldChanges:
-    """Its first `shared` blocks are known to repeat. `marker` is the field that marks a block.
+    """Adds cache markers in the field `marker`. The first `shared` blocks are known to repeat.
 
     A write costs a quarter more, and a read saves nine tenths. So besides what has repeated, the
     whole is marked where another turn is likely: after tools or history, until shown otherwise.
@@ -157,7 +157,7 @@ def _markable(now: SeenRequest, index: int, marker: str) -> bool:
 
 
 def _marked(field: Raw | list[Any], place: BlockLocation, marker: str) -> list[Any]:
-    """All else keeps its bytes."""
+    """Adds a marker to one block. Everything else keeps its bytes."""
     block, text_type = place.block, "input_text" if place.field == "input" else "text"
 
     def parts_of(content: Raw | list[Any]) -> list[Any]:

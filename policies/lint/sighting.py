@@ -14,11 +14,11 @@ class LintModel(NamedTuple):
     """Two calls share a cache only if this is the same."""
     cache: CacheBehaviour
     token_ratio: float = 1.0
-    """Its tokens for each one of the estimate."""
+    """Real tokens per estimated token."""
 
     @property
     def minimum(self) -> float:
-        """In estimated tokens."""
+        """The shortest cacheable prefix, in estimated tokens."""
         return self.cache.minimum / self.token_ratio
 
 
@@ -28,13 +28,13 @@ class Asked(NamedTuple):
     model: int
     settings: dict[str, int]
     repairs: int
-    """Those that edit content and were in force, whether or not they found anything to do."""
+    """A digest of the content repairs that were on, whether or not they changed anything."""
     has_top_marker: bool
 
 
 class Marker(NamedTuple):
     blocks: int
-    """How many it covers."""
+    """How many blocks the marker covers."""
     lifetime: str
     on_a_block: bool = True
     is_the_authors: bool = True
@@ -47,7 +47,7 @@ class SeenRequest:
     at_s: float | None = None
     asked: Asked | None = None
     source: str = ""
-    """Where a file has it."""
+    """The request's location in a file."""
 
     # What its review found, for those that follow it.
     shareable: float = 0
@@ -80,7 +80,7 @@ class SeenRequest:
 
     @cached_property
     def salts(self) -> list[int]:
-        """By section: all that a hit depends on besides the blocks."""
+        """For each section, a hash of everything besides the blocks that a hit depends on."""
         settings, matter = self.outline.settings, self.model.cache.settings
         salt = crc32(self.model.name.encode())
         return [
@@ -89,7 +89,7 @@ class SeenRequest:
         ]
 
     def key(self, blocks: int) -> int:
-        """Under which the provider keeps so many of its blocks."""
+        """The cache key of the prefix that is `blocks` long."""
         return self.outline.prefixes[blocks] ^ self.salts[self.outline.section(blocks - 1)]
 
     def marked(self, within: int | None = None) -> float:
@@ -99,13 +99,13 @@ class SeenRequest:
 
     @property
     def lifetime(self) -> str:
-        """Of the last thing that it writes."""
+        """The lifetime of the last prefix that the request writes."""
         if self.markers:
             return self.markers[-1].lifetime
         return self.model.cache.lifetime(self.outline.lifetime)
 
     def idle_s(self, since_s: float | None) -> float:
-        """With no clock, no time passes."""
+        """The seconds since `since_s`, or 0 if either time is unknown."""
         return 0 if self.at_s is None or since_s is None else self.at_s - since_s
 
     def soon_after(self, earlier: "SeenRequest", at_best: bool = False) -> bool:

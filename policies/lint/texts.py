@@ -16,7 +16,7 @@ _BREAK = re.compile(r"\n|\. ")
 
 
 class Overlap(NamedTuple):
-    """In characters of the later text."""
+    """How two texts overlap, in characters of the later one."""
 
     offset: int
     """Where the two first differ."""

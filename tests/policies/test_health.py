@@ -12,7 +12,7 @@ BREAKER = Breaker(failures=3, rest_s=10)
 def test_a_breaker_opens_lets_one_trial_through_and_closes():
     health = Health()
     assert [health.failed(0, 0, BREAKER) for _ in range(3)] == [False, False, True]
-    for _ in range(50):  # Calls that were already under way do not lengthen the rest.
+    for _ in range(50):  # Calls that were already under way do not lengthen the cooldown.
         health.failed(-1, 5, BREAKER)
     assert [health.admit(now) for now in (9, 10, 10, 11)] == [False, True, False, False]
     health.failed(10, 12, BREAKER)
@@ -21,7 +21,7 @@ def test_a_breaker_opens_lets_one_trial_through_and_closes():
     assert health.admit(33) and health.admit(33) and not health.failed(33, 33, BREAKER)
 
 
-def test_a_rest_never_grows_past_its_limit():
+def test_a_cooldown_never_grows_past_its_limit():
     health, now = Health(), 0
     for _ in range(30):
         assert health.admit(now)

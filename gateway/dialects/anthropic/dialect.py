@@ -1,4 +1,4 @@
-"""Reads a Messages request, passes it on with its model and cap set, and words errors."""
+"""The Messages dialect: reads requests, passes them through, and formats errors."""
 
 import math
 from collections.abc import Iterator, Mapping

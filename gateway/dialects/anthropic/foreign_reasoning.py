@@ -19,7 +19,7 @@ _SPEAKER = msgspec.json.Decoder(_Speaker)
 
 
 def without_foreign_reasoning(request: Request) -> Outgoing:
-    """Messages that have neither keep their bytes."""
+    """Strips foreign reasoning and assistant pictures. Other messages keep their bytes."""
     stripped = _without_reasoning(request)
     if b"image" not in request.body.marks:
         return stripped
@@ -35,7 +35,7 @@ def without_foreign_reasoning(request: Request) -> Outgoing:
 
 
 def _without_pictures(message: Any) -> Any:
-    """The same object if it has no picture of the assistant's, and None if it has nothing else."""
+    """Strips an assistant's pictures. Returns the same object if it has none, None if emptied."""
     said = message
     if isinstance(message, msgspec.Raw) and tolerant(_SPEAKER, message) == _Speaker("assistant"):
         said = tolerant(ANYTHING, message)

@@ -1,4 +1,4 @@
-"""A Messages reply, into the pieces of its answer."""
+"""Reads a Messages reply into neutral events."""
 
 from collections.abc import Iterator
 
@@ -128,7 +128,7 @@ class MessagesReader(Reader):
 
 
 def _picture(source: object) -> Picture | None:
-    """Claude makes none, but the cache and cascades read the gateway's own replies too."""
+    """Reads an image block. Only the gateway's own replies have one, for caches and cascades."""
     match source:
         case {"media_type": str(media_type), "data": str(data)}:
             return Picture(media_type, data)

@@ -1,4 +1,4 @@
-"""A Messages request, into the neutral form."""
+"""Reads a Messages request into the neutral form."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -84,7 +84,7 @@ def read_conversation(body: Body) -> Conversation:
     conversation.sampling = read_sampling(root)
     conversation.stop = read_stop(root, "stop_sequences")
     conversation.marker = read_marker(root)
-    if cache_key := root.take("prompt_cache_key", str):  # A rule's, for OpenAI.
+    if cache_key := root.take("prompt_cache_key", str):  # Set by a rule, for OpenAI.
         conversation.openai_settings["prompt_cache_key"] = cache_key
     if root.peek("inference_geo") not in (None, "global"):
         conversation.safeguards.append("inference_geo")
@@ -94,7 +94,7 @@ def read_conversation(body: Body) -> Conversation:
 
 
 def _add_tool(node: Node, conversation: Conversation) -> None:
-    """A deferred tool is loaded from the start, so there is none to search for."""
+    """Adds a tool. Deferred tools are loaded from the start, so tool search is dropped."""
     kind = node.take("type", str) or "custom"
     if kind.startswith("tool_search_tool"):
         node.drop(kind)
@@ -172,7 +172,7 @@ def _block(node: Node, conversation: Conversation) -> Iterator[MessagePart]:
 
 
 def _about_tools(node: Node, kind: str, conversation: Conversation) -> Iterator[MessagePart]:
-    """Changes to the set of tools are put in words. What Anthropic's own tools did is left out."""
+    """Rewrites changes to the tool set as text, and drops the work of Anthropic's hosted tools."""
     if kind in ("tool_reference", "tool_addition", "tool_removal"):
         tool = node if kind == "tool_reference" else node.child("tool")
         tool.skip("type")

@@ -1,4 +1,4 @@
-"""A message as a stream and a stream as a message, with every field kept."""
+"""Converts a Messages reply to a stream and back, with every field kept."""
 
 from collections.abc import Iterable, Iterator
 

@@ -50,7 +50,7 @@ _FALLBACKS: Decoder[list[_Fallback] | str] = Decoder(list[_Fallback] | str)
 
 
 def read_tools(body: Body) -> tuple[tuple[HostedTool, ...], int]:
-    """Those that Anthropic runs, and how many preambles it adds for all of the request's tools."""
+    """Returns the hosted tools, and how many preambles Anthropic adds for all of the tools."""
     definitions = _definitions(body)
     hosted = [_hosted(tool) for _, tool in _run_by_anthropic(definitions)]
     if body.has_items("mcp_servers"):
@@ -100,7 +100,7 @@ def _definitions(body: Body) -> Definitions:
 
 
 def _added_tools(value: Any) -> Iterator[Any]:
-    """In a `tool_addition`, which may be a block of a message or a change in a compaction."""
+    """Yields the tools in `tool_addition` blocks, inside a message or a compaction."""
     match value:
         case list():
             for each in value:

@@ -160,7 +160,7 @@ class MessagesUsageTracker(UsageTracker):
         self._free_refusal = stop.stop_reason == "refusal" and not billed
 
     def _read_usage(self, counts: dict[str, Any] | None) -> None:
-        """A stream's counts are cumulative. A later event may leave some out, or send zeros."""
+        """Merges a stream's cumulative counts. A later event may omit some, or send zeros."""
         earlier = self._counts
         self._counts = earlier | {name: n for name, n in (counts or {}).items() if n is not None}
         if not self._counts.get("iterations") and _input_in(self._counts) < _input_in(earlier):
@@ -185,7 +185,7 @@ class MessagesUsageTracker(UsageTracker):
         )
 
     def _fees(self, usage: _Usage) -> tuple[tuple[str, int], ...]:
-        """A container is billed by its time, which is not reported, and is free beside the web."""
+        """The hosted tools' fees. Container time is not reported, and is free with web tools."""
         if not self._tools_run:
             return ()
         used = usage.server_tool_use or _Details()

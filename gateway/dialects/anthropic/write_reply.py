@@ -1,4 +1,4 @@
-"""An answer, as Messages writes it."""
+"""Writes neutral events as a Messages reply."""
 
 import msgspec
 

@@ -1,4 +1,4 @@
-"""A conversation, as a Messages request."""
+"""Writes a conversation as a Messages request."""
 
 import base64
 

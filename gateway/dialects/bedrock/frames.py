@@ -1,4 +1,4 @@
-"""AWS's binary event stream. botocore can read it too, but an API key must work without that."""
+"""Parses AWS's binary event stream without botocore, which API keys do not need."""
 
 import struct
 from zlib import crc32
@@ -39,11 +39,11 @@ class FrameSplitter:
         return frames
 
     def rest(self) -> bytes:
-        """Part of a frame is of no use."""
+        """Discards a partial frame."""
         return b""
 
     def data(self, frame: bytes) -> bytes:
-        """JSON with one key: the event's name, or `error`."""
+        """The frame as JSON with one key: the event's name, or `error`."""
         if not frame:
             return b""
         end = _PRELUDE.size + _PRELUDE.unpack_from(frame)[1]
@@ -62,7 +62,7 @@ class FrameSplitter:
 
 
 def _headers(data: bytes) -> dict[str, str]:
-    """Those that are text."""
+    """Parses a frame's string headers."""
     found, at = {}, 0
     while at < len(data):
         type_at = at + 1 + data[at]

@@ -1,4 +1,4 @@
-"""A Converse reply, into the pieces of its answer."""
+"""Reads a Converse reply into neutral events."""
 
 import base64
 from collections.abc import Iterator
@@ -137,7 +137,7 @@ class ConverseReader(Reader):
             yield ReasoningEnd(self._signature(signing))
 
     def _signature(self, signing: _Signing) -> ReasoningSignature:
-        """Claude's redacted bytes are the very text that Anthropic's own API gives."""
+        """Builds the signature. Claude's redacted bytes are the text that Anthropic's API gives."""
         issuer = self._issuer
         if not signing.redacted:
             return (

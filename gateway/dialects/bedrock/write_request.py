@@ -1,4 +1,4 @@
-"""A conversation, as a Converse request."""
+"""Writes a conversation as a Converse request."""
 
 import base64
 import re

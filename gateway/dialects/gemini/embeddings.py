@@ -1,4 +1,4 @@
-"""OpenAI's embeddings, from Gemini's `batchEmbedContents`."""
+"""Translates OpenAI's embeddings API to Gemini's `batchEmbedContents`."""
 
 import base64
 import struct

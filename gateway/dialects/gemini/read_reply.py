@@ -1,4 +1,4 @@
-"""A Gemini reply, into the pieces of its answer. A chunk of a stream has the shape of a reply."""
+"""Reads a Gemini reply into neutral events. A stream's chunks have the shape of a reply."""
 
 from collections.abc import Iterator
 from itertools import count
@@ -22,7 +22,7 @@ from gateway.dialects.neutral.signatures import ReasoningSignature
 from gateway.dialects.neutral.toolbox import digest, to_json
 from gateway.dialects.wire import Reader
 
-# A sealed signature starts with one of these, which says what part bore it.
+# A reasoning signature starts with one of these, which says what part carried it.
 ON_NEXT_CALL, ON_LAST_TEXT, ON_NO_TEXT = ">", "<", "."
 PICTURE_LABEL_CHARS = 13
 
@@ -67,7 +67,7 @@ _REPLY = Decoder(_Reply)
 
 
 def picture_label(data: str) -> str:
-    """The start of a picture's sealed signature.
+    """The prefix of a picture's reasoning signature.
 
     It names the picture by its content, because Chat keeps no order between pictures and
     reasoning, and a client may send back only some of the pictures.
@@ -102,7 +102,7 @@ class GeminiReader(Reader):
             for part in (candidate.content or _Content()).parts:
                 yield from self._part(part)
             self.skipped += ["groundingMetadata"] if candidate.grounding_metadata else []
-            # The meter has taken the failures. Every other reason is a kind of filter.
+            # The usage tracker handles failures. Every other reason is a content filter.
             if candidate.finish_reason not in (None, "STOP"):
                 self.reason = "length" if candidate.finish_reason in _CUT_SHORT else "refusal"
 
@@ -137,7 +137,7 @@ class GeminiReader(Reader):
             yield from self._signature(ON_NO_TEXT, signature)
 
     def _after_text(self) -> Iterator[Piece]:
-        """A text's signature waits for its end, so that the text stays whole and comes first."""
+        """Emits a text's signature after the text ends, so that the text stays in one block."""
         if signature := self._on_text:
             self._on_text = ""
             yield from self._signature(ON_LAST_TEXT, signature)

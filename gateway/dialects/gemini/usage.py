@@ -51,7 +51,7 @@ class _Feedback(msgspec.Struct, rename="camel"):
 
 
 class _Reply(msgspec.Struct, rename="camel"):
-    """A whole reply or a chunk. The parts are read apart, so that an odd one spoils no other."""
+    """A reply or chunk. Its parts are decoded separately, so a malformed one spoils no other."""
 
     response_id: str = ""
     model_version: str = ""
@@ -88,7 +88,7 @@ class GeminiUsageTracker(UsageTracker):
 
     @property
     def whole(self) -> bool:
-        """There is no closing event."""
+        """Whether the answer has finished, since Gemini sends no closing event."""
         return self._finished
 
     def _read(self, reply: _Reply) -> None:
@@ -128,7 +128,7 @@ def _of(modality: str, shares: list[_Share]) -> int:
 
 
 def _tier(usage: _Usage) -> str | None:
-    """Vertex says `ON_DEMAND`, `ON_DEMAND_PRIORITY` or `PROVISIONED_THROUGHPUT`, among others."""
+    """The service tier. Vertex names it like `ON_DEMAND_PRIORITY` or `PROVISIONED_THROUGHPUT`."""
     named = (usage.traffic_type or usage.service_tier or "").lower()
     is_unsaid = named.endswith("unspecified") or named == "on_demand"
     return None if is_unsaid else named.removeprefix("on_demand_") or None

@@ -1,4 +1,4 @@
-"""A conversation, as a Gemini request."""
+"""Writes a conversation as a Gemini request."""
 
 import re
 
@@ -95,7 +95,7 @@ class GeminiDraft(Draft):
         return parts
 
     def _signed(self, turn: Message) -> list[Json]:
-        """Puts each signature back on the part that bore it."""
+        """Writes an assistant turn's parts, with each signature back on its own part."""
         parts: list[Json] = []
         last_text: Json | None = None
         signed = (part for part in turn.parts if isinstance(part, Reasoning))

@@ -14,12 +14,12 @@ Json = dict[str, Any]
 
 @dataclass(frozen=True)
 class CacheMarker:
-    """Asks for the prompt up to here to be cached."""
+    """A request to cache the prompt up to this point."""
 
     field: str
-    """The client's name for it."""
+    """The marker's field name in the client's dialect."""
     lifetime: str | None = None
-    """As the client wrote it, such as `1h`."""
+    """The lifetime as the client wrote it, such as `1h`."""
 
     @property
     def long(self) -> bool:
@@ -38,7 +38,7 @@ class Media:
     path: str
     media_type: str
     data: str | None = None
-    """In base64. Without it there is a `url`."""
+    """The content in base64, or None if there is a `url`."""
     url: str | None = None
     name: str | None = None
     detail: str | None = None
@@ -71,7 +71,7 @@ class ToolResult:
 
     @classmethod
     def of(cls, call_id: str, path: str, content: list[Text | Media]) -> "ToolResult":
-        """A marker inside it moves to its end, where every provider has a place for one."""
+        """Builds a result. An inner marker moves to its end, where every provider allows one."""
         marker = next((part.marker for part in reversed(content) if part.marker), None)
         return cls(call_id, path, [replace(part, marker=None) for part in content], marker=marker)
 
@@ -104,7 +104,7 @@ class Message:
 
 @dataclass(frozen=True)
 class Tool:
-    """Always a function. The toolbox knows what the client had declared."""
+    """A tool as a plain function. The toolbox remembers how the client declared it."""
 
     name: str
     description: str
@@ -132,7 +132,7 @@ class OutputFormat:
 
 @dataclass(frozen=True)
 class Thinking:
-    """None leaves a choice to the provider."""
+    """The reasoning settings. None leaves a choice to the provider."""
 
     enabled: bool | None = None
     effort: Effort | None = None
@@ -142,14 +142,14 @@ class Thinking:
 
 @dataclass(frozen=True)
 class Decoding:
-    """What only the local engine takes in translation."""
+    """The decoding settings that only the local engine supports in translation."""
 
     answers: int = 1
     logprobs: int | None = None
     """How many of the likeliest tokens to show beside each one."""
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     essential: tuple[str, ...] = ()
-    """The client's fields that ask for it, and cannot be dropped."""
+    """The client's fields that ask for these settings and cannot be dropped."""
 
 
 @dataclass
@@ -173,10 +173,10 @@ class Conversation:
     continues: bool = False
     """The last message is the start of the answer, for the model to go on with."""
     marker: CacheMarker | None = None
-    """It follows the end of the conversation as that grows."""
+    """The top-level cache marker, which follows the end of the conversation as it grows."""
     user: str = ""
     openai_settings: Json = field(default_factory=dict)
-    """Those that Chat and Responses share, and that no other dialect has."""
+    """Settings that Chat and Responses share, and that no other dialect has."""
     safeguards: list[str] = field(default_factory=list)
     """Fields that only the client's own vendor can honour, such as where it may compute."""
     changed: list[str] = field(default_factory=list)
@@ -188,7 +188,7 @@ class Conversation:
             self.changed.append("tools")
 
     def parts(self) -> Iterator[MessagePart]:
-        """Those inside tool results too."""
+        """Yields every part, including those inside tool results."""
         for message in self.messages:
             for part in message.parts:
                 yield part
@@ -197,6 +197,6 @@ class Conversation:
 
     @property
     def markers(self) -> list[CacheMarker]:
-        """Those on tools and parts, in the order of the prompt."""
+        """The cache markers on tools and parts, in prompt order."""
         marked: list[Tool | MessagePart] = [*self.tools.values(), *self.parts()]
         return [each.marker for each in marked if each.marker]

@@ -1,4 +1,4 @@
-"""An answer as it unfolds. An unstreamed reply is the same events, all at once."""
+"""The neutral events of an answer. An unstreamed reply is the same events, all at once."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -13,13 +13,11 @@ Reason = Literal["end", "length", "window", "stop_sequence", "tool_calls", "refu
 @dataclass(frozen=True)
 class Started:
     tokens: Tokens = Tokens()  # noqa: RUF009
-    """The input, where it is known this early."""
+    """The input tokens, if they are known this early."""
 
 
 @dataclass(frozen=True)
 class TokenLogprob:
-    """A token, and its log-probability."""
-
     token: bytes
     logprob: float
     likeliest: tuple["TokenLogprob", ...] = ()
@@ -37,7 +35,7 @@ class Picture:
 
     media_type: str
     data: str
-    """In base64."""
+    """The image in base64."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +45,7 @@ class ReasoningDelta:
 
 @dataclass(frozen=True)
 class ReasoningEnd:
-    """It may come with no text before it."""
+    """The end of a reasoning block, which may have had no text."""
 
     signature: ReasoningSignature
 
@@ -67,7 +65,7 @@ class ArgumentsDelta:
 
 @dataclass(frozen=True)
 class CallEnd:
-    """Not every provider says so."""
+    """The end of a tool call. Not every provider signals it."""
 
     key: int
 
@@ -108,7 +106,7 @@ class ReasoningFilter:
 
 
 class Sequencer:
-    """A provider may interleave tool calls. Writers get each one whole before whatever follows."""
+    """Reorders interleaved tool calls, so that writers get each call whole."""
 
     def __init__(self) -> None:
         self._live: int | None = None
@@ -136,7 +134,7 @@ class Sequencer:
         return [] if isinstance(piece, ArgumentsDelta | CallEnd) else [piece]
 
     def _end_call(self, last: bool = False) -> list[Piece]:
-        """Lets through what waited, each call with its arguments, up to an unfinished one."""
+        """Ends the open call and releases the waiting events, up to the next unfinished call."""
         assert self._live is not None
         ready: list[Piece] = [CallEnd(self._live)]
         waiting, self._waiting, self._live = self._waiting, [], None

@@ -21,7 +21,7 @@ def leading_instructions(messages: Sequence[Message]) -> tuple[list[MessagePart]
 
 
 def as_user(message: Message) -> Message:
-    """A late system message stays in its place. Moving it to the top would lose the cache."""
+    """Turns a late system message into a user turn. Moving it to the top would break caching."""
     parts = [
         replace(part, text=f"<system>\n{part.text}\n</system>") if isinstance(part, Text) else part
         for part in message.parts
@@ -30,7 +30,7 @@ def as_user(message: Message) -> Message:
 
 
 def merged(messages: Iterable[Message]) -> list[Message]:
-    """Neighbours of one role become one turn, in which tool results come first."""
+    """Merges adjacent messages of one role into one turn, with tool results first."""
     turns: list[Message] = []
     for message in messages:
         if turns and turns[-1].role == message.role:
@@ -45,7 +45,7 @@ def merged(messages: Iterable[Message]) -> list[Message]:
 def with_call_ids(
     messages: Iterable[Message], good: re.Pattern[str], report: Callable[[str], None]
 ) -> list[Message]:
-    """Each call gets an id that is `good` and its own, and each result that of its call."""
+    """Gives each tool call a unique id that matches `good`, and updates the results to match."""
     used: set[str] = set()
     latest: dict[str, str] = {}
 

@@ -87,7 +87,7 @@ class Node:
         return self.take(name, kind)
 
     def child(self, name: str) -> "Node":
-        """An empty one, if the field is absent."""
+        """The object in a field, or an empty one if the field is absent."""
         return Node(self._untaken.pop(name, {}), self.at(name), self._family)
 
     def children(self, name: str) -> "list[Node]":
@@ -98,12 +98,12 @@ class Node:
         return self.need(name, str) if isinstance(self.peek(name), str) else self.children(name)
 
     def skip(self, *names: str) -> None:
-        """These say nothing to a model."""
+        """Discards fields that mean nothing to a model, without reporting them."""
         for name in names:
             self._untaken.pop(name, None)
 
     def report(self, name: str) -> None:
-        """This field was taken, but will not arrive as it was written."""
+        """Reports a field that was read but will not arrive as written."""
         self._changed.append(name)
 
     def drop(self, kind: str) -> None:
@@ -112,7 +112,7 @@ class Node:
         self.report(kind[:40])
 
     def refuse_unless_idle(self, idle: Mapping[str, Sequence[object]]) -> None:
-        """Each of these fields changes the meaning, unless it has a value that is listed."""
+        """Refuses each of these fields unless it has one of its listed no-op values."""
         for name, values in idle.items():
             if name in self and self._untaken.pop(name) not in values:
                 raise Untranslatable(self.at(name), "this setting")
@@ -121,7 +121,7 @@ class Node:
         return Untranslatable(self.path, f"{what} of type {kind[:40]!r}")
 
     def changes(self) -> list[str]:
-        """What was reported or never taken, in the whole request. Paths lose their indexes."""
+        """The paths, without indexes, of all fields that were reported or never read."""
         names = (
             _INDEX.sub("", node.at(name))
             for node in self._family
@@ -138,7 +138,7 @@ def read_sampling(root: Node) -> dict[str, float]:
 
 
 def read_marker(node: Node) -> CacheMarker | None:
-    """Clients of compatible servers write Anthropic's marker too."""
+    """Reads a cache marker in either vendor's spelling, since OpenAI clients use both."""
     for name in ("cache_control", "prompt_cache_breakpoint"):
         if name in node:
             marker = node.child(name)

@@ -24,7 +24,7 @@ def subschemas(schema: object) -> Iterator[Json]:
 
 
 def rewritten(schema: Any, change: Callable[[Json], Json]) -> Any:
-    """A copy in which `change` has been applied to each of those."""
+    """A copy of the schema with `change` applied to every subschema."""
     if isinstance(schema, list):
         return [rewritten(each, change) for each in schema]
     if not isinstance(schema, dict):
@@ -42,13 +42,13 @@ def has_a_map(schema: Json) -> bool:
 
 
 def closed(schema: Json) -> Json:
-    """An object allows no property that it does not name. Whatever fits that fits the original."""
+    """Forbids unnamed properties in an object schema, which only narrows it."""
     is_object = schema.get("type") == "object" or "properties" in schema
     return schema | {"additionalProperties": False} if is_object else schema
 
 
 def all_required(schema: Json) -> Json:
-    """Closed, and with no optional property, as OpenAI's `strict` needs."""
+    """Closes a schema and makes every property required, as OpenAI's `strict` needs."""
     names, required = schema.get("properties"), schema.get("required")
     if not isinstance(names, dict) or all(
         isinstance(required, list) and n in required for n in names

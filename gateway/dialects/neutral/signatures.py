@@ -1,4 +1,4 @@
-"""Signatures and encrypted reasoning, on their way through a client of another dialect.
+"""Reasoning signatures, wrapped so that they survive a client of another dialect.
 
 The gateway keeps nothing. The client is handed the state, labelled with who can read it, in the
 field that its own dialect has for such state, and sends it back with the history.
@@ -7,10 +7,10 @@ field that its own dialect has for such state, and sends it back with the histor
 from dataclasses import dataclass
 
 STAMP = "tallygate"
-"""It is in every seal and every id that the gateway makes, so that a search finds them all."""
+"""Appears in every signature and id that the gateway makes, so that a search finds them."""
 
 CLAUDE = "claude"
-"""Claude's signatures are good at each of its hosts. Others' hold only where they were made."""
+"""The issuer of Claude's signatures, which are valid at all of its hosts, unlike others."""
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ class Toolbox:
         self._declared: dict[str, Declared] = {}
 
     def flat(self, tool: Declared) -> str:
-        """A name that every provider takes, and that no other tool here has."""
+        """The tool's flat name, which every provider accepts and no other tool here has."""
         key = tool.namespace, tool.name
         if key not in self._flat:
             name = f"{tool.namespace}__{tool.name}" if tool.namespace else tool.name
@@ -62,7 +62,7 @@ def parse_object(text: str) -> dict[str, Any] | None:
 
 
 def as_object(arguments: str) -> dict[str, Any]:
-    """For a dialect whose arguments are an object. What a model garbled stays there to be seen."""
+    """Parses tool arguments. Invalid JSON is kept under `invalid_json`, so that it shows."""
     parsed = parse_object(arguments.strip() or "{}")
     return {"invalid_json": arguments} if parsed is None else parsed
 

@@ -31,7 +31,7 @@ class ReplyBlock:
     index: int
     pieces: list[str] = field(default_factory=list)
     odds: list[tuple[TokenLogprob, ...]] = field(default_factory=list)
-    """For each piece."""
+    """The log-probabilities of each piece."""
     signature: ReasoningSignature = field(default_factory=ReasoningSignature)
     call_id: str = ""
     tool: Declared = Declared("")  # noqa: RUF009
@@ -43,7 +43,7 @@ class ReplyBlock:
 
 
 class Writer(ABC):
-    """One block is open at a time. Each hook returns its part of the stream."""
+    """Writes a reply, one block at a time. Each hook returns its part of the stream."""
 
     def __init__(self, reply_metadata: ReplyMetadata) -> None:
         self._reply_metadata = reply_metadata
@@ -83,7 +83,7 @@ class Writer(ABC):
                 return self._conclude() + self._finish(self._end)
 
     def another(self) -> "Writer":
-        """One for the next answer in the same reply. Only a dialect that can ask for it has it."""
+        """A writer for the next answer in the same reply, in a dialect that allows several."""
         raise NotImplementedError
 
     def whole(self) -> bytes:
@@ -130,7 +130,7 @@ class Writer(ABC):
         return empty + self._close(block)
 
     def _call_id(self, given: str) -> str:
-        """Some providers give no id, or repeat one, and the next turn may go to a stricter one."""
+        """Replaces a missing, repeated or unusual call id, which a later provider might refuse."""
         if not _GOOD_ANYWHERE.fullmatch(given) or given in self._call_ids:
             given = f"call_{digest(f'{self._reply_metadata.request_id} {len(self._blocks)}', 24)}"
         self._call_ids.add(given)

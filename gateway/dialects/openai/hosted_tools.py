@@ -22,7 +22,7 @@ CLIENT_TOOLS = (
     *("computer", "computer_use_preview"),
 )
 FREE_TOOLS = ("mcp", "clock", "programmatic_tool_calling", "video_read")
-"""The provider runs these, and bills only their tokens."""
+"""Tools that the provider runs, and bills only by their tokens."""
 
 _ANY_MODEL = "any model"
 _OPENROUTERS = "openrouter:"
@@ -53,7 +53,7 @@ class HostedToolEntry(_Settings):
 
     @property
     def container_fee(self) -> str | None:
-        """None for a shell that the client runs."""
+        """The fee class of the tool's container, or None for a shell that the client runs."""
         place = self.container or self.environment
         if self.type == "shell" and not (
             isinstance(place, _Settings) and "container" in place.type
@@ -68,7 +68,7 @@ _MODELS: Decoder[list[str]] = Decoder(list[fields.ModelName])
 
 
 def read_tools(body: Body, takes_limit: bool) -> tuple[HostedTool, ...]:
-    """`takes_limit` says that the API has `max_tool_calls`, as OpenRouter's own tools always do."""
+    """Reads the hosted tools. `takes_limit` says that the API has `max_tool_calls`."""
     tools = []
     for _, definition in _definitions(body).found:
         tool = checked(definition, HostedToolEntry)
@@ -85,7 +85,7 @@ def read_tools(body: Body, takes_limit: bool) -> tuple[HostedTool, ...]:
 
 
 def read_fallbacks(body: Body) -> tuple[Fallback, ...]:
-    """OpenRouter bills only the model that answers."""
+    """Reads OpenRouter's fallback `models`, of which only the one that answers is billed."""
     models = body.get("models", _MODELS)
     return (Fallback(tuple(models), in_addition=False),) if models else ()
 

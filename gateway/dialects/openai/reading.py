@@ -52,7 +52,7 @@ def read_settings(root: Node, conversation: Conversation) -> None:
 
 
 def _implicit_marker(root: Node, conversation: Conversation) -> CacheMarker | None:
-    """OpenAI caches unasked. Others charge for it, so the client must show that it wants it."""
+    """Infers a marker from OpenAI's cache settings. Other vendors charge, so it needs a sign."""
     signs = [name for name in conversation.openai_settings if name.startswith("prompt_cache")]
     signs += ["prompt_cache_options"] * ("prompt_cache_options" in root)
     options = root.child("prompt_cache_options")
@@ -82,14 +82,14 @@ def read_format(kind: str | None, node: Node) -> OutputFormat | None:
 
 
 def read_function(node: Node, toolbox: Toolbox, tool: Declared, about: str = "") -> Tool:
-    """`about` describes the tool's namespace."""
+    """Reads a function tool. `about` describes its namespace."""
     description = _joined(about, node.take("description", str))
     schema = node.take("parameters", dict) or _NO_ARGUMENTS
     return Tool(toolbox.flat(tool), description, schema, bool(node.take("strict", bool)))
 
 
 def read_freeform(node: Node, toolbox: Toolbox, tool: Declared, about: str = "") -> Tool:
-    """A grammar cannot be enforced elsewhere. The model is shown it, and the client is told."""
+    """Reads a custom tool. Its grammar cannot be enforced elsewhere, so it is only described."""
     form = node.child("format")
     grammar = None
     if form.take("type", str) == "grammar":
@@ -110,7 +110,7 @@ def read_call(node: Node, call_id: str, toolbox: Toolbox, tool: Declared) -> Too
 
 
 def read_tool_choice(root: Node, conversation: Conversation) -> None:
-    """Chat nests what Responses writes flat."""
+    """Reads `tool_choice`, in Chat's nested form or Responses' flat one."""
 
     def inner(node: Node) -> tuple[str, Node]:
         kind = node.need("type", str)

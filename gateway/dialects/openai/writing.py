@@ -36,7 +36,7 @@ class OpenAIDraft(Draft):
         return present({**described, "parameters": tool.schema, "strict": strict or None})
 
     def _schema(self) -> Json:
-        """The answer's."""
+        """The output format's name and JSON schema."""
         wanted = self._conversation.format
         assert wanted is not None and wanted.schema is not None
         schema = wanted.schema
@@ -64,7 +64,7 @@ class OpenAIDraft(Draft):
             self.report(marker.field)
 
     def _note_last_marker(self) -> None:
-        """OpenAI does by itself what this marker asks for, though not for as long."""
+        """Reports the top-level marker where it is lost. OpenAI caches unasked, but not as long."""
         marker = self._conversation.marker
         if marker and not self._to.vendor.whole_chat:
             self.report(marker.field)

@@ -1,4 +1,4 @@
-"""The local engine's child process: starting it, talking to it, and outliving it."""
+"""Starts, supervises and talks to the local engine's child process."""
 
 import asyncio
 import logging
@@ -30,7 +30,7 @@ class Job:
         self.reports: asyncio.Queue[protocol.JobEvent] = asyncio.Queue()  # Bounded by its cap.
 
     async def next(self, spellings: Mapping[str, str] | None = None) -> protocol.JobEvent:
-        """`spellings` has the client's names for the settings that an error may name."""
+        """Awaits a report. `spellings` has the client's names for settings that an error names."""
         report = await self.reports.get()
         if isinstance(report, protocol.Failed):
             raise _as_error(report, spellings or {})
@@ -41,7 +41,7 @@ class Job:
 
 
 class EngineProcess:
-    """It starts on first use, and again at once after a crash. A second crash waits for a call."""
+    """The engine's process. It starts on first use, and restarts at once after a first crash."""
 
     def __init__(self, source: str, name: str, options: protocol.Options) -> None:
         self._arguments = source, msgspec.json.encode(options).decode()

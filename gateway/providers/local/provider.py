@@ -33,7 +33,7 @@ class LocalProvider(Provider):
 
     @property
     def load(self) -> protocol.Load | None:
-        """None while the model is not loaded."""
+        """The engine's load, or None while the model is not loaded."""
         return self._engine.load
 
     async def prepare(
@@ -91,7 +91,7 @@ class _LocalOutbound(Outbound):
             raise
         dialect = self.request.dialect
         assert isinstance(dialect, ConversationDialect)
-        # The meter must see the usage. It hides that from a client that did not ask for it.
+        # The usage tracker must see usage. It hides that from a client that did not ask for it.
         first = dialect.writer(replace(self.request, stream_usage=True), self._reply_metadata)
         writers = [first, *(first.another() for _ in range(1, self.request.answers))]
         return _LocalReply(
@@ -119,7 +119,7 @@ class _LocalReply(Reply):
         self._call_ids = (f"call_{digest(f'{reply_metadata.request_id} {n}', 24)}" for n in count())
 
     async def read(self) -> bytes:
-        """A stream opens once the prompt is read, so that its time is the time to first token."""
+        """Reads output. A stream opens only after prefill, so it measures time to first token."""
         while self._unfinished:
             written = self._write(await self._job.next())
             if self.streamed and written:

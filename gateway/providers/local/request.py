@@ -1,4 +1,4 @@
-"""A conversation, in the local engine's terms."""
+"""Translates a conversation into the local engine's commands."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -22,7 +22,7 @@ MAX_NESTING = 64
 
 
 class LocalRequest:
-    """Making one raises Untranslatable, or notes in `changed` what the engine will not get."""
+    """A request for the engine. It raises Untranslatable, or lists losses in `changed`."""
 
     def __init__(self, conversation: Conversation) -> None:
         self._conversation = conversation = without_pictures(conversation)
@@ -97,7 +97,7 @@ def _inside(value: object) -> Iterable[object]:
 
 
 def _turns(message: Message) -> Iterator[protocol.Turn]:
-    """An assistant's turn may be empty, or hold nothing but reasoning."""
+    """Converts a message to turns. An assistant message with no text or calls yields none."""
     results = [part for part in message.parts if isinstance(part, ToolResult)]
     for result in results:
         yield protocol.Turn("tool", f"Error: {result.text}" if result.failed else result.text)

@@ -219,7 +219,7 @@ async def test_a_missed_target_alerts_once(gateway, cache, send):
             app = Client("messages", SONNET, name)
             await send(app, no_marker(app, is_broken)[:count], feature=name)
         await gateway.rows(18)
-        await gateway.stop()  # Each chore has a last turn.
+        await gateway.stop()  # Each periodic task runs once more.
         await gateway.start()
         await gateway.stop()
     [alert] = [seen.body for seen in receiver.seen]

@@ -1,4 +1,4 @@
-"""Reads a Chat request, and passes it on with its model and cap set."""
+"""The Chat dialect: reads requests, and passes them through with the model and cap set."""
 
 from collections.abc import Mapping
 from typing import Annotated
@@ -27,7 +27,7 @@ from gateway.dialects.prompts import count_documents, count_media, read_prompt
 from gateway.dialects.wire import effort_for
 
 _CAP_FIELDS = ("max_completion_tokens", "max_tokens")  # The first wins when both are sent.
-_OTHER_CAP_FIELDS = ("n_predict", "max_new_tokens", "max_output_tokens")  # Some servers put first.
+_OTHER_CAP_FIELDS = ("n_predict", "max_new_tokens", "max_output_tokens")  # Some servers obey these.
 _CAP: Decoder[int] = Decoder(Annotated[int, Meta(ge=1)])
 _ANSWERS: Decoder[int] = Decoder(Annotated[int, Meta(ge=1, le=128)])
 _NAMES = Decoder(list[str])
@@ -107,7 +107,7 @@ class Chat(OpenAIDialect, ConversationDialect):
 
 
 def _effort_of(reasoning: object) -> str:
-    """OpenRouter has a `reasoning` object, with an effort or a budget."""
+    """Reads the effort from OpenRouter's `reasoning` object, which may give a budget instead."""
     match tolerant(fields.ANYTHING, reasoning) if isinstance(reasoning, Raw) else None:
         case {"effort": str(effort)}:
             return effort

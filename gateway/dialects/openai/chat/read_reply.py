@@ -1,4 +1,4 @@
-"""A Chat reply, into the pieces of its answer, in each of the ways that vendors write one."""
+"""Reads a Chat reply into neutral events, in each of the ways that vendors write one."""
 
 from collections.abc import Iterator
 
@@ -42,7 +42,7 @@ class _Call(msgspec.Struct):
 
 
 class _Part(msgspec.Struct):
-    """Mistral's content can be a list of these."""
+    """A part of Mistral's list-valued content."""
 
     type: str = "text"
     text: str = ""
@@ -79,7 +79,7 @@ class ChatReader(Reader):
     def __init__(self, issuer: str) -> None:
         super().__init__(issuer)
         self._state: Json | None = None
-        """What the server will want back of the reasoning under way."""
+        """The current reasoning's state, which the server needs back on the next turn."""
         self._calls: dict[int | None, tuple[int, str | None]] = {}
         """The key and id of the latest call at each index."""
         self._count = 0
@@ -142,7 +142,7 @@ class ChatReader(Reader):
             yield TextDelta(part.text)
 
     def _image(self, image: object) -> Iterator[Piece]:
-        """Only one with its data can be carried, since the gateway fetches nothing."""
+        """Reads an inline image. One given by URL is skipped, since the gateway fetches nothing."""
         match image:
             case {"image_url": {"url": str(url)}} if inline := read_data_url(url):
                 yield from self.end()
@@ -151,7 +151,7 @@ class ChatReader(Reader):
                 self.skipped.append("images")
 
     def _call(self, call: _Call, whole: bool) -> Iterator[Piece]:
-        """Some servers give every call the same index or none, so a new id is a new call too."""
+        """Reads a call delta. A new id starts a new call, since some servers reuse indexes."""
         function = call.function or _Function()
         key, known_id = self._calls.get(call.index, (None, None))
         is_new = call.id not in (None, "", known_id) or (call.index is None and not call.id)
@@ -174,7 +174,7 @@ class ChatReader(Reader):
 
 
 def _add_detail(details: list[Json], new: Json) -> None:
-    """OpenRouter streams one detail in many pieces, and wants it back whole."""
+    """Merges a piece of a reasoning detail: OpenRouter streams pieces, and wants it back whole."""
     last = details[-1] if details else {}
     name = {"reasoning.text": "text", "reasoning.summary": "summary"}.get(str(new.get("type")))
     if name is None or any(last.get(key) != new.get(key) for key in ("type", "index")):

@@ -1,4 +1,4 @@
-"""A Chat request, into the neutral form."""
+"""Reads a Chat request into the neutral form."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -86,7 +86,7 @@ def without_foreign_reasoning(body: Body) -> list[Any] | None:
 
 
 def without_images(body: Body, stripped: list[Any] | None) -> list[Any] | None:
-    """The messages without any assistant `images`. `stripped` has lost foreign reasoning."""
+    """The messages without assistant `images`, or None. Starts from `stripped` if it is given."""
     if not body.mentions(b'"images"'):
         return None
     messages: list[Any] = list(stripped or body.require("messages", _ITEMS))
@@ -179,7 +179,7 @@ def _part(node: Node) -> Text | Media:
 
 
 def _said(node: Node, content: list[MessagePart], toolbox: Toolbox) -> list[MessagePart]:
-    """An assistant's turn. Each piece of reasoning goes back to the place that it came from."""
+    """Reads an assistant turn, with each piece of reasoning back in its original position."""
     node.skip("parsed")  # This and `parsed_arguments` are the SDK's own additions.
     parts = [part for part in content if part != Text("")]
     if refusal := node.take("refusal", str):

@@ -1,4 +1,4 @@
-"""A Chat reply as a stream and a stream as a reply, with every field kept."""
+"""Converts a Chat reply to a stream and back, with every field kept."""
 
 from collections.abc import Iterable, Iterator
 
@@ -29,7 +29,7 @@ def as_stream(reply: Json, with_usage: bool) -> Iterator[bytes]:
 
 
 def assembled(chunks: Iterable[Json], usage: Json) -> Json:
-    """`usage` stands in where the client did not ask to see it."""
+    """Assembles a reply from chunks. `usage` is the fallback if the stream has none."""
     reply: Json = {"usage": usage}
     choices: dict[int, Json] = {}
     for chunk in chunks:
@@ -50,7 +50,7 @@ def assembled(chunks: Iterable[Json], usage: Json) -> Json:
 
 
 def _add_call(calls: list[Json], piece: Json) -> None:
-    """Some servers give every call the same index, so a new id is a new call too."""
+    """Merges a call delta. A new id starts a new call, since some servers reuse indexes."""
     known = next(
         (each for each in reversed(calls) if each.get("index") == piece.get("index")), None
     )

@@ -82,7 +82,7 @@ class _Groq(msgspec.Struct):
 
 
 class _Reply(msgspec.Struct):
-    """A whole reply or a chunk. The parts are read apart, so that an odd one spoils no other."""
+    """A reply or chunk. Its parts are decoded separately, so a malformed one spoils no other."""
 
     id: object = None
     model: str | None = None
@@ -136,11 +136,11 @@ class ChatUsageTracker(UsageTracker):
 
     @property
     def whole(self) -> bool:
-        """Some servers leave out `[DONE]`. A finished answer with its usage lacks nothing."""
+        """A finished answer with its usage is complete, since some servers omit `[DONE]`."""
         return self.ended or (self.final and self.answer_finished)
 
     def _read(self, reply: _Reply) -> bool:
-        """Returns whether it holds usage and nothing else."""
+        """Reads a reply or chunk, and returns whether it holds nothing but usage."""
         self.reply_id = self.reply_id or str(reply.id or "")
         self._model = reply.model or self._model
         self.tier = reply.service_tier or self.tier
@@ -201,7 +201,7 @@ def _tokens(usage: _Usage, writes_for_1h: bool) -> Tokens:
 
 
 def stated_nanos(stated: msgspec.Raw, is_byok: bool | None) -> int | None:
-    """With the operator's own upstream key, `cost` is only the reseller's fee."""
+    """The cost that a reseller states. With the operator's own key that is only a fee, so None."""
     cost = None if stated == _NULL else tolerant(_DOLLARS, stated)
     if cost is None or is_byok or not cost.is_finite() or not 0 <= cost < _MAX_STATED_USD:
         return None

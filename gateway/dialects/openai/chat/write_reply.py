@@ -1,4 +1,4 @@
-"""An answer, as Chat writes it. Reasoning takes the two fields that compatible servers use."""
+"""Writes neutral events as a Chat reply, with reasoning in the compatible servers' fields."""
 
 import msgspec
 

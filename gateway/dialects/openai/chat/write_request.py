@@ -1,4 +1,4 @@
-"""A conversation, as a Chat request."""
+"""Writes a conversation as a Chat request."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -55,7 +55,7 @@ class ChatDraft(OpenAIDraft):
         return self._to.vendor.resells and self._can.images
 
     def _history(self) -> list[Message]:
-        """Many chat templates take one system message, and then turns that alternate."""
+        """The messages, alternating after one system message where the vendor needs that."""
         if self._to.vendor.whole_chat:
             return history.merged(self._messages())
         system, turns = self._turns()
@@ -109,7 +109,7 @@ class ChatDraft(OpenAIDraft):
         )
 
     def _content(self, parts: Sequence[MessagePart]) -> str | list[Json]:
-        """Its shape never depends on a marker, since markers move from one call to the next."""
+        """A message's content. Its shape never depends on markers, which move between calls."""
         blocks = [self._block(part) for part in parts if isinstance(part, Text | Media)]
         can_mark = self._marks_as_claude or (self._can.cache_markers and self._to.vendor.whole_chat)
         if (can_mark and blocks) or any(block["type"] != "text" for block in blocks):
@@ -165,7 +165,7 @@ class ChatDraft(OpenAIDraft):
 
 
 def _restore(reasoning: Reasoning, state: Json) -> Json:
-    """Add to `state` what the reader had sealed. Returns what belongs to the next tool call."""
+    """Restores a signature's fields into `state`, and returns those for the next tool call."""
     signed = parse_object(reasoning.signature.data) or {}
     if (name := signed.get("text_in")) in ("reasoning", "reasoning_content"):
         state[name] = state.get(name, "") + reasoning.text

@@ -1,4 +1,4 @@
-"""Reads a Responses request, and passes it on with its model and cap set."""
+"""The Responses dialect: reads requests, and passes them through with the model and cap set."""
 
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
@@ -49,7 +49,7 @@ class Responses(OpenAIDialect, ConversationDialect):
     api = "openai-responses"
     path = "/responses"
     prompt_field = "input"
-    # Not x-codex-exclude, which asks the provider to leave out fields that the meter may need.
+    # Not x-codex-exclude, which makes the provider omit fields that the usage tracker needs.
     passed_up = (
         *("openai-beta", "x-openai-", "originator", "session-id", "session_id", "thread-id"),
         *("x-codex-turn-", "x-codex-window-", "x-codex-beta-"),
@@ -138,7 +138,7 @@ class Responses(OpenAIDialect, ConversationDialect):
         return ResponsesUsageTracker(request.background, request.features.terms.tier)
 
     def error_event(self, error: CallError, request_id: str, progress: StreamProgress) -> bytes:
-        """The SDKs raise on the first event's `error`. Codex acts on the second's code."""
+        """Writes two events: the SDKs raise on `error`, and Codex acts on `response.failed`."""
         nested = self.error_body(error, request_id)
         flat = {"code": error.code, "message": error.message, "param": error.param}
         code = _FAILURES.get(error.status, "server_error")

@@ -12,6 +12,6 @@ def output_format_of(media_type: str) -> str | None:
 
 
 def media_type_of_result(result: str, output_format: str | None) -> str:
-    """A client may send back only the result, whose first bytes then tell the format."""
+    """The media type of a result, from its first bytes if the client dropped the format."""
     seen = (name for opening, name in _BASE64_OPENINGS.items() if result.startswith(opening))
     return _MEDIA_TYPES.get(output_format or "") or _MEDIA_TYPES[next(seen, "png")]

@@ -1,4 +1,4 @@
-"""A response, into the pieces of its answer."""
+"""Reads a Responses reply into neutral events."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""A Responses request, into the neutral form."""
+"""Reads a Responses request into the neutral form."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -78,7 +78,7 @@ def read_conversation(body: Body) -> Conversation:
 
 
 def without_foreign_reasoning(body: Body) -> Outgoing:
-    """OpenAI knows neither the reasoning nor the pictures that the gateway brought."""
+    """Strips the reasoning and pictures that came from other vendors, which OpenAI would refuse."""
     items = body.stamped("input")
     lost = dict.fromkeys(f"input.{item['type']}" for item in items if _is_foreign(item))
     if not lost:
@@ -104,7 +104,7 @@ def _decoding(root: Node) -> Decoding:
 
 
 def _add_tools(owner: Node, conversation: Conversation, within: str | None = None) -> list[str]:
-    """Returns their names. A deferred tool is loaded from the start."""
+    """Adds `owner`'s tools and returns their names. Deferred tools are loaded from the start."""
     about = (owner.take("description", str) or "") if within else ""
     toolbox, nodes, names = conversation.toolbox, owner.children("tools"), []
     for node in nodes:
@@ -123,13 +123,13 @@ def _add_tools(owner: Node, conversation: Conversation, within: str | None = Non
             case "tool_search":
                 node.drop(kind)
             case "web_search" if node.peek("external_web_access") is False and len(nodes) > 1:
-                node.drop(kind)  # A look into OpenAI's index, which Codex offers unasked.
+                node.drop(kind)  # A search of OpenAI's index, which Codex offers unasked.
             case _:
                 raise node.unknown("a tool", kind)
         if tool:
             names.append(tool.name)
             conversation.offer(tool)
-            about = ""  # Said once, so that a prompt cannot grow far past what was held for it.
+            about = ""  # Used once, so that the prompt cannot grow far past its hold.
     return names
 
 
@@ -197,7 +197,7 @@ def _reasoning(node: Node) -> Reasoning:
 
 
 def _picture(node: Node, kind: str) -> list[MessagePart]:
-    """One with no result has failed, or is stored at OpenAI."""
+    """Reads a generated picture. One with no result (failed, or stored at OpenAI) is dropped."""
     if not (result := node.take("result", str)):
         node.drop(kind)
         return []
@@ -206,7 +206,7 @@ def _picture(node: Node, kind: str) -> list[MessagePart]:
 
 
 def _tool_search(node: Node, kind: str, conversation: Conversation) -> list[MessagePart]:
-    """A search that the client ran is a call like any other, and adds the tools that it found."""
+    """Reads a client-run tool search as an ordinary call, and adds the tools that it found."""
     found = _add_tools(node, conversation)
     if node.take("execution", str) != "client":
         node.drop(kind)

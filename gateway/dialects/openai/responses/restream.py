@@ -1,4 +1,4 @@
-"""A response as a stream and a stream as a response, with every field kept."""
+"""Converts a Responses reply to a stream and back, with every field kept."""
 
 from collections.abc import Iterable, Iterator
 
@@ -22,7 +22,7 @@ def as_stream(reply: Json) -> Iterator[bytes]:
 
 
 def assembled(events: Iterable[Json]) -> Json:
-    """Some servers leave the output out of the last event."""
+    """Assembles a response from events. Some servers leave the output out of the last one."""
     reply: Json = {}
     items = []
     for event in events:

@@ -80,7 +80,7 @@ class _Made(msgspec.Struct):
 
 
 class _Response(msgspec.Struct):
-    """The parts are read apart, so that an odd one spoils no other."""
+    """A response. Its parts are decoded separately, so that a malformed one spoils no other."""
 
     id: object = None
     model: str | None = None
@@ -215,7 +215,7 @@ def _declared(response: _Response) -> dict[str, HostedToolEntry]:
 
 
 def _unreported_fees(calls: Counter[str], tools: dict[str, HostedToolEntry]) -> dict[str, int]:
-    """A container is billed by the session, and a response does not say if it began one."""
+    """Estimates tool fees. A response does not say if it began a billed container session."""
     fees = {}
     for name, count in calls.items():
         if name in _IN_CONTAINERS:
@@ -227,7 +227,7 @@ def _unreported_fees(calls: Counter[str], tools: dict[str, HostedToolEntry]) -> 
 
 
 def _image_tokens(usage: _Usage) -> Tokens:
-    """A cached picture is charged as a fresh one, since it has a rate that no class has."""
+    """An image model's tokens. Cached images count as fresh, since no class has their rate."""
     text = (usage.output_tokens_details or _Details()).text_tokens or 0
     return Tokens(
         input=usage.input_tokens or 0,

@@ -1,4 +1,4 @@
-"""An answer, as Responses writes it. The gateway stores none, and says so in `store`."""
+"""Writes neutral events as a Responses reply. The gateway stores none, so `store` is false."""
 
 from itertools import count
 

@@ -1,4 +1,4 @@
-"""A conversation, as a Responses request. It carries its whole history, and asks to store none."""
+"""Writes a conversation as a stateless Responses request, with its whole history."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -50,7 +50,7 @@ class ResponsesDraft(OpenAIDraft):
             yield {"type": "message", "role": turn.role, "content": content}
 
     def _said(self, parts: Sequence[MessagePart]) -> Iterator[Json]:
-        """OpenAI refuses reasoning that nothing follows."""
+        """Writes an assistant turn, without trailing reasoning, which OpenAI refuses."""
         last = max((i for i, p in enumerate(parts) if not isinstance(p, Reasoning)), default=-1)
         if last < len(parts) - 1:
             self.report("reasoning_history")
@@ -120,7 +120,7 @@ class ResponsesDraft(OpenAIDraft):
 
 
 def _reasoning_item(reasoning: Reasoning) -> Json:
-    """The seal holds the item's id, a space, and its encrypted content if it had any."""
+    """Rebuilds a reasoning item. The signature is its id, a space, and any encrypted content."""
     item_id, _, encrypted = reasoning.signature.data.partition(" ")
     item: Json = {"type": "reasoning", "id": item_id, "summary": []}
     if not encrypted:
