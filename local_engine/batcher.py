@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from local_engine.answer import Generation
 from local_engine.checkpoint import Tensor
 from local_engine.decoder import Decoder
+from local_engine.generation import Generation
 from local_engine.grammar import Constraint
 from local_engine.pages import Pages
 from local_engine.protocol import Accepted, Failed, Generate, JobEvent, Load, Prefilled, Unservable

@@ -6,8 +6,7 @@ import numpy as np
 
 from local_engine.architecture import Architecture
 from local_engine.checkpoint import Tensor
-from local_engine.kv_cache import KVCache
-from local_engine.model import Model
+from local_engine.model import KVCache, Model
 from local_engine.pages import PAGE_TOKENS
 from local_engine.scheduler import StepSlice
 from local_engine.tensors import Tensors

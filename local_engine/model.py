@@ -7,8 +7,24 @@ import numpy as np
 
 from local_engine.architecture import Architecture
 from local_engine.checkpoint import Tensor
-from local_engine.kv_cache import KVCache
 from local_engine.tensors import Tensors
+
+
+@dataclass
+class KVCache:
+    """One sequence's keys and values."""
+
+    store: Tensor
+    """Position, layer, key or value, KV head, dimension."""
+    length: int
+
+    def write(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Fill a layer's newest positions, and return its keys and values so far."""
+        all_keys, all_values = self.store[: self.length, layer].transpose(1, 2, 0, 3)
+        count = keys.shape[1]
+        all_keys[:, -count:] = keys
+        all_values[:, -count:] = values
+        return all_keys, all_values
 
 
 @dataclass(frozen=True)

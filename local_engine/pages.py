@@ -12,14 +12,14 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
 
 
-def first_link(salt: str) -> bytes:
+def root_hash(salt: str) -> bytes:
     """The root hash. Different salts share no page, so no team can time another's prompts."""
     return hashlib.sha256(salt.encode()).digest()
 
 
-def next_link(link: bytes, tokens: Sequence[int]) -> bytes:
+def page_hash(parent: bytes, tokens: Sequence[int]) -> bytes:
     """A full page's hash, which covers its tokens and all before them."""
-    return hashlib.sha256(link + array("i", tokens).tobytes()).digest()
+    return hashlib.sha256(parent + array("i", tokens).tobytes()).digest()
 
 
 class Pages:
@@ -30,8 +30,8 @@ class Pages:
         self._free = list(reversed(range(count)))
         self._users: dict[int, int] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()  # The least recently used is first.
-        self._by_name: dict[bytes, int] = {}
-        self._names: dict[int, bytes] = {}
+        self._by_hash: dict[bytes, int] = {}
+        self._hashes: dict[int, bytes] = {}
 
     @property
     def available(self) -> int:
@@ -46,20 +46,20 @@ class Pages:
             page = self._free.pop()
         else:
             page, _ = self._idle.popitem(last=False)
-            del self._by_name[self._names.pop(page)]
+            del self._by_hash[self._hashes.pop(page)]
         self._users[page] = 1
         return page
 
-    def share(self, name: bytes) -> int | None:
-        if (page := self._by_name.get(name)) is not None:
+    def share(self, digest: bytes) -> int | None:
+        if (page := self._by_hash.get(digest)) is not None:
             self._idle.pop(page, None)
             self._users[page] = self._users.get(page, 0) + 1
         return page
 
-    def publish(self, page: int, name: bytes) -> None:
+    def publish(self, page: int, digest: bytes) -> None:
         """Makes a full page available for sharing under its hash."""
-        if self._by_name.setdefault(name, page) == page:
-            self._names[page] = name
+        if self._by_hash.setdefault(digest, page) == page:
+            self._hashes[page] = digest
 
     def release(self, pages: Sequence[int]) -> None:
         """Releases pages last first, since a sequence's end is useless without its start."""
@@ -67,7 +67,7 @@ class Pages:
             self._users[page] -= 1
             if not self._users[page]:
                 del self._users[page]
-                if page in self._names:
+                if page in self._hashes:
                     self._idle[page] = None
                 else:
                     self._free.append(page)

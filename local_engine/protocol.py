@@ -153,7 +153,7 @@ class GeneratedText(msgspec.Struct, tag=True):
     id: int
     answer: int
     text: str
-    odds: tuple[Logprobs, ...] = ()
+    logprobs: tuple[Logprobs, ...] = ()
 
 
 class Calling(msgspec.Struct, tag=True):

@@ -53,26 +53,27 @@ class Sampler:
     def _draw(self, scores: Tensor) -> int:
         sampling, best = self._sampling, scores.max()
         tokens = np.flatnonzero(scores >= best - _NEGLIGIBLE * sampling.temperature)
-        odds = np.exp((scores[tokens] - best) / sampling.temperature)  # The likeliest has 1.
-        if 0 < sampling.top_k < len(odds):
-            kept = np.argpartition(-odds, sampling.top_k - 1)[: sampling.top_k]
-            tokens, odds = tokens[kept], odds[kept]
+        weights = np.exp((scores[tokens] - best) / sampling.temperature)  # The likeliest has 1.
+        if 0 < sampling.top_k < len(weights):
+            kept = np.argpartition(-weights, sampling.top_k - 1)[: sampling.top_k]
+            tokens, weights = tokens[kept], weights[kept]
         if sampling.top_p < 1.0:
-            kept = _nucleus(odds, sampling.top_p)
-            tokens, odds = tokens[kept], odds[kept]
-        running = np.cumsum(odds * (odds >= sampling.min_p), dtype=np.float64)
+            kept = _nucleus(weights, sampling.top_p)
+            tokens, weights = tokens[kept], weights[kept]
+        running = np.cumsum(weights * (weights >= sampling.min_p), dtype=np.float64)
         return int(tokens[np.searchsorted(running, self._random.random() * running[-1], "right")])
 
 
-def _nucleus(odds: Tensor, share: float) -> NDArray[np.intp]:
+def _nucleus(weights: Tensor, share: float) -> NDArray[np.intp]:
     """The top-p set. Tokens too unlikely to reach it even together are never sorted."""
-    total = odds.sum(dtype=np.float64)
-    likely = np.flatnonzero(odds >= min(1.0, (1 - share) * total / len(odds)))
-    likely = likely[np.argsort(-odds[likely])]
-    return likely[: np.searchsorted(np.cumsum(odds[likely], dtype=np.float64), share * total) + 1]
+    total = weights.sum(dtype=np.float64)
+    likely = np.flatnonzero(weights >= min(1.0, (1 - share) * total / len(weights)))
+    likely = likely[np.argsort(-weights[likely])]
+    running = np.cumsum(weights[likely], dtype=np.float64)
+    return likely[: np.searchsorted(running, share * total) + 1]
 
 
-def log_odds(logits: Tensor, token: int, top: int) -> list[tuple[int, float]]:
+def top_logprobs(logits: Tensor, token: int, top: int) -> list[tuple[int, float]]:
     """The raw log-probabilities of `token` and of the `top` likeliest, before any sampling."""
     shifted = logits - logits.max()
     log_total = np.log(np.exp(shifted).sum(dtype=np.float64))

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from local_engine.pages import PAGE_TOKENS, Pages, first_link, next_link, pages_for
+from local_engine.pages import PAGE_TOKENS, Pages, page_hash, pages_for, root_hash
 from local_engine.protocol import MOST_ACTIVE
 
 PREFILL_ALONE = 192
@@ -37,7 +37,7 @@ class Sequence:
     """Tokens whose keys and values are in its pages."""
     pages: list[int] = field(default_factory=list)
     _furthest: int = 0
-    _links: list[bytes] = field(default_factory=list)
+    _hashes: list[bytes] = field(default_factory=list)
 
     @property
     def unread(self) -> int:
@@ -48,16 +48,16 @@ class Sequence:
         return pages_for(len(self.tokens)) - len(self.pages)
 
     @property
-    def next_name(self) -> bytes | None:
+    def next_hash(self) -> bytes | None:
         """The next page's hash, if a cached page could be used. The last token must always run."""
         can_share = self.read == len(self.pages) * PAGE_TOKENS and self.unread > PAGE_TOKENS
-        return self.name(len(self.pages)) if can_share else None
+        return self.hash_of(len(self.pages)) if can_share else None
 
-    def name(self, page: int) -> bytes:
-        while (at := len(self._links)) <= page:
-            link = self._links[-1] if at else first_link(self.salt)
-            self._links.append(next_link(link, self.tokens[at * PAGE_TOKENS :][:PAGE_TOKENS]))
-        return self._links[page]
+    def hash_of(self, page: int) -> bytes:
+        while (at := len(self._hashes)) <= page:
+            parent = self._hashes[-1] if at else root_hash(self.salt)
+            self._hashes.append(page_hash(parent, self.tokens[at * PAGE_TOKENS :][:PAGE_TOKENS]))
+        return self._hashes[page]
 
     def advance(self, count: int, from_cache: bool = False) -> None:
         """Marks tokens as read. Its own pages, found again after preemption, are no cache hit."""
@@ -108,7 +108,7 @@ class Scheduler:
         for sequence, piece in step.items():
             sequence.advance(len(piece.tokens))
             for page in range(piece.start // PAGE_TOKENS, sequence.read // PAGE_TOKENS):
-                self._pages.publish(sequence.pages[page], sequence.name(page))
+                self._pages.publish(sequence.pages[page], sequence.hash_of(page))
 
     @property
     def _spare_pages(self) -> int:
@@ -124,7 +124,7 @@ class Scheduler:
             self._active.append(self._waiting.popleft())
 
     def _share_pages(self, sequence: Sequence) -> None:
-        while (name := sequence.next_name) and (page := self._pages.share(name)) is not None:
+        while (digest := sequence.next_hash) and (page := self._pages.share(digest)) is not None:
             sequence.pages.append(page)
             sequence.advance(PAGE_TOKENS, from_cache=True)
 
@@ -148,7 +148,7 @@ def _chunks(prompts: Iterable[Sequence], budget: int) -> dict[Sequence, int]:
     """
     leaders: dict[object, Sequence] = {}
     for prompt in prompts:
-        leaders.setdefault(prompt.next_name or prompt, prompt)
+        leaders.setdefault(prompt.next_hash or prompt, prompt)
     readers = list(leaders.values())
     counts = {oldest: min(PAGE_TOKENS, oldest.unread) for oldest in readers[:1]}
     for prompt in sorted(readers, key=lambda each: each.unread):

@@ -13,7 +13,7 @@ from policies.levers import Cascade
 if TYPE_CHECKING:
     from policies.schemas import Schema
 
-_MAX_COMPLAINT_CHARS = 500
+_MAX_FEEDBACK_CHARS = 500
 _REFUSAL = re.compile(
     r"\W*(?:(?:i(?:'m| am) (?:\w+ )?(?:sorry|afraid)|sorry|i apologi[sz]e|unfortunately"
     r"|as an ai[^,.]{0,30})[,.]? (?:but )?)*i(?: can ?not| can't| won't| will not"
@@ -56,7 +56,7 @@ def first_failure(
     cascade: Cascade, expected: AnswerRequirements, answer: ModelAnswer
 ) -> CheckFailure | None:
     failure = next(_failures(cascade, expected, answer), None)
-    return failure and failure._replace(complaint=failure.complaint[:_MAX_COMPLAINT_CHARS])
+    return failure and failure._replace(complaint=failure.complaint[:_MAX_FEEDBACK_CHARS])
 
 
 def _failures(

@@ -32,7 +32,7 @@ _VALUES = {"weekday": _WEEKDAYS, "api": APIS, "effort": ("", *EFFORTS)}
 _COMPARISON = re.compile(
     r"""(?<![\w."'])(model|weekday|api|effort)\s*([=!]=|[<>]=?|in)\s*("[^"]*"|'[^']*'|\[[^]]*])"""
 )
-_COMPLAINT = re.compile(r"<input>:(\d+):(\d+): (.*)")
+_COMPILE_ERROR = re.compile(r"<input>:(\d+):(\d+): (.*)")
 _UNKNOWN = re.compile(r"undeclared reference to '(\w+)'.*")
 _MISMATCH = re.compile(r"found no matching overload for '[_@]?(.+?)_?' applied to '(.*)'")
 _STRING_OR_NAME = re.compile(r""""(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|//.*|(\w+)""")
@@ -187,9 +187,9 @@ def _together(texts: Sequence[str]) -> cel.Expression:
     return _environment().compile(terms[0])
 
 
-def _reworded(complaint: str) -> BadCondition:
-    if (found := _COMPLAINT.search(complaint)) is None:
-        return BadCondition(complaint.removeprefix("INVALID_ARGUMENT: ").partition("\n")[0])
+def _reworded(message: str) -> BadCondition:
+    if (found := _COMPILE_ERROR.search(message)) is None:
+        return BadCondition(message.removeprefix("INVALID_ARGUMENT: ").partition("\n")[0])
     line, column, words = int(found[1]) - 1, int(found[2]) - 1, found[3]
     if unknown := _UNKNOWN.fullmatch(words):
         return BadCondition(f"Unknown name {unknown[1]!r}.", line, column, unknown[1])

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-MAX_REST_S = 300
+MAX_COOLDOWN_S = 300
 _SMOOTHING = 0.2
 
 
@@ -11,7 +11,7 @@ _SMOOTHING = 0.2
 class Breaker:
     failures: int = 5
     """Consecutive failures that open the circuit."""
-    rest_s: float = 10
+    cooldown_s: float = 10
 
 
 @dataclass
@@ -20,42 +20,43 @@ class Health:
     latency_s: dict[bool, float] = field(default_factory=dict)
     """The smoothed time to first byte, keyed by whether the call is streamed."""
     _failures: int = 0
-    _rest_s: float = 0
-    _rests_until: float = -math.inf
+    _cooldown_s: float = 0
+    _retry_at: float = -math.inf
 
     @property
     def is_open(self) -> bool:
         """Whether the circuit is open: from the failure that opens it to the next success."""
-        return bool(self._rest_s)
+        return bool(self._cooldown_s)
 
     def admit(self, now: float) -> bool:
         """Whether a call may go. After a cooldown one trial goes, and a new cooldown begins."""
-        if now < self._rests_until:
+        if now < self._retry_at:
             return False
-        if self._rest_s:
-            self._rests_until = now + self._rest_s
+        if self._cooldown_s:
+            self._retry_at = now + self._cooldown_s
         return True
 
     def succeeded(self, streamed: bool, latency_s: float) -> bool:
         """Records a success, and returns whether that closes the circuit."""
-        rested, usual = bool(self._rest_s), self.latency_s.get(streamed, latency_s)
+        was_open, usual = self.is_open, self.latency_s.get(streamed, latency_s)
         self.latency_s[streamed] = usual + _SMOOTHING * (latency_s - usual)
-        self._failures, self._rest_s, self._rests_until = 0, 0, -math.inf
-        return rested
+        self._failures, self._cooldown_s, self._retry_at = 0, 0, -math.inf
+        return was_open
 
     def failed(self, began: float, now: float, breaker: Breaker, asked_s: float = 0) -> bool:
-        """Records a failure, and returns whether it opens the circuit. `asked_s`: `retry-after`."""
+        """Returns whether this failure opens the circuit. `asked_s` is its `retry-after`."""
         self._failures += 1
-        opens = not self._rest_s and self._failures >= breaker.failures
+        was_the_trial = math.isclose(self._retry_at, began + self._cooldown_s, abs_tol=1e-9)
+        opens = not self.is_open and self._failures >= breaker.failures
         if opens:
-            self._rest_s = breaker.rest_s
-        elif self._rest_s and math.isclose(self._rests_until, began + self._rest_s, abs_tol=1e-9):
-            self._rest_s = min(2 * self._rest_s, max(MAX_REST_S, breaker.rest_s))
+            self._cooldown_s = breaker.cooldown_s
+        elif self.is_open and was_the_trial:
+            longest_s = max(MAX_COOLDOWN_S, breaker.cooldown_s)
+            self._cooldown_s = min(2 * self._cooldown_s, longest_s)
         elif not asked_s:
             return False
-        self._rests_until = max(
-            self._rests_until, now + max(self._rest_s, min(asked_s, MAX_REST_S))
-        )
+        wait_s = max(self._cooldown_s, min(asked_s, MAX_COOLDOWN_S))
+        self._retry_at = max(self._retry_at, now + wait_s)
         return opens
 
 

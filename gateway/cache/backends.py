@@ -86,15 +86,15 @@ class RedisBackend(CacheBackend):
         """Decrypts a value. One that was tampered with or moved from another key is a miss."""
         if stored := await self._run("get", key=self._name(key)):
             with suppress(ValueError, InvalidTag):
-                sealed = base64.b64decode(stored)
-                nonce, text = sealed[:_NONCE_BYTES], sealed[_NONCE_BYTES:]
+                encrypted = base64.b64decode(stored)
+                nonce, text = encrypted[:_NONCE_BYTES], encrypted[_NONCE_BYTES:]
                 return self._cipher.decrypt(nonce, text, key.encode()).decode()
         return None
 
     async def put(self, key: str, value: str, ttl_s: float) -> None:
         nonce = os.urandom(_NONCE_BYTES)
-        sealed = nonce + self._cipher.encrypt(nonce, value.encode(), key.encode())
-        entry = {"key": self._name(key), "value": base64.b64encode(sealed).decode()}
+        encrypted = nonce + self._cipher.encrypt(nonce, value.encode(), key.encode())
+        entry = {"key": self._name(key), "value": base64.b64encode(encrypted).decode()}
         sizes = {"limit": self.limit_bytes, "overhead": ENTRY_BYTES}
         await self._run("put", **entry, ttl_ms=_in_ms(ttl_s), **sizes)
 

@@ -9,11 +9,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from gateway.cache.wording import telling_words
+from gateway.cache.key_terms import key_terms
 from gateway.dialects import fields
 from gateway.dialects.base import Request
-from gateway.dialects.known import prompt_field
-from gateway.dialects.openai.responses.dialect import RESPONSES
 from gateway.errors import CallError
 
 MAX_QUESTION_CHARS = 1_000
@@ -46,7 +44,7 @@ def question_in(
     """The question, if it is one short user text after any instructions, with no tools."""
     if request.tools or not request.answers:
         return None
-    field = prompt_field(request.dialect)
+    field = request.dialect.prompt_field
     try:
         prompt = request.body.require(field, fields.ANYTHING)
     except CallError:
@@ -56,7 +54,7 @@ def question_in(
             *before,
             {"role": "user", "content": str(text) | [{"text": str(text)}], **rest},
         ] if 0 < len(text) <= MAX_QUESTION_CHARS and all(map(_instructs, before)):
-            around = setting, before, rest, telling_words(text)
+            around = setting, before, rest, key_terms(text)
             return SemanticQuery(text, _digest(around, request, headers, field))
     return None
 
@@ -66,8 +64,7 @@ def _instructs(message: Mapping[str, object]) -> bool:
 
 
 def _digest(setting: object, request: Request, headers: Mapping[str, str], *blank: str) -> str:
-    # A response repeats its request's labels, so there they are part of the answer.
-    left_out = (*_DELIVERY, *blank, *(() if request.dialect is RESPONSES else _LABELS))
+    left_out = (*_DELIVERY, *blank, *(() if request.dialect.echoes_labels else _LABELS))
     body = {n: request.body.fields[n] for n in sorted(request.body.names()) if n not in left_out}
     sent = sorted(
         (n.lower(), ascii(v)) for n, v in headers.items() if n.lower().startswith(_SHAPING_HEADERS)

@@ -16,7 +16,7 @@ import msgspec
 from msgspec.structs import replace
 
 from gateway.cache.backends import LUA, CacheBackend, MemoryBackend, RedisBackend
-from gateway.cache.similarity import Similar, apart, cosine, sketch
+from gateway.cache.similarity import Similar, cosine, hamming_distance, sketch
 from gateway.config.loader import Config
 from gateway.config.settings import Settings
 from gateway.errors import StoreUnavailable
@@ -32,6 +32,7 @@ MAX_IN_A_GROUP = 256
 _T = TypeVar("_T")
 _Group = list[tuple[str, bytes]]
 """Keys and sketches, the newest first."""
+_Shared = asyncio.Future["CachedReply | None"]
 _LEASE_S = 9
 _HANDOVER_S = 5
 _COMPARED = 3
@@ -74,8 +75,8 @@ class ResponseCache:
     def __init__(self, backend: CacheBackend, is_down: Callable[[], bool]) -> None:
         self.backend = backend
         self._is_down = is_down
-        self._leaders: dict[str, asyncio.Future[CachedReply | None]] = {}
-        self._landings: set[asyncio.Task[None]] = set()
+        self._leaders: dict[str, _Shared] = {}
+        self._background: set[asyncio.Task[None]] = set()
 
     @asynccontextmanager
     async def flight(self, key: str, ttl_s: float, max_age_s: float) -> AsyncIterator[SingleFlight]:
@@ -83,7 +84,7 @@ class ResponseCache:
         if max_age_s:
             await self._follow(flight)
         leads = not flight.answer and key not in self._leaders
-        shared: asyncio.Future[CachedReply | None] = asyncio.get_running_loop().create_future()
+        shared: _Shared = asyncio.get_running_loop().create_future()
         if leads or not max_age_s:
             self._leaders[key] = shared
         try:
@@ -94,22 +95,23 @@ class ResponseCache:
         finally:
             shared.set_result(flight.answer)
             if not flight.is_to_be_kept:
-                self._step_down(key, shared)
+                self._end_leadership(key, shared)
             if flight.is_to_be_kept or flight.lease:
-                self._in_background(self._land(flight, shared))
+                self._in_background(self._finish(flight, shared))
 
     async def find_similar(self, flight: SingleFlight, similar: Similar, threshold: float) -> None:
         flight.similar, wanted = similar, sketch(similar.vector)
         with suppress(StoreUnavailable):
             group = await self._get(similar.group, _Group) or [] if flight.max_age_s else []
-            for key, _ in sorted(group, key=lambda each: apart(each[1], wanted))[:_COMPARED]:
+            group.sort(key=lambda each: hamming_distance(each[1], wanted))
+            for key, _ in group[:_COMPARED]:
                 kept = await self._get(key, CachedReply)
-                nearness = cosine(kept.vector, similar.vector) if kept else 0
-                if kept and flight.takes(kept) and nearness >= threshold:
-                    flight.answer, threshold = replace(kept, is_similar=True), nearness
+                similarity = cosine(kept.vector, similar.vector) if kept else 0
+                if kept and flight.takes(kept) and similarity >= threshold:
+                    flight.answer, threshold = replace(kept, is_similar=True), similarity
 
     async def close(self) -> None:
-        await asyncio.gather(*self._landings)
+        await asyncio.gather(*self._background)
 
     async def _follow(self, flight: SingleFlight) -> None:
         deadline = time.monotonic() + MAX_WAIT_S
@@ -143,7 +145,7 @@ class ResponseCache:
             with suppress(StoreUnavailable):
                 await self.backend.claim(flight.key, flight.id, _LEASE_S)
 
-    async def _land(self, flight: SingleFlight, shared: asyncio.Future[CachedReply | None]) -> None:
+    async def _finish(self, flight: SingleFlight, shared: _Shared) -> None:
         if flight.lease:
             flight.lease.cancel()
         with suppress(StoreUnavailable):
@@ -152,7 +154,7 @@ class ResponseCache:
             elif flight.answer and isinstance(self.backend, RedisBackend):
                 await self._put(f"{flight.key}:{flight.id}", flight.answer, _HANDOVER_S)
             await self.backend.release(flight.key, flight.id)
-        self._step_down(flight.key, shared)
+        self._end_leadership(flight.key, shared)
 
     async def _keep(self, flight: SingleFlight, answer: CachedReply) -> None:
         """Stores an answer. Concurrent writers to a group may lose an entry: only a miss."""
@@ -176,13 +178,13 @@ class ResponseCache:
     async def _put(self, key: str, value: object, ttl_s: float) -> None:
         await self.backend.put(key, msgspec.json.encode(value).decode(), ttl_s)
 
-    def _step_down(self, key: str, shared: asyncio.Future[CachedReply | None]) -> None:
+    def _end_leadership(self, key: str, shared: _Shared) -> None:
         if self._leaders.get(key) is shared:
             del self._leaders[key]
 
     def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
-        self._landings.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._landings.discard)
+        self._background.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._background.discard)
 
 
 @asynccontextmanager

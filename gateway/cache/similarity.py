@@ -46,7 +46,7 @@ def sketch(vector: bytes) -> bytes:
     return int(bits, 2).to_bytes(-(-len(bits) // 8))
 
 
-def apart(one: bytes, other: bytes) -> int:
+def hamming_distance(one: bytes, other: bytes) -> int:
     """The Hamming distance between two sketches."""
     return (int.from_bytes(one) ^ int.from_bytes(other)).bit_count()
 

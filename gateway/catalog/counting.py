@@ -205,10 +205,7 @@ class TokenCounter:
         else:
             before = self._preamble(model)
             allowed += self._unseen(features, model)
-        floors = [
-            *(self._measure(each, encoding)[0] for each in prompt.certain),
-            *prompt.token_arrays,
-        ]
+        floors = [self._measure(each, encoding)[0] for each in prompt.certain] + prompt.token_arrays
         return PromptSize(
             most=before + visible + allowed,
             likely=likely,

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from functools import lru_cache
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 from gateway.catalog.price_list import DollarRates, ListedModel
 from gateway.catalog.price_rules import PriceRules
@@ -124,12 +124,7 @@ class Tariff:
         return min(at, datetime.combine(until, time(), UTC) - timedelta(minutes=1))
 
 
-class _Dated(Protocol):
-    @property
-    def since(self) -> date | None: ...
-
-
-_D = TypeVar("_D", bound=_Dated)
+_D = TypeVar("_D", Price, DatedPercent)
 _N = TypeVar("_N", int, Decimal)
 
 

@@ -83,7 +83,7 @@ def explain(
 
 def _read(content: bytes | None, api: str | None, model: str | None, cap: int | None) -> "Request":
     from gateway.dialects.body import Body
-    from gateway.dialects.known import dialect_named, least_prompt, likely_dialect, takes_input
+    from gateway.dialects.known import dialect_named, least_prompt, likely_dialect
 
     body = Body(b"{}" if content is None else content)
     try:
@@ -93,7 +93,7 @@ def _read(content: bytes | None, api: str | None, model: str | None, cap: int | 
     changes: dict[str, object] = {"model": model} if model else {}
     changes |= least_prompt(dialect) if content is None else {}
     if cap:
-        cap_field = "max_output_tokens" if takes_input(dialect) else "max_tokens"
+        cap_field = "max_output_tokens" if dialect.prompt_field == "input" else "max_tokens"
         changes |= {"max_completion_tokens": None, cap_field: cap}
     return dialect.read(Body(body.rewrite(changes)) if changes else body, {})
 

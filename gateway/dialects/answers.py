@@ -6,16 +6,9 @@ from contextlib import contextmanager
 import msgspec
 
 from gateway.catalog.usage import Tokens
-from gateway.dialects.anthropic import restream as messages
-from gateway.dialects.anthropic.dialect import MESSAGES
-from gateway.dialects.base import Dialect, Request
+from gateway.dialects.base import ConversationDialect, Dialect, Request
 from gateway.dialects.fields import ANYTHING
-from gateway.dialects.known import prompt_field
 from gateway.dialects.neutral import events
-from gateway.dialects.openai.chat import restream as chat
-from gateway.dialects.openai.chat.dialect import CHAT
-from gateway.dialects.openai.chat.write_reply import write_usage
-from gateway.dialects.openai.responses import restream as responses
 from gateway.dialects.sse import EventSplitter, data_of
 from gateway.dialects.wires import WIRES
 from gateway.errors import bad_reply
@@ -45,28 +38,28 @@ def read_answer(dialect: Dialect, reply: bytes) -> ModelAnswer:
 def as_stream(request: Request, reply: bytes) -> bytes:
     with _readable():
         whole = msgspec.json.decode(reply)
-        if request.dialect is CHAT:
-            return b"".join(chat.as_stream(whole, request.stream_usage))
-        return b"".join((messages if request.dialect is MESSAGES else responses).as_stream(whole))
+        return b"".join(_conversational(request).as_stream(whole, request.stream_usage))
 
 
 def assembled(request: Request, stream: bytes, tokens: Tokens) -> bytes:
     datas = map(data_of, EventSplitter().feed(stream))
     with _readable():
         said = [msgspec.json.decode(data) for data in datas if data.startswith(b"{")]
-        if request.dialect is CHAT:
-            return msgspec.json.encode(chat.assembled(said, write_usage(tokens)))
-        own = messages if request.dialect is MESSAGES else responses
-        return msgspec.json.encode(own.assembled(said))
+        return msgspec.json.encode(_conversational(request).assembled(said, tokens))
 
 
 def followed_by(request: Request, said: str, told: str) -> dict[str, object]:
     """The field changes that append an assistant turn and a user turn, in any dialect."""
-    field = prompt_field(request.dialect)
+    field = request.dialect.prompt_field
     so_far = request.body.require(field, ANYTHING)
     turns = so_far if isinstance(so_far, list) else [{"role": "user", "content": so_far}]
     more = [{"role": "assistant", "content": said}, {"role": "user", "content": told}]
     return {field: [*turns, *more]}
+
+
+def _conversational(request: Request) -> ConversationDialect:
+    assert isinstance(request.dialect, ConversationDialect)
+    return request.dialect
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """The contract of a dialect: it reads requests, tracks usage and formats errors."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from typing import TypeVar
@@ -10,11 +10,13 @@ import msgspec
 from msgspec.structs import replace
 
 from gateway.catalog.media import FileSize
+from gateway.catalog.models import ModelInfo
 from gateway.catalog.prompt import Prompt, RequestFeatures
-from gateway.catalog.usage import Usage
+from gateway.catalog.usage import Tokens, Usage
 from gateway.config.vendors import Vendor
 from gateway.dialects.body import Body
-from gateway.dialects.neutral.conversation import Conversation
+from gateway.dialects.efforts import ReasoningLimiter
+from gateway.dialects.neutral.conversation import Conversation, Json
 from gateway.dialects.neutral.writer import ReplyMetadata, Writer
 from gateway.dialects.references import Reference, references_in
 from gateway.dialects.sse import write_event
@@ -158,6 +160,16 @@ class UsageTracker(ABC):
         self._characters += characters
 
 
+class StopReasonTracker(UsageTracker):
+    """For a format whose stop reason, not its usage, says that the answer has finished."""
+
+    _stopped = False
+
+    @property
+    def answer_finished(self) -> bool:
+        return self._stopped
+
+
 def tolerant(decoder: "msgspec.json.Decoder[_T]", data: bytes | msgspec.Raw) -> _T | None:
     """Decodes `data`, or returns None: a provider's malformed reply is still relayed."""
     try:
@@ -171,10 +183,19 @@ class Dialect(ABC):
     """The dialect's name in the ledger."""
     path: str
     """The path that the vendor's SDK appends to the base URL."""
+    prompt_field = "messages"
+    function_type = "function"
+    """The `type` of a tool that is a plain function."""
+    marker_field = "prompt_cache_breakpoint"
+    """The field in which its clients write a cache marker."""
+    passes_cache_control = False
+    """Anthropic's markers reach Claude in it, at a reseller that takes them."""
+    echoes_labels = False
+    """A reply repeats its request's `user` and `metadata`."""
     keep_alive = b": keep-alive\n\n"
-    overflow_lead = ""
+    overflow_prefix = ""
     """The message prefix by which clients recognise a prompt that is too long."""
-    passed_up: tuple[str, ...] = ()
+    forwarded_headers: tuple[str, ...] = ()
     """Prefixes of the client's headers that are forwarded to a provider of this dialect."""
     id_places: Mapping[str, str] = {}
     """See `references_in`."""
@@ -226,4 +247,27 @@ class ConversationDialect(Dialect):
         """Reads the neutral form. Raises a CallError for a part that cannot be translated."""
 
     @abstractmethod
-    def writer(self, request: Request, reply_metadata: ReplyMetadata) -> Writer: ...
+    def writer(self, request: Request, metadata: ReplyMetadata) -> Writer: ...
+
+    @staticmethod
+    @abstractmethod
+    def as_stream(reply: Json, with_usage: bool) -> Iterator[bytes]: ...
+
+    @staticmethod
+    @abstractmethod
+    def assembled(events: Iterable[Json], tokens: Tokens) -> Json:
+        """Assembles a reply from its stream. `tokens` stand in if the stream shows no usage."""
+
+    @abstractmethod
+    def limit_reasoning(self, body: Body, limit: ReasoningLimiter) -> Json:
+        """The field changes that bring the request's reasoning within `limit`."""
+
+    def fit_thinking(self, request: Request, changes: Json, cap: int) -> Json:
+        """The further changes that bring the request's thinking budget below `cap`."""
+        return {}
+
+    def sampling_defaults(
+        self, request: Request, defaults: Json, model: ModelInfo, headers: Mapping[str, str]
+    ) -> Json:
+        """Those of a rule's `temperature` and `top_p` that the model takes with this request."""
+        return defaults

@@ -59,10 +59,8 @@ def items_of(file: IO[bytes], limit_bytes: int) -> Iterator[tuple[int, bytes]]:
 
 def _check_outline(outline: bytes, items: int) -> None:
     try:
-        if (
-            len(msgspec.json.decode(outline.removeprefix(BOM_UTF8), type=_Outline).requests)
-            == items
-        ):
+        decoded = msgspec.json.decode(outline.removeprefix(BOM_UTF8), type=_Outline)
+        if len(decoded.requests) == items:
             return
         problem = "Each request must be an object, in one list"
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:

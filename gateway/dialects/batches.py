@@ -20,7 +20,6 @@ from gateway.text import as_label
 
 ENDPOINTS: dict[str, Dialect] = {f"/v1{d.path}": d for d in (CHAT, RESPONSES, EMBEDDINGS)}
 
-_NULL = msgspec.Raw(b"null")
 _RAW = Decoder(msgspec.Raw)
 
 
@@ -67,6 +66,8 @@ class BatchFormat(ABC):
     path: str
     unit: str
     """What an error calls one request."""
+    uses_files = False
+    """Its input and its results are files that the provider stores."""
 
     @abstractmethod
     def read_line(self, line: Body) -> Line: ...
@@ -85,7 +86,7 @@ class BatchFormat(ABC):
 class _Response(msgspec.Struct):
     status_code: int
     request_id: str | None = None
-    body: msgspec.Raw = _NULL
+    body: msgspec.Raw = fields.NULL
 
 
 class _Error(msgspec.Struct):
@@ -100,6 +101,7 @@ class _Output(msgspec.Struct):
 
 class _OpenAI(BatchFormat):
     kind, path, unit = "openai", "/batches", "Line"
+    uses_files = True
     _OUTPUT = Decoder(_Output)
 
     def read_line(self, line: Body) -> Line:
@@ -129,15 +131,14 @@ class _OpenAI(BatchFormat):
             return Result(output.custom_id, error=None if code == "batch_cancelled" else code)
         request_id = response.request_id or ""
         if response.status_code != 200:
-            return Result(
-                output.custom_id, None, f"provider_http_{response.status_code}", request_id
-            )
+            error = f"provider_http_{response.status_code}"
+            return Result(output.custom_id, None, error, request_id)
         return Result(output.custom_id, bytes(response.body), None, request_id)
 
 
 class _Outcome(msgspec.Struct):
     type: str
-    message: msgspec.Raw = _NULL
+    message: msgspec.Raw = fields.NULL
 
 
 class _Individual(msgspec.Struct):

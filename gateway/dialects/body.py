@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from gateway.dialects.fields import ITEMS, NULL
 from gateway.dialects.neutral.signatures import STAMP
 from gateway.dialects.shape import MAX_CONTAINERS, MAX_DEPTH, MAX_VALUES, Shape, shape_of
 from gateway.errors import CallError, invalid_request
@@ -18,9 +19,7 @@ MAX_FIELDS = 1_000
 _T = TypeVar("_T")
 
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
-_ITEMS = msgspec.json.Decoder(list[msgspec.Raw])
 _STAMP = STAMP.encode()
-_NULL = msgspec.Raw(b"null")
 _MEASURED_FROM_BYTES = 2**21
 _MEASURED_FROM_BRACKETS = 10_000
 _SLICE_BYTES = 2**20
@@ -48,7 +47,7 @@ class Body:
             raise invalid_request(f"The body must be one JSON object. {cause}") from None
         if shape is None and any(map(_may_be_too_deep, self._fields.values())):
             _checked_shape(content)
-        self._present = {name for name, raw in self._fields.items() if raw != _NULL}
+        self._present = {name for name, raw in self._fields.items() if raw != NULL}
         if len(self._fields) > MAX_FIELDS:
             raise invalid_request(f"The body has more than {MAX_FIELDS} top-level fields.")
 
@@ -70,7 +69,7 @@ class Body:
         """The items of a list field, with those that contain STAMP decoded. Empty if none can."""
         if _STAMP not in self._content or not bytes(self._fields.get(name, b"")).startswith(b"["):
             return []
-        items = self.require(name, _ITEMS)
+        items = self.require(name, ITEMS)
         return [_decoded(item) if _STAMP in bytes(item) else item for item in items]
 
     def has_items(self, name: str) -> bool:
@@ -107,12 +106,12 @@ class Body:
 
         A quote inside a string is escaped, so text cannot pass for one of these.
         """
-        found = _MARK.findall(_spelt_out(self._content))
+        found = _MARK.findall(_unescaped(self._content))
         return Counter(found) if found else {}
 
     def unescaped(self, name: str) -> bytes:
         """A field's JSON with escaped letters unescaped, so that a search finds every key."""
-        return _spelt_out(bytes(self._fields[name]))
+        return _unescaped(bytes(self._fields[name]))
 
     def drop_prompt(self) -> None:
         """Frees the prompt and keeps the settings, once the body will not be sent again."""
@@ -139,7 +138,7 @@ class Body:
         return msgspec.json.encode({k: v for k, v in fields.items() if v is not None})
 
 
-def _spelt_out(content: bytes) -> bytes:
+def _unescaped(content: bytes) -> bytes:
     if b"\\" not in content:
         return content
     return _ESCAPED_LETTER.sub(lambda code: bytes([int(code[1], 16)]), content)
@@ -190,6 +189,6 @@ def _may_be_too_deep(field: msgspec.Raw) -> bool:
     if len(field) < 2 * MAX_DEPTH:
         return False
     room = MAX_DEPTH - 2
-    parts = _ITEMS.decode(field) if memoryview(field)[0] == ord("[") else [field]
+    parts = ITEMS.decode(field) if memoryview(field)[0] == ord("[") else [field]
     long = (bytes(part) for part in parts if len(part) > 2 * room)
     return any(shape_of(p).depth > room for p in long if p.count(b"{") + p.count(b"[") > room)

@@ -2,21 +2,15 @@
 
 from dataclasses import replace
 
-from gateway.dialects.neutral.conversation import (
-    CacheMarker,
-    Json,
-    Message,
-    MessagePart,
-    Reasoning,
-    Text,
-    Tool,
-    ToolResult,
-)
+from gateway.dialects.efforts import BUDGETS
+from gateway.dialects.neutral.conversation import Json, Message
+from gateway.dialects.neutral.markers import CacheMarker
+from gateway.dialects.neutral.parts import AnyPart, Reasoning, Text, ToolResult
 from gateway.dialects.neutral.schemas import closed, has_a_map, rewritten, subschemas
-from gateway.dialects.neutral.toolbox import to_json
-from gateway.dialects.wire import BUDGETS, Draft, present
+from gateway.dialects.neutral.toolbox import Tool, to_json
+from gateway.dialects.wire import Draft, present
+from policies.lint.caches import MAX_MARKERS
 
-MAX_MARKERS = 4
 _BOUNDS = (
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
     *("minLength", "maxLength", "minItems", "maxItems", "uniqueItems"),
@@ -29,14 +23,14 @@ def cache_control(marker: CacheMarker | None) -> Json:
     return {"cache_control": present({"type": "ephemeral", "ttl": "1h" if marker.long else None})}
 
 
-def is_not_blank(part: MessagePart) -> bool:
+def is_not_blank(part: AnyPart) -> bool:
     return not isinstance(part, Text) or bool(part.text.strip())
 
 
 class ClaudeDraft(Draft):
     """A draft in a format that can reach Claude. A subclass calls `_prepare` first."""
 
-    def _prepare(self) -> tuple[list[MessagePart], list[Message]]:
+    def _prepare(self) -> tuple[list[AnyPart], list[Message]]:
         conversation = self._conversation
         system, turns = self._turns(is_not_blank)
         self._began_unthinking = _began_unthinking(turns)

@@ -1,7 +1,6 @@
 """What a request asks of its answer, for a cascade to check."""
 
 from gateway.dialects import fields
-from gateway.dialects.anthropic.dialect import MESSAGES
 from gateway.dialects.base import ConversationDialect, Request
 from gateway.errors import CallError
 from policies.checks import AnswerRequirements
@@ -32,7 +31,7 @@ def expected_of(request: Request) -> AnswerRequirements | None:
 
 
 def _is_plain(request: Request) -> bool:
-    functions = (None, "custom" if request.dialect is MESSAGES else "function")
+    functions = (None, request.dialect.function_type)
     return (
         request.answers == 1
         and not (request.previous or request.background or "functions" in request.body)

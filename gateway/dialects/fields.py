@@ -8,7 +8,7 @@ from msgspec.json import Decoder
 
 from gateway.text import MAX_LABEL_CHARS
 
-_NULL = msgspec.Raw(b"null")
+NULL = msgspec.Raw(b"null")
 _WHOLE_ITEMS = (
     *("function_call", "custom_tool_call", "shell_call", "apply_patch_call", "tool_search_call"),
     *("function_call_output", "custom_tool_call_output", "shell_call_output", "tool_search_output"),
@@ -28,8 +28,8 @@ class InputItem(msgspec.Struct):
     type: str | None = None
     role: str | None = None
     id: object = None
-    content: msgspec.Raw = _NULL
-    encrypted_content: msgspec.Raw = _NULL
+    content: msgspec.Raw = NULL
+    encrypted_content: msgspec.Raw = NULL
 
     @property
     def is_reference(self) -> bool:
@@ -39,14 +39,14 @@ class InputItem(msgspec.Struct):
     def needs_its_id(self) -> bool:
         """Whether the item is incomplete without its id."""
         is_plain = self.type == "reasoning" and b'"reasoning_text"' in bytes(self.content)
-        is_signed = self.encrypted_content != _NULL
+        is_signed = self.encrypted_content != NULL
         is_whole = self.role or self.type in _WHOLE_ITEMS or is_plain or is_signed
         return self.is_reference or not is_whole
 
     @property
     def hides_input(self) -> bool:
         """Whether the provider looks up earlier reasoning or search results by the item's id."""
-        is_bare = self.type == "reasoning" and self.encrypted_content == _NULL
+        is_bare = self.type == "reasoning" and self.encrypted_content == NULL
         return bool(self.id) and (is_bare or self.type in ("web_search_call", "file_search_call"))
 
 

@@ -3,15 +3,14 @@
 from typing import Any, NamedTuple
 
 import msgspec
-from msgspec.json import Decoder
 
 from gateway.catalog.prompt import Prompt
 from gateway.dialects.base import Request, tolerant
-from gateway.dialects.fields import ANYTHING
-from gateway.dialects.prompts import ATTRIBUTION, add_content
+from gateway.dialects.fields import ANYTHING, ITEMS
+from gateway.dialects.prompts import add_content
+from policies.lint.caches import BILLING_HEADER
 
 _MAX_MESSAGES = 16
-_ITEMS: Decoder[list[msgspec.Raw]] = Decoder(list[msgspec.Raw])
 _ASKS_FOR_STATE = ("prompt_cache_key", "include", "thinking")
 
 
@@ -27,7 +26,7 @@ def read_opening(request: Request) -> Opening:
     for name in ("prompt_cache_key", "system", "instructions"):
         add_content(prompt, _decoded(body.raw(name)))
     given = body.raw("input") or body.raw("messages")
-    items = tolerant(_ITEMS, given) if isinstance(given, msgspec.Raw) else None
+    items = tolerant(ITEMS, given) if isinstance(given, msgspec.Raw) else None
     if items is None:
         add_content(prompt, _decoded(given))
     answered = False
@@ -38,7 +37,7 @@ def read_opening(request: Request) -> Opening:
             case _:
                 answered = True
                 break
-    texts = (text for text in prompt.certain if not text.startswith(ATTRIBUTION))
+    texts = (text for text in prompt.certain if not text.startswith(BILLING_HEADER))
     stateless = _decoded(body.raw("store")) is False and "input" in body
     asks = stateless or any(name in body for name in _ASKS_FOR_STATE)
     return Opening("\n".join(texts), answered or asks)

@@ -8,8 +8,8 @@ from gateway.catalog.prompt import Prompt
 from gateway.dialects.body import Body
 from gateway.dialects.fields import OBJECTS
 from gateway.dialects.neutral.toolbox import to_json
+from policies.lint.caches import BILLING_HEADER
 
-ATTRIBUTION = "x-anthropic-billing-header"
 IMAGE_TYPES = ("image", "image_url", "input_image", "computer_screenshot", "image_generation_call")
 MEDIA_TYPES = (
     *IMAGE_TYPES,
@@ -29,7 +29,7 @@ _REFERENCE_KEYS = (
     "file_url",
     "file_id",
 )
-_MAX_ATTRIBUTION_CHARS = 200
+_MAX_BILLING_HEADER_CHARS = 200
 _SETTINGS = (
     *("messages", "model", "user", "safety_identifier", "metadata", "stream_options"),
     *("stop", "stop_sequences", "service_tier", "reasoning_effort", "thinking", "logit_bias"),
@@ -62,7 +62,7 @@ def besides_messages(body: Body, skip: str = "") -> Prompt:
 
 def read_prompt(body: Body, system: object = None) -> Prompt:
     prompt = besides_messages(body, skip="system" if system else "")
-    add_content(prompt, _without_attribution(system))
+    add_content(prompt, _without_billing_header(system))
     for message in body.require("messages", OBJECTS):
         add_content(prompt, message.get("content"))
         for name, value in message.items():
@@ -96,11 +96,11 @@ def add_content(prompt: Prompt, content: object) -> None:
                 prompt.possible.append(to_json(block))
 
 
-def _without_attribution(system: object) -> object:
+def _without_billing_header(system: object) -> object:
     """Drops Claude Code's per-call billing block, as Anthropic does."""
     match system:
-        case [{"text": str(text)}, *rest] if text.startswith(ATTRIBUTION):
-            return rest if len(text) < _MAX_ATTRIBUTION_CHARS else system
+        case [{"text": str(text)}, *rest] if text.startswith(BILLING_HEADER):
+            return rest if len(text) < _MAX_BILLING_HEADER_CHARS else system
     return system
 
 

@@ -1,27 +1,16 @@
 """Server-sent events: cutting a byte stream into whole events, with every byte kept."""
 
 import re
-from typing import Protocol
+from abc import ABC, abstractmethod
 
 import msgspec
 
 _BLANK_LINE = re.compile(rb"\n\n|\n\r\n?|\r\r\n?")
 
 
-class Splitter(Protocol):
+class Splitter(ABC):
     """Cuts a stream into frames."""
 
-    @property
-    def pending_bytes(self) -> int: ...
-
-    def feed(self, data: bytes) -> list[bytes]: ...
-
-    def rest(self) -> bytes: ...
-
-    def data(self, frame: bytes) -> bytes: ...
-
-
-class EventSplitter:
     def __init__(self) -> None:
         self._buffer = bytearray()
 
@@ -29,6 +18,18 @@ class EventSplitter:
     def pending_bytes(self) -> int:
         return len(self._buffer)
 
+    @abstractmethod
+    def feed(self, data: bytes) -> list[bytes]: ...
+
+    @abstractmethod
+    def data(self, frame: bytes) -> bytes: ...
+
+    def rest(self) -> bytes:
+        """The bytes after the last complete frame, in a format where they can be of use."""
+        return b""
+
+
+class EventSplitter(Splitter):
     def feed(self, data: bytes) -> list[bytes]:
         """The events that `data` completes, each with its closing blank line."""
         buffer = self._buffer
@@ -47,7 +48,6 @@ class EventSplitter:
         return events
 
     def rest(self) -> bytes:
-        """The bytes after the last complete event."""
         return bytes(self._buffer)
 
     def data(self, frame: bytes) -> bytes:

@@ -8,38 +8,20 @@ from typing import Any
 
 import msgspec
 
-from gateway.catalog.abilities import USUAL_EFFORTS
 from gateway.catalog.models import ModelInfo
 from gateway.config.vendors import Vendor
 from gateway.dialects.base import Request, UsageTracker
+from gateway.dialects.efforts import effort_for
 from gateway.dialects.neutral import history
-from gateway.dialects.neutral.conversation import (
-    Conversation,
-    Json,
-    Media,
-    Message,
-    MessagePart,
-    Reasoning,
-    Text,
-)
+from gateway.dialects.neutral.conversation import Conversation, Json, Message
 from gateway.dialects.neutral.events import Piece, Reason
+from gateway.dialects.neutral.parts import AnyPart, Media, Reasoning, Text
 from gateway.dialects.neutral.pictures import without_pictures
 from gateway.dialects.neutral.signatures import CLAUDE
 from gateway.dialects.neutral.toolbox import as_object, parse_object
 from gateway.dialects.sse import EventSplitter, Splitter
 from gateway.errors import Untranslatable, invalid_request
 from policies.facts import EFFORTS, Effort
-
-BUDGETS: dict[Effort, int] = {
-    "none": 0,
-    "minimal": 1_024,
-    "low": 2_048,
-    "medium": 8_192,
-    "high": 16_384,
-    "xhigh": 24_576,
-    "max": 32_768,
-}
-"""The thinking budget that each effort stands for."""
 
 _OPENING = Message("user", [Text("Begin.")])
 
@@ -136,8 +118,8 @@ class Draft(ABC):
         return history.with_call_ids(messages, self.call_ids, self.report)
 
     def _turns(
-        self, keeps: Callable[[MessagePart], bool] = bool
-    ) -> tuple[list[MessagePart], list[Message]]:
+        self, keeps: Callable[[AnyPart], bool] = bool
+    ) -> tuple[list[AnyPart], list[Message]]:
         """The system prompt, and then turns that alternate, starting with the user's."""
         messages = [self._kept(message, keeps) for message in self._messages()]
         system, messages = history.leading_instructions(messages)
@@ -154,7 +136,7 @@ class Draft(ABC):
             self.report("messages")  # It may be taken for the start of the answer.
         return system, turns
 
-    def _kept(self, message: Message, keeps: Callable[[MessagePart], bool]) -> Message:
+    def _kept(self, message: Message, keeps: Callable[[AnyPart], bool]) -> Message:
         parts = list(filter(keeps, message.parts))
         if message.role == "user" and not parts:  # Without it the model would talk to itself.
             self.report("messages")
@@ -257,10 +239,6 @@ class Wire:
     """Whatever its name, a model behind this format is treated as Claude."""
     has_claudes_signatures: bool = False
     """The format carries Claude's signatures unchanged, not in a reseller's shape."""
-
-
-def effort_for(budget: int) -> Effort:
-    return next((level for level in USUAL_EFFORTS if BUDGETS[level] >= budget), "high")
 
 
 def present(fields: Mapping[str, Any]) -> Json:

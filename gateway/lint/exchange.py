@@ -13,7 +13,7 @@ import msgspec
 from gateway.storage.key_value import KeyValueStore
 from policies.lint.blocks import Block, BlockRole
 from policies.lint.outline import Outline
-from policies.lint.sighting import Asked, LintModel, Marker, SeenRequest
+from policies.lint.seen_request import Asked, LintModel, Marker, SeenRequest
 
 SLOTS = 4_096
 MAX_BLOCKS = 500
@@ -45,10 +45,10 @@ class Exchange:
     def __init__(self, kv: KeyValueStore) -> None:
         self._kv = kv
 
-    async def post(self, sightings: Iterable[SeenRequest]) -> None:
+    async def post(self, requests: Iterable[SeenRequest]) -> None:
         slots = {
             _slot(handle): each
-            for each in sightings
+            for each in requests
             if len(each.outline) <= MAX_BLOCKS
             for handle in _handles(each.outline)
         }
@@ -69,7 +69,7 @@ class Exchange:
             with suppress(ValueError, msgspec.DecodeError):  # Another version's.
                 if value and (slot, (post := _decode(base64.b64decode(value))).root) in wanted:
                     posts[value] = post
-        return sorted(map(_sighting, posts.values()), key=lambda each: each.at_s or 0)
+        return sorted(map(_unpacked, posts.values()), key=lambda each: each.at_s or 0)
 
 
 def _slot(handle: int) -> str:
@@ -105,7 +105,7 @@ def _packed(seen: SeenRequest) -> str:
     return base64.b64encode(msgspec.msgpack.encode(post)).decode()
 
 
-def _sighting(post: _Post) -> SeenRequest:
+def _unpacked(post: _Post) -> SeenRequest:
     blocks = [
         Block(d, role, tokens, None, name, shape) for d, role, tokens, name, shape in post.blocks
     ]

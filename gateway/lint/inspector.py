@@ -14,7 +14,7 @@ from gateway.catalog.usage import Terms, Usage
 from gateway.config.vendors import Vendor
 from gateway.errors import StoreUnavailable
 from gateway.lint.exchange import Exchange
-from gateway.lint.repairing import repaired
+from gateway.lint.repairs import repaired
 from gateway.lint.subjects import Subject
 from gateway.lint.tally import Tally
 from gateway.periodic import PeriodicTask, running
@@ -26,7 +26,7 @@ from policies.lint.caches import UNKNOWN
 from policies.lint.findings import Finding, ReportedUsage, calibrated, weigh
 from policies.lint.guesses import guess
 from policies.lint.linter import Linter
-from policies.lint.sighting import SeenRequest
+from policies.lint.seen_request import SeenRequest
 
 log = logging.getLogger(__name__)
 
@@ -34,10 +34,10 @@ MAX_WAITING_BYTES = 32 * 2**20
 GENERATION_S = 3_600
 
 _CALL_BYTES = 4_096
-_TURNS = 8
+_YIELDS = 8
 
 
-class Foresight(NamedTuple):
+class Precheck(NamedTuple):
     subject: Subject
     changed: list[str]
     findings: list[Finding]
@@ -70,28 +70,28 @@ class Inspector:
         self._skipped = 0
         self._has_failed = False
 
-    def foresee(self, subject: Subject, vendor: Vendor, headers: Mapping[str, str]) -> Foresight:
+    def foresee(self, subject: Subject, vendor: Vendor, headers: Mapping[str, str]) -> Precheck:
         """Repair and review a call before it is sent, on what this process alone has seen."""
-        with self._harmless():
+        with self._containing_errors():
             while self._waiting.get(subject.team):
                 self._inspect_next(subject.team)
-            mended, changed = repaired(subject, self._linter, vendor, headers)
+            fixed, changed = repaired(subject, self._linter, vendor, headers)
             if subject.decision.lint not in ("warn", "deny") or not self._caches(subject):
-                return Foresight(mended, changed, [])
-            mended = mended.outlined(self._linter.outliner)
-            review = self._linter.review(now := mended.sighting())
+                return Precheck(fixed, changed, [])
+            fixed = fixed.outlined(self._linter.outliner)
+            review = self._linter.review(now := fixed.seen_request())
             suspect = None if review.parted_from else guess(now, review.shared, review.relatives)
             rates = subject.model_info.tariff.rates(
                 subject.at, subject.request.features.terms, int(now.outline.ends[-1])
             )
             found = (weigh(miss, now, rates) for miss in filter(None, (*review.misses, suspect)))
-            return Foresight(mended, changed, list(filter(None, found)))
-        return Foresight(subject, [], [])
+            return Precheck(fixed, changed, list(filter(None, found)))
+        return Precheck(subject, [], [])
 
     def denied(self, subject: Subject) -> None:
         """Remembers a denied call, so that the next call is compared with it."""
-        with self._harmless():
-            self._linter.review(now := subject.sighting())
+        with self._containing_errors():
+            self._linter.review(now := subject.seen_request())
             self._linter.history.remember(now, was_sent=False)
 
     def answered(self, subject: Subject, usage: Usage | None) -> None:
@@ -107,25 +107,25 @@ class Inspector:
     async def catch_up(self) -> None:
         due = [waiting for queue in self._waiting.values() for waiting in queue]
         if self._exchange and due:
-            await self._hear_from_others(self._exchange, due)
-        async for waiting in _in_turns(due):
+            await self._fetch_from_replicas(self._exchange, due)
+        async for waiting in _yielding(due):
             if (queue := self._waiting.get(waiting.subject.team)) and queue[0] is waiting:
                 self._inspect_next(waiting.subject.team)
         if self._exchange and self._unposted:
-            sightings, self._unposted = self._unposted, []
+            requests, self._unposted = self._unposted, []
             with suppress(StoreUnavailable):
-                await self._exchange.post(sightings)
+                await self._exchange.post(requests)
         if self._skipped and not due:
             log.warning("The lint fell behind, and skipped %d calls.", self._skipped)
             self._skipped = 0
 
-    async def _hear_from_others(self, exchange: Exchange, due: list[_Waiting]) -> None:
+    async def _fetch_from_replicas(self, exchange: Exchange, due: list[_Waiting]) -> None:
         history = self._linter.history
-        async for waiting in _in_turns(due):
-            with self._harmless():
+        async for waiting in _yielding(due):
+            with self._containing_errors():
                 waiting.subject = waiting.subject.outlined(self._linter.outliner)
         outlines = [each.subject.outline for each in due if each.subject.outline is not None]
-        with suppress(StoreUnavailable), self._harmless():
+        with suppress(StoreUnavailable), self._containing_errors():
             for seen in await exchange.fetch(outlines):
                 shared, known = history.longest(seen.outline)
                 if not known or shared < len(seen.outline) or seen.idle_s(known.at_s) > 0:
@@ -136,16 +136,15 @@ class Inspector:
         if not self._waiting[team]:
             del self._waiting[team]
         self._waiting_bytes -= waiting.size_bytes
-        with self._harmless():
+        with self._containing_errors():
             self._inspect(waiting.subject.outlined(self._linter.outliner), waiting.usage)
 
     def _inspect(self, subject: Subject, usage: Usage | None) -> None:
         """Reviews and remembers one call. Its misses count only if usage confirms them."""
-        now, reported = subject.sighting(), None
+        now, reported = subject.seen_request(), None
         if usage:
-            reported = ReportedUsage(
-                usage.tokens.input, usage.tokens.cache_read, usage.tokens.cache_write
-            )
+            tokens = usage.tokens
+            reported = ReportedUsage(tokens.input, tokens.cache_read, tokens.cache_write)
             now.model = calibrated(now.model, now.outline, reported)
             if reported.read:
                 self._seen_to_cache.add(subject.model_info.target.provider)
@@ -170,7 +169,7 @@ class Inspector:
         self.memory.age()
 
     @contextmanager
-    def _harmless(self) -> Iterator[None]:
+    def _containing_errors(self) -> Iterator[None]:
         """Keeps a lint bug from failing a call. The log omits its message, which may quote text."""
         try:
             yield
@@ -183,11 +182,11 @@ class Inspector:
             self._has_failed = True
 
 
-async def _in_turns(due: list[_Waiting]) -> AsyncIterator[_Waiting]:
+async def _yielding(due: list[_Waiting]) -> AsyncIterator[_Waiting]:
     """Yields to the event loop a few times. Yielding after each item would fall behind."""
     for number, waiting in enumerate(due):
         yield waiting
-        if number % (1 + len(due) // _TURNS) == 0:
+        if number % (1 + len(due) // _YIELDS) == 0:
             await asyncio.sleep(0)
 
 

@@ -21,7 +21,7 @@ from policies.lint.findings import Finding, Miss, weigh
 from policies.lint.guesses import guess
 from policies.lint.linter import Linter, Review
 from policies.lint.outline import decoded
-from policies.lint.sighting import LintModel, SeenRequest
+from policies.lint.seen_request import LintModel, SeenRequest
 from policies.model_names import plain_name
 
 MEMORY_BYTES = 2**30
@@ -56,7 +56,7 @@ class FileLint:
                 entries.sort(key=lambda entry: entry.at.timestamp() if entry.at else 0)
             for entry in entries:
                 self.requests += 1
-                now = self._sighting(entry)
+                now = self._seen_request(entry)
                 self.uncacheable += now is None or now.outline.ends[-1] < now.model.minimum
                 if now is None:
                     continue
@@ -82,7 +82,7 @@ class FileLint:
         targets = self._router.deployments(name) or self._router.deployments(plain_name(name))
         return self._catalog.model(targets[0]) if targets else None
 
-    def _sighting(self, entry: FileRequest) -> SeenRequest | None:
+    def _seen_request(self, entry: FileRequest) -> SeenRequest | None:
         """Builds the request's record, or returns None for a model that caches nothing."""
         name = self._name(entry)
         if model_info := self._model_info(name):
@@ -104,10 +104,7 @@ class FileLint:
     def _located(self, entry: FileRequest, now: SeenRequest, miss: Miss) -> Located | None:
         name, tokens = self._name(entry), int(now.outline.ends[-1] * now.model.token_ratio)
         model_info = self._model_info(name)
-        rates = (
-            model_info.tariff.rates(entry.at or datetime.now(UTC), Terms(), tokens)
-            if model_info
-            else {}
-        )
+        at = entry.at or datetime.now(UTC)
+        rates = model_info.tariff.rates(at, Terms(), tokens) if model_info else {}
         finding = weigh(miss, now, rates)
         return Located(entry, name, finding) if finding else None

@@ -7,7 +7,7 @@ from gateway.catalog.models import ModelInfo
 from gateway.dialects.base import Request
 from policies.lint.blocks import Digests
 from policies.lint.outline import Outline, Outliner, read_settings
-from policies.lint.sighting import Asked, LintModel, SeenRequest
+from policies.lint.seen_request import Asked, LintModel, SeenRequest
 from policies.model_names import undated
 from policies.rules import Decision
 
@@ -58,7 +58,7 @@ class Subject:
             self, outline=outliner.outline(self.request.body.fields, self.digests, skips)
         )
 
-    def sighting(self) -> SeenRequest:
+    def seen_request(self) -> SeenRequest:
         assert self.outline is not None
         settings = self.outline.settings
         if self.request is not self.asked:

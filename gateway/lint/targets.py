@@ -14,7 +14,7 @@ from gateway.periods import Window, iso_utc
 from gateway.storage.database import Database
 from gateway.telemetry.alerts import Outbox
 
-LOOK_EVERY_S = 30
+POLL_EVERY_S = 30
 SPAN = timedelta(hours=1)
 
 
@@ -54,9 +54,9 @@ class TargetWatch:
         self._database = database
         self._outbox = outbox
         self._config = config
-        self.task = PeriodicTask("Watching cache hit rates", self._look, LOOK_EVERY_S)
+        self.task = PeriodicTask("Watching cache hit rates", self._poll, POLL_EVERY_S)
 
-    async def _look(self) -> None:
+    async def _poll(self) -> None:
         config, now = self._config(), datetime.now(UTC)
         if not config.lint.targets:
             return

@@ -9,7 +9,7 @@ from gateway.catalog.models import ModelInfo
 from gateway.config.endpoints import HostedEndpoint
 from gateway.dialects.anthropic.dialect import MESSAGES
 from gateway.dialects.anthropic.threads import no_threads
-from gateway.dialects.base import Dialect, Request
+from gateway.dialects.base import ConversationDialect, Dialect, Request
 from gateway.dialects.openai.chat.dialect import CHAT
 from gateway.dialects.openai.embeddings import EMBEDDINGS
 from gateway.dialects.openai.responses.dialect import RESPONSES
@@ -36,6 +36,10 @@ class ProviderAdapter:
     """The adapter for OpenAI and compatible servers, and the base of the others."""
 
     embeds = True
+    key_header = ""
+    """The header that takes the API key, if it is not a bearer token."""
+    dropped_header = ""
+    """A client's header that this provider takes in the body instead."""
     models_path: str | None = "/models"
 
     def __init__(self, endpoint: HostedEndpoint) -> None:
@@ -44,7 +48,7 @@ class ProviderAdapter:
     def api(self, dialect: Dialect, model: ModelInfo) -> str:
         """The wire format to use: the client's own dialect if the provider serves it."""
         served = self._endpoint.vendor.apis
-        if dialect is EMBEDDINGS:
+        if not isinstance(dialect, ConversationDialect):
             return dialect.api
         if "responses" not in served:
             return CHAT.api
@@ -68,10 +72,10 @@ class ProviderAdapter:
         return f"{RESPONSES.path}/{rest}"
 
     def key_headers(self, api: str | None, key: str) -> dict[str, str]:
-        return {"authorization": f"Bearer {key}"}
+        return {self.key_header: key} if self.key_header else {"authorization": f"Bearer {key}"}
 
     def headers(self, callers: Mapping[str, str]) -> dict[str, str]:
-        return dict(callers)
+        return {name: value for name, value in callers.items() if name != self.dropped_header}
 
     def fields(self, api: str, callers: Mapping[str, str]) -> dict[str, object]:
         """The body fields that this provider needs set differently from the format's maker."""
@@ -84,6 +88,7 @@ class ProviderAdapter:
 
 
 class _Azure(ProviderAdapter):
+    key_header = "api-key"
     models_path = None  # Azure lists models, but calls name deployments.
 
     def path(self, api: str, model: str, stream: bool) -> str:
@@ -94,15 +99,13 @@ class _Azure(ProviderAdapter):
     def stored_path(self, rest: str) -> str:
         return self._versioned(super().stored_path(rest))
 
-    def key_headers(self, api: str | None, key: str) -> dict[str, str]:
-        return {"api-key": key}
-
     def _versioned(self, path: str) -> str:
         version = self._endpoint.account.api_version
         return f"/openai{path}?api-version={version}" if version else f"/openai/v1{path}"
 
 
 class _Anthropic(ProviderAdapter):
+    key_header = "x-api-key"
     embeds = False
     models_path = "/v1/models?limit=1000"
 
@@ -115,28 +118,24 @@ class _Anthropic(ProviderAdapter):
     def counting_path(self, api: str) -> str | None:
         return f"{MESSAGES.path}/count_tokens"
 
-    def key_headers(self, api: str | None, key: str) -> dict[str, str]:
-        return {"x-api-key": key}
-
     def headers(self, callers: Mapping[str, str]) -> dict[str, str]:
         return {"anthropic-version": OLDER_ANTHROPIC_VERSION, **callers}
 
 
 class _Gemini(ProviderAdapter):
+    key_header = "x-goog-api-key"
     models_path: str | None = "/v1beta/models?pageSize=1000"
 
     def api(self, dialect: Dialect, model: ModelInfo) -> str:
-        return GEMINI_EMBEDDINGS if dialect is EMBEDDINGS else GEMINI
+        return GEMINI if isinstance(dialect, ConversationDialect) else GEMINI_EMBEDDINGS
 
     def path(self, api: str, model: str, stream: bool) -> str:
         method = "batchEmbedContents" if api == GEMINI_EMBEDDINGS else _generate(stream)
         return f"/v1beta/models/{segment(model.removeprefix('models/'))}:{method}"
 
-    def key_headers(self, api: str | None, key: str) -> dict[str, str]:
-        return {"x-goog-api-key": key}
-
 
 class _Vertex(ProviderAdapter):
+    dropped_header = "anthropic-version"
     embeds = False
     models_path = None
 
@@ -166,9 +165,6 @@ class _Vertex(ProviderAdapter):
         is_token = api == MESSAGES.api or key.startswith("ya29.")
         return super().key_headers(api, key) if is_token else {"x-goog-api-key": key}
 
-    def headers(self, callers: Mapping[str, str]) -> dict[str, str]:
-        return {name: value for name, value in callers.items() if name != "anthropic-version"}
-
     def fields(self, api: str, callers: Mapping[str, str]) -> dict[str, object]:
         if api != MESSAGES.api:
             return {}
@@ -178,6 +174,7 @@ class _Vertex(ProviderAdapter):
 
 
 class _Bedrock(ProviderAdapter):
+    dropped_header = "anthropic-beta"
     embeds = False
     models_path = None
 
@@ -186,10 +183,6 @@ class _Bedrock(ProviderAdapter):
 
     def path(self, api: str, model: str, stream: bool) -> str:
         return f"/model/{segment(model)}/{'converse-stream' if stream else 'converse'}"
-
-    def headers(self, callers: Mapping[str, str]) -> dict[str, str]:
-        """Drops the beta header, since Bedrock takes betas in the body."""
-        return {name: value for name, value in callers.items() if name != "anthropic-beta"}
 
 
 def adapter_for(endpoint: HostedEndpoint) -> ProviderAdapter:

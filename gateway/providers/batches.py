@@ -1,7 +1,7 @@
 """The calls to a provider about its batches and files."""
 
 from collections.abc import AsyncIterator, Mapping
-from typing import IO, Any
+from typing import IO
 from urllib.parse import quote
 
 import aiohttp
@@ -9,7 +9,8 @@ import msgspec
 
 from gateway.dialects import fields
 from gateway.dialects.base import tolerant
-from gateway.dialects.batches import OPENAI, BatchFormat, State, described
+from gateway.dialects.batches import BatchFormat, State, described
+from gateway.dialects.neutral.conversation import Json
 from gateway.errors import bad_reply
 from gateway.providers.base import MAX_REPLY_BYTES, Reply
 from gateway.providers.http_client import HttpClient, UpstreamRequest
@@ -23,43 +24,40 @@ class BatchApi:
         self.provider = http.endpoint.name
         self._http = http
 
-    async def upload(self, file: IO[bytes], name: str, more: Mapping[str, str]) -> dict[str, Any]:
+    async def upload(self, file: IO[bytes], name: str, more: Mapping[str, str]) -> Json:
         """Uploads `file` from its current position."""
         form = aiohttp.FormData(more, quote_fields=False)
         form.add_field("file", file, filename=name, content_type="application/octet-stream")
         return described(await self._http.fetch(UpstreamRequest("/files"), form()))
 
-    async def about_file(self, file_id: str, method: str = "GET") -> dict[str, Any]:
-        return described(
-            await self._http.fetch(UpstreamRequest(f"/files/{quote(file_id, '')}", method))
-        )
+    async def about_file(self, file_id: str, method: str = "GET") -> Json:
+        path = f"/files/{quote(file_id, '')}"
+        return described(await self._http.fetch(UpstreamRequest(path, method)))
 
     async def open_file(self, file_id: str) -> Reply:
         return await self._http.call(UpstreamRequest(f"/files/{quote(file_id, '')}/content", "GET"))
 
     async def create(
         self, body: IO[bytes] | Mapping[str, object], headers: Mapping[str, str]
-    ) -> dict[str, Any]:
+    ) -> Json:
         content = aiohttp.get_payload(
             msgspec.json.encode(body) if isinstance(body, Mapping) else body,
             content_type="application/json",
             disposition=None,
         )
-        return described(
-            await self._http.fetch(UpstreamRequest(self.form.path, headers=headers), content)
-        )
+        upstream = UpstreamRequest(self.form.path, headers=headers)
+        return described(await self._http.fetch(upstream, content))
 
-    async def about(self, batch_id: str, method: str = "GET", action: str = "") -> dict[str, Any]:
+    async def about(self, batch_id: str, method: str = "GET", action: str = "") -> Json:
         path = f"{self.form.path}/{quote(batch_id, '')}{action}"
         return described(await self._http.fetch(UpstreamRequest(path, method)))
 
     async def open_results(self, batch_id: str) -> Reply:
-        return await self._http.call(
-            UpstreamRequest(f"{self.form.path}/{quote(batch_id, '')}/results", "GET")
-        )
+        path = f"{self.form.path}/{quote(batch_id, '')}/results"
+        return await self._http.call(UpstreamRequest(path, "GET"))
 
     async def result_lines(self, state: State) -> AsyncIterator[bytes]:
-        for file_id in state.file_ids if self.form is OPENAI else [""]:
+        for file_id in state.file_ids if self.form.uses_files else [""]:
             reply = await (self.open_file(file_id) if file_id else self.open_results(state.id))
             begun = bytearray()
             try:
@@ -75,7 +73,7 @@ class BatchApi:
             finally:
                 reply.close()
 
-    async def made_from(self, file_id: str, since_s: float) -> dict[str, Any] | None:
+    async def made_from(self, file_id: str, since_s: float) -> Json | None:
         """Finds the batch with this input file, in a list that has the newest first."""
         after = ""
         for _ in range(_MAX_PAGES):

@@ -59,9 +59,7 @@ class _Aws(CloudCredentials):
         if self._found is None:
             raise NoCredentialsError
         request = AWSRequest(method, url, {"content-type": "application/json"}, content)
-        current = (
-            self._found.get_frozen_credentials()
-        )  # This renews those that are about to expire.
+        current = self._found.get_frozen_credentials()  # Renews any that are about to expire.
         SigV4Auth(current, "bedrock", account.region).add_auth(request)
         return {name.lower(): value for name, value in request.headers.items()}
 

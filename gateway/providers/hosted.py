@@ -87,6 +87,5 @@ class HostedProvider(Provider):
         if adapter.models_path is None:
             return []
         async with asyncio.timeout(MODEL_LIST_TIMEOUT_S):
-            return adapter.read_models(
-                await self._http.fetch(UpstreamRequest(adapter.models_path, "GET"))
-            )
+            content = await self._http.fetch(UpstreamRequest(adapter.models_path, "GET"))
+        return adapter.read_models(content)

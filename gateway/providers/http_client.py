@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 _STREAMS = ("text/event-stream", "application/vnd.amazon.eventstream")
 _REQUEST_IDS = ("request-id", "x-request-id", "x-amzn-requestid")
-_PASSED_DOWN = (
+_RELAYED_HEADERS = (
     *("retry-after", "x-should-retry", *_REQUEST_IDS, "anthropic-ratelimit-unified-"),
     *("x-codex-turn-state", "openai-model", "x-reasoning-included"),
 )
@@ -124,7 +124,7 @@ class _HttpReply(Reply):
         self._provider = provider
         self._response = response
         self.streamed = response.headers.get("content-type", "").lower().startswith(_STREAMS)
-        self.headers = select(response.headers, _PASSED_DOWN)
+        self.headers = select(response.headers, _RELAYED_HEADERS)
         self.request_id = next(filter(None, map(self.headers.get, _REQUEST_IDS)), None)
         self._timeouts = timeouts
         self._turns = turns

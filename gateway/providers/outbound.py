@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping
+from dataclasses import dataclass
 from decimal import Decimal
 from fnmatch import fnmatchcase
 from functools import partial
@@ -27,26 +28,23 @@ _BETA = "anthropic-beta"
 _BETA_FIELDS = {"context-management-": "context_management"}  # Refused without their beta.
 
 
+@dataclass(eq=False, repr=False)
 class _Hosted(Outbound):
-    def __init__(
-        self,
-        http: HttpClient,
-        api: str,
-        request: Request,
-        model: ModelInfo,
-        metadata: RequestMetadata,
-    ) -> None:
-        self.request = request
-        self._http = http
-        self._model = model
-        self._metadata = metadata
+    _http: HttpClient
+    _api: str
+    request: Request
+    _model: ModelInfo
+    _metadata: RequestMetadata
+
+    def __post_init__(self) -> None:
+        http, api, request = self._http, self._api, self.request
         self._pieces: list[bytes | memoryview] = []
         self._withheld: list[str] = []
         translated = api != request.dialect.api
         self._headers = self._callers_headers(translated)
         self._fields = http.adapter.fields(api, self._headers)
-        path = http.adapter.path(api, model.target.model, request.stream)
-        if http.endpoint.vendor.kind == "anthropic" and metadata.query.get("beta") == "true":
+        path = http.adapter.path(api, self._model.target.model, request.stream)
+        if http.endpoint.vendor.kind == "anthropic" and self._metadata.query.get("beta") == "true":
             path += "?beta=true"
         self._upstream = UpstreamRequest(
             path, "POST", api, self._headers, request.dialect if translated else None
@@ -75,10 +73,10 @@ class _Hosted(Outbound):
         return routing | {"max_price": prices}
 
     def _callers_headers(self, translated: bool) -> dict[str, str]:
-        passed_up = self.request.dialect.passed_up
+        forwarded_headers = self.request.dialect.forwarded_headers
         if translated:
-            passed_up = (_BETA,) if _BETA.startswith(passed_up) else ()
-        headers = select(self._metadata.headers, ("user-agent", *passed_up))
+            forwarded_headers = (_BETA,) if _BETA.startswith(forwarded_headers) else ()
+        headers = select(self._metadata.headers, ("user-agent", *forwarded_headers))
         if headers.pop(_CHOOSES_THE_ACCOUNT, None) is not None:
             self._withheld.append(_CHOOSES_THE_ACCOUNT)
         if asked := [beta for each in headers.pop(_BETA, "").split(",") if (beta := each.strip())]:
@@ -141,20 +139,14 @@ class PassedOn(_Hosted):
 
 
 class Translated(_Hosted):
-    def __init__(
-        self,
-        http: HttpClient,
-        api: str,
-        request: Request,
-        model: ModelInfo,
-        metadata: RequestMetadata,
-    ) -> None:
-        super().__init__(http, api, request, model, metadata)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        request, vendor = self.request, self._http.endpoint.vendor
         assert isinstance(request.dialect, ConversationDialect)
-        self._dialect, wire = request.dialect, WIRES[api]
+        self._dialect, wire = request.dialect, WIRES[self._api]
         self._conversation = conversation = self._dialect.conversation(request)
         betas = tuple(filter(None, self._headers.get(_BETA, "").split(",")))
-        self._to = Destination(wire, model, http.endpoint.vendor, request.stream, betas)
+        self._to = Destination(wire, self._model, vendor, request.stream, betas)
         self._draft = draft = wire.draft(conversation, self._to)
         markers = list(filter(None, (*conversation.markers, conversation.marker)))
         tier = conversation.openai_settings.get("service_tier")
@@ -169,7 +161,7 @@ class Translated(_Hosted):
             writes_cache=bool(markers) or not self._to.is_claude,
             writes_cache_1h=self._to.is_claude and any(marker.long for marker in markers),
             writes_cache_12h=False,
-            terms=Terms(tier if http.endpoint.vendor.whole_chat else None),
+            terms=Terms(tier if vendor.whole_chat else None),
         )
         self.request = replace(
             request,
@@ -207,16 +199,10 @@ class Translated(_Hosted):
 
 
 class TranslatedEmbeddings(_Hosted):
-    def __init__(
-        self,
-        http: HttpClient,
-        api: str,
-        request: Request,
-        model: ModelInfo,
-        metadata: RequestMetadata,
-    ) -> None:
-        super().__init__(http, api, request, model, metadata)
-        self._draft = EmbeddingsDraft(request.body, model.target.model.removeprefix("models/"))
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        model = self._model.target.model.removeprefix("models/")
+        self._draft = EmbeddingsDraft(self.request.body, model)
         self._pieces = [self._draft.content]
 
     def set_cap(self, cap: int | None, limited: RequestFeatures | None = None) -> list[str]:

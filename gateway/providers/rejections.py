@@ -125,12 +125,12 @@ def _reworded(
     provider: str, status: int, content: bytes, headers: Mapping[str, str], dialect: Dialect
 ) -> ProviderError:
     """Wraps the provider's message in an error that the client's dialect can format."""
-    complaint = read_error_body(content)
-    message, code = f"Provider {provider}: {complaint.message}", f"provider_http_{status}"
-    if complaint.overflow and status in _TOO_LONG:
-        status, code, message = 400, "context_length_exceeded", dialect.overflow_lead + message
-    if complaint.retry_after_s:
-        headers = {"retry-after": str(complaint.retry_after_s), **headers}
+    parsed = read_error_body(content)
+    message, code = f"Provider {provider}: {parsed.message}", f"provider_http_{status}"
+    if parsed.overflow and status in _TOO_LONG:
+        status, code, message = 400, "context_length_exceeded", dialect.overflow_prefix + message
+    if parsed.retry_after_s:
+        headers = {"retry-after": str(parsed.retry_after_s), **headers}
     # Bedrock's 424 is the model's failure, which an SDK would take for the caller's.
     return ProviderError(502 if status == 424 else status, code, message, headers=headers)
 

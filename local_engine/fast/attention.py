@@ -48,7 +48,7 @@ def attend(
     _score_all(count, past, own)
     for index in range(count):
         position = batch.positions[(first + index) // group]
-        _soften(index, position + 1 - shape.sliding_window, position + 1, past, own)
+        _softmax(index, position + 1 - shape.sliding_window, position + 1, past, own)
     _mix_all(count, past, own)
 
     for index in range(count):
@@ -81,7 +81,7 @@ def _score(zeros: tiles.Tile, past: _Past, own: Scratch) -> None:
 
 
 @kernel
-def _soften(index: int, start: int, end: int, past: _Past, own: Scratch) -> None:
+def _softmax(index: int, start: int, end: int, past: _Past, own: Scratch) -> None:
     """Applies softmax to one query's scores, over the tokens from `start` up to `end`."""
     for token in range(past.first_page * LANES, start):
         own.scores[token // LANES, index, token % LANES] = -np.inf

@@ -12,7 +12,7 @@ from local_engine.fast.records import (
     StepBatch,
     Workspace,
 )
-from local_engine.fast.rows import activate, add_and_norm, remember, rotate
+from local_engine.fast.rows import activate, add_and_norm, rotate, store_kv
 from local_engine.fast.target import entry, kernel
 
 (
@@ -69,7 +69,7 @@ def forward(
                 attend(task, kv[layer], shape, batch, work, own)
             elif kind == _ROTATE:
                 rotate(work.heads[task], weights.head_norms, layer, shape, batch, task)
-                remember(work.heads[task], kv[layer], shape, batch, task)
+                store_kv(work.heads[task], kv[layer], shape, batch, task)
             else:
                 _prepare(kind, layer, task, weights, shape, batch, work, own)
             task, done = thread_pool.claim(stage, member, tasks), done + 1

@@ -70,22 +70,22 @@ def unpack_rows(matrices: Matrices, rows: Array) -> Tensor:
 def _cached(tensors: Tensors, stacks: dict[str, list[list[str]]]) -> dict[str, Matrices]:
     """Loads the packed weights, or packs them anew in place of the checkpoint's older ones."""
     files = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in tensors.files]
-    home = cache_folder() / "weights" / _digest(tensors.files[0].parent)
-    folder = home / _digest((_LAYOUT, files, stacks))
+    model_folder = cache_folder() / "weights" / _digest(tensors.files[0].parent)
+    folder = model_folder / _digest((_LAYOUT, files, stacks))
     try:
-        with FileLock(home.with_suffix(".lock")):
+        with FileLock(model_folder.with_suffix(".lock")):
             with suppress(OSError, ValueError, EOFError):  # Not there, or damaged.
                 return {name: _open(folder, name) for name in stacks}
-            shutil.rmtree(home, ignore_errors=True)
-            (draft := home / "draft").mkdir(parents=True)
+            shutil.rmtree(model_folder, ignore_errors=True)
+            (draft := model_folder / "draft").mkdir(parents=True)
             for name, stack in stacks.items():
                 _write(draft, name, tensors, stack)
             draft.rename(folder)
             return {name: _open(folder, name) for name in stacks}
     except OSError as error:
-        shutil.rmtree(home, ignore_errors=True)
+        shutil.rmtree(model_folder, ignore_errors=True)
         raise CheckpointError(
-            f"The packed weights cannot be written to {home} ({error.strerror}). "
+            f"The packed weights cannot be written to {model_folder} ({error.strerror}). "
             "Free some space, or set TALLYGATE_CACHE_DIR to another folder."
         ) from error
 

@@ -63,7 +63,7 @@ def _norm_head(head: Array, weight: Array, epsilon: float) -> None:
 
 
 @kernel
-def remember(heads: Array, kv: Array, shape: ModelShape, batch: StepBatch, row: int) -> None:
+def store_kv(heads: Array, kv: Array, shape: ModelShape, batch: StepBatch, row: int) -> None:
     """Stores a token's keys and values in its page: keys by dimension, and values by token."""
     size, position = shape.head_size, batch.positions[row]
     page, token = batch.pages[batch.tables[row] + position // PAGE_TOKENS], position % PAGE_TOKENS

@@ -30,7 +30,7 @@ class ThreadPool:
         self.size = size
         self._inboxes = [_Inbox() for _ in range(1, size)]
         for member, inbox in enumerate(self._inboxes, 1):
-            threading.Thread(target=_help, args=[member, inbox], daemon=True).start()
+            threading.Thread(target=_worker, args=[member, inbox], daemon=True).start()
 
     def run(self, work: ThreadJob, stages: int) -> None:
         """Each member calls `work` with its number, and the board on which tasks are claimed."""
@@ -44,7 +44,7 @@ class ThreadPool:
             inbox.put(None)
 
 
-def _help(member: int, inbox: _Inbox) -> None:
+def _worker(member: int, inbox: _Inbox) -> None:
     while order := inbox.get():
         order[0](member, order[1])
         del order
@@ -61,7 +61,7 @@ def _read(b: Builder, counter: FlatArray) -> IrValue:
 
 
 @instruction(types.none)
-def _give_way(b: Builder) -> None:
+def _yield_core(b: Builder) -> None:
     call(b, "sched_yield", I32)
 
 
@@ -88,4 +88,4 @@ def finish(stage: Array, done: int, tasks: int) -> None:
     while _read(stage[-1]) < tasks:
         spins += 1
         if spins > _SPINS:
-            _give_way()
+            _yield_core()

@@ -103,7 +103,7 @@ def load_bfloat16(b: Builder, array: FlatArray, at: IrValue) -> Rows:
 def load_float16(b: Builder, array: FlatArray, at: IrValue) -> Rows:
     if AVX2:
         return [b.fpext(array.read(at, vector(F16)), _FLOATS)]
-    # Move the sign, exponent and fraction to where a float32 has them, and mend the bias.
+    # Move the sign, exponent and fraction to where a float32 has them, and correct the bias.
     bits = b.shl(b.sext(array.read(at, vector(I16)), _INTEGERS), constant(I32, 13))
     small = b.bitcast(b.and_(bits, constant(I32, ~0x7000_0000)), _FLOATS)
     return [b.fmul(small, constant(F32, 2.0**112))]

@@ -1,4 +1,4 @@
-# The dear model is for work that needs it.
+# The expensive model is for work that needs it.
 rules:
   - name: small-questions-go-cheap
     when: model == "smart" && input_tokens < 500 && !tools && !images

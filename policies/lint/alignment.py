@@ -1,5 +1,6 @@
 """Lines a request up with an earlier one, to see what they would share but for a break."""
 
+from bisect import bisect_left
 from dataclasses import dataclass
 
 from policies.lint.blocks import Block
@@ -35,14 +36,9 @@ class Alignment:
 
 
 def blocks_in_common(outline: Outline, earlier: Outline) -> int:
-    low, high = 0, min(len(outline), len(earlier))
-    while low < high:
-        middle = (low + high + 1) // 2
-        if outline.prefixes[middle] == earlier.prefixes[middle]:
-            low = middle
-        else:
-            high = middle - 1
-    return low
+    ours, theirs = outline.prefixes, earlier.prefixes
+    lengths = range(1, min(len(ours), len(theirs)))
+    return bisect_left(lengths, True, key=lambda n: ours[n] != theirs[n])
 
 
 def align(outline: Outline, earlier: Outline, shared: int) -> Alignment | None:
@@ -115,7 +111,7 @@ class _Walk:
                 scale = block.tokens / len(block.text)
                 left = len(block.text) - offset - changed - after
                 steps.append((offset * scale, changed * scale, after * scale, left * scale))
-            elif is_resumed and self._has_a_double(block, cursor):
+            elif is_resumed and self._matches_by_size(block, cursor):
                 steps.append((0.0, 0.0, block.tokens, 0.0))
                 cursor += 1
             else:
@@ -131,7 +127,7 @@ class _Walk:
                 return place + 1, overlap(block.text or "", other.text)
         return None
 
-    def _has_a_double(self, block: Block, cursor: int) -> bool:
+    def _matches_by_size(self, block: Block, cursor: int) -> bool:
         """Matches another replica's block by size, which is all that is known of it."""
         return any(
             other.text is None and abs(other.tokens - block.tokens) <= _SMALL_TOKENS

@@ -8,7 +8,7 @@ from policies.lint.differences import KEY_ORDER, Difference, difference
 from policies.lint.findings import LEAST_TOKENS, LEAST_UNMARKED_TOKENS, LintRule, Miss
 from policies.lint.outline import Outline
 from policies.lint.patterns import PER_CALL
-from policies.lint.sighting import SeenRequest
+from policies.lint.seen_request import SeenRequest
 from policies.lint.texts import overlap
 
 _GENERATED = (*PER_CALL, "date", "time-of-day")

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from policies.lint.differences import Difference
 from policies.lint.outline import Outline
 from policies.lint.patterns import PER_CALL
-from policies.lint.sighting import LintModel, SeenRequest
+from policies.lint.seen_request import LintModel, SeenRequest
 
 LintRule = Literal[
     "volatile-content",
@@ -131,8 +131,8 @@ def _nanos(
     written = min(max(now.marked() * ratio, read), possible) - read
     write_class = now.model.cache.write_class(now.lifetime)
     paid = written * rate(write_class) + (possible - read - written) * rate("input")
-    mended = (possible - read + miss.dropped * ratio) * rate("cache_read")
+    fixed = (possible - read + miss.dropped * ratio) * rate("cache_read")
     if miss.upgrade and miss.earlier:
         first_repeat = max(0, possible - max(read, miss.earlier.shareable * ratio))
-        mended += first_repeat * (rate(miss.upgrade[1]) - rate(miss.upgrade[0]))
-    return max(0, round((paid - mended) / 10**6))
+        fixed += first_repeat * (rate(miss.upgrade[1]) - rate(miss.upgrade[0]))
+    return max(0, round((paid - fixed) / 10**6))

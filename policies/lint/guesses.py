@@ -8,7 +8,7 @@ from policies.lint.differences import Difference
 from policies.lint.findings import LEAST_TOKENS, LEAST_UNMARKED_TOKENS, Miss
 from policies.lint.outline import BlockLocation
 from policies.lint.patterns import first_suspect
-from policies.lint.sighting import SeenRequest
+from policies.lint.seen_request import SeenRequest
 
 _SEARCHED_TOKENS = 32_000
 _SUSPECT_CHARS = 80

@@ -4,6 +4,7 @@ It also follows what each provider's cache should be holding. Every key is deriv
 own digests, so one team's requests cannot be found by another's.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import count, repeat
 from typing import NamedTuple
@@ -11,13 +12,13 @@ from typing import NamedTuple
 from policies.lint.caches import LIFETIMES_S
 from policies.lint.memory import ENTRY_BYTES, LintMemory, MemoryTable
 from policies.lint.outline import Outline
-from policies.lint.sighting import SeenRequest
+from policies.lint.seen_request import SeenRequest
 from policies.lint.texts import anchors
 
 _MAX_RELATIVES = 6
 _ANCHORED_BLOCKS = 3
 _ANCHORED_FROM_TOKENS = 100
-_SIGHTING_BYTES = 2_500
+_REQUEST_BYTES = 2_500
 _BYTES_PER_BLOCK = 110
 
 
@@ -47,14 +48,9 @@ class PromptHistory:
 
     def longest(self, outline: Outline) -> tuple[int, SeenRequest | None]:
         """The length in blocks of the longest prefix seen before, and the last request with it."""
-        low, high = 0, len(outline)
-        while low < high:
-            middle = (low + high + 1) // 2
-            if self._by_prefix.get(outline.prefixes[middle]):
-                low = middle
-            else:
-                high = middle - 1
-        return low, self._by_prefix.get(outline.prefixes[low])
+        prefixes, find = outline.prefixes, self._by_prefix.get
+        length = bisect_left(range(1, len(prefixes)), True, key=lambda n: not find(prefixes[n]))
+        return length, find(prefixes[length])
 
     def relatives(self, outline: Outline, shared: int) -> list[SeenRequest]:
         """Requests that have something of what follows its first `shared` blocks."""
@@ -140,5 +136,5 @@ def _searched(now: SeenRequest, shared: int) -> list[int] | range:
     return sorted({n for window in windows for n in window if 0 < n <= shared}, reverse=True)
 
 
-def _bytes_of(sighting: SeenRequest) -> int:
-    return _SIGHTING_BYTES + _BYTES_PER_BLOCK * len(sighting.outline)
+def _bytes_of(seen: SeenRequest) -> int:
+    return _REQUEST_BYTES + _BYTES_PER_BLOCK * len(seen.outline)

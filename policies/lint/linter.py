@@ -9,7 +9,7 @@ from policies.lint.history import PromptHistory
 from policies.lint.memory import LintMemory
 from policies.lint.misses import continues, find_miss, useless_marker
 from policies.lint.outline import Outliner
-from policies.lint.sighting import SeenRequest
+from policies.lint.seen_request import SeenRequest
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from policies.lint.caches import LIFETIMES_S
 from policies.lint.differences import Difference
 from policies.lint.findings import LEAST_TOKENS, LEAST_UNMARKED_TOKENS, LintRule, Miss
 from policies.lint.history import ExpectedCache
-from policies.lint.sighting import Marker, SeenRequest
+from policies.lint.seen_request import Marker, SeenRequest
 from policies.lint.texts import common_start
 
 _SURELY_BELOW = 0.85

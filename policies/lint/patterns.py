@@ -69,13 +69,13 @@ def first_suspect(text: str, is_a_template: bool = False) -> Suspect | None:
     found = []
     for kind, regex, needs_a_cue in (*_PATTERNS, *[_PLACEHOLDER] * is_a_template):
         for match in regex.finditer(text, 0, _SEARCHED_CHARS):
-            if not needs_a_cue or _speaks_of_now(text, match.start(), match[0]):
+            if not needs_a_cue or _refers_to_now(text, match.start(), match[0]):
                 found.append(Suspect(match.start(), kind))
                 break
     return min(found, key=lambda suspect: suspect.offset, default=None)
 
 
-def _speaks_of_now(text: str, start: int, matched: str) -> bool:
+def _refers_to_now(text: str, start: int, matched: str) -> bool:
     """Whether a date or time means the present. A complete one at the very top needs no cue."""
     line = text[max(0, start - _NEAR_CHARS // 2) : start].rpartition("\n")[2]
     is_whole = sum(map(str.isdigit, matched)) >= 5

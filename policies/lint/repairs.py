@@ -13,7 +13,7 @@ from policies.lint.blocks import MARKERS, TEXT_TYPES
 from policies.lint.caches import BILLING_HEADER, MAX_MARKERS, CacheBehaviour
 from policies.lint.findings import LEAST_UNMARKED_TOKENS
 from policies.lint.outline import BlockLocation, Fields, decoded, items_in
-from policies.lint.sighting import SeenRequest
+from policies.lint.seen_request import SeenRequest
 
 FieldChanges = dict[str, Any]
 

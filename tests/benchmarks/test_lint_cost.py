@@ -14,7 +14,7 @@ from policies.lint.blocks import Digests
 from policies.lint.caches import CLAUDE
 from policies.lint.findings import ReportedUsage, calibrated, weigh
 from policies.lint.linter import Linter
-from policies.lint.sighting import LintModel, SeenRequest
+from policies.lint.seen_request import LintModel, SeenRequest
 from tests.lint_corpus.client import Client
 from tests.lint_corpus.prose import CODING
 from tests.lint_corpus.toolboxes import coding_tools

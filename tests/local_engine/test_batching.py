@@ -18,7 +18,7 @@ from tests.support.tiny_model import write_tiny_model
 
 
 def exactly(reports):
-    return [(r.text, r.odds) for r in reports if isinstance(r, GeneratedText) and r.answer == 0]
+    return [(r.text, r.logprobs) for r in reports if isinstance(r, GeneratedText) and r.answer == 0]
 
 
 def cached(reports):
@@ -36,7 +36,7 @@ def test_company_the_cache_and_threads_change_no_bit(real, model_folder, samplin
     others = [asking(n, "Count to ten. " * n) for n in (2, 3, 4)]
     batcher = Batcher(real)
     alone = complete(batcher, job)[1]
-    assert sum(len(odds) for _, odds in exactly(alone)) == 20
+    assert sum(len(logprobs) for _, logprobs in exactly(alone)) == 20
 
     again = complete(batcher, job)[1]
     assert (cached(alone), cached(again)) == (0, (len(job.prompt) - 1) // 16 * 16)

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 from local_engine.protocol import Sampling
-from local_engine.sampling import Sampler, log_odds
+from local_engine.sampling import Sampler, top_logprobs
 
 LOGITS = np.log(np.array([0.15, 0.5, 0.05, 0.3], np.float32))
 
 
 @pytest.mark.parametrize(
-    ("settings", "odds"),
+    ("settings", "weights"),
     [
         ({}, [0.15, 0.5, 0.05, 0.3]),
         ({"temperature": 0}, [0, 1, 0, 0]),
@@ -24,12 +24,12 @@ LOGITS = np.log(np.array([0.15, 0.5, 0.05, 0.3], np.float32))
         ({"min_p": 0.5}, [0, 0.5, 0, 0.3]),
     ],
 )
-def test_tokens_are_drawn_with_the_right_odds(settings, odds):
+def test_tokens_are_drawn_with_the_right_probabilities(settings, weights):
     sampler = Sampler(Sampling(seed=-1, **settings), [])
     drawn = Counter(sampler.pick(LOGITS) for _ in range(3000))
-    assert set(drawn) == set(np.flatnonzero(odds))
+    assert set(drawn) == set(np.flatnonzero(weights))
     shares = [drawn[token] / 3000 for token in range(4)]
-    assert shares == pytest.approx(np.divide(odds, sum(odds)), abs=0.03)
+    assert shares == pytest.approx(np.divide(weights, sum(weights)), abs=0.03)
 
 
 @pytest.mark.parametrize(
@@ -52,6 +52,6 @@ def test_no_bias_or_temperature_picks_what_a_grammar_forbids():
 
 
 def test_log_probabilities_are_of_the_token_and_then_of_the_likeliest():
-    tokens, logprobs = zip(*log_odds(LOGITS + 7, 2, top=2), strict=True)
+    tokens, logprobs = zip(*top_logprobs(LOGITS + 7, 2, top=2), strict=True)
     assert tokens == (2, 1, 3)
     assert np.exp(logprobs) == pytest.approx([0.05, 0.5, 0.3], rel=1e-5)

@@ -83,9 +83,9 @@ def test_streaming_never_splits_a_character(tmp_path):
     halves = Sampling(seed=1, logit_bias={0xC3: 100, 0xA9: 100}, temperature=2, frequency_penalty=2)
     reports = complete(Batcher(decoder), Generate(1, [65], 60, halves, logprobs=0))[1]
     texts = [each for each in reports if isinstance(each, GeneratedText)]
-    spelt = b"".join(odds.token for each in texts for odds in each.odds)
+    spelt = b"".join(logprobs.token for each in texts for logprobs in each.logprobs)
     assert len(spelt) == 60
-    assert all(len(each.odds) > 1 for each in texts if "é" in each.text)
+    assert all(len(each.logprobs) > 1 for each in texts if "é" in each.text)
 
 
 @pytest.mark.parametrize(

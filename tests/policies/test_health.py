@@ -4,9 +4,9 @@ from collections import Counter
 from random import Random
 
 from policies.choice import Candidate, order
-from policies.health import MAX_REST_S, Breaker, Health, backoff_s
+from policies.health import MAX_COOLDOWN_S, Breaker, Health, backoff_s
 
-BREAKER = Breaker(failures=3, rest_s=10)
+BREAKER = Breaker(failures=3, cooldown_s=10)
 
 
 def test_a_breaker_opens_lets_one_trial_through_and_closes():
@@ -26,7 +26,7 @@ def test_a_cooldown_never_grows_past_its_limit():
     for _ in range(30):
         assert health.admit(now)
         health.failed(now, now, BREAKER, asked_s=10**6)
-        now += MAX_REST_S
+        now += MAX_COOLDOWN_S
 
 
 def test_a_backoff_doubles_with_jitter_and_adds_to_retry_after():

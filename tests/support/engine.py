@@ -7,8 +7,7 @@ import numpy as np
 
 from local_engine import protocol
 from local_engine.decoder import Decoder
-from local_engine.kv_cache import KVCache
-from local_engine.model import Model
+from local_engine.model import KVCache, Model
 from local_engine.pages import pages_for
 from local_engine.scheduler import StepSlice
 from local_engine.tensors import Tensors
@@ -51,7 +50,9 @@ def logits_of(decoder, tokens, chunk=100):
 
 def reference_logits(decoder, folder, tokens):
     model = Model(decoder.architecture, Tensors(sorted(Path(folder).glob("*.safetensors"))))
-    return model.logits(model.forward(tokens, KVCache.empty(model.architecture, len(tokens))))
+    a = model.architecture
+    store = np.empty((len(tokens), a.layers, 2, a.kv_heads, a.head_size), np.float32)
+    return model.logits(model.forward(tokens, KVCache(store, 0)))
 
 
 def surprise(logits, tokens):

@@ -9,13 +9,14 @@ import msgspec
 from msgspec import Meta
 from msgspec.json import Decoder
 
+from gateway.catalog.models import ModelInfo
 from gateway.catalog.prompt import Prompt, RequestFeatures
 from gateway.config.vendors import Vendor
 from gateway.dialects import fields
-from gateway.dialects.anthropic import tools
+from gateway.dialects.anthropic import restream, tools
 from gateway.dialects.anthropic.foreign_reasoning import without_foreign_reasoning
 from gateway.dialects.anthropic.read_request import read_conversation
-from gateway.dialects.anthropic.threads import read_thread
+from gateway.dialects.anthropic.threads import THREAD
 from gateway.dialects.anthropic.usage import MessagesUsageTracker, terms_of
 from gateway.dialects.anthropic.write_reply import MessagesWriter
 from gateway.dialects.base import (
@@ -26,12 +27,12 @@ from gateway.dialects.base import (
     UsageTracker,
 )
 from gateway.dialects.body import Body
-from gateway.dialects.neutral.conversation import Conversation
+from gateway.dialects.efforts import ReasoningLimiter, effort_for
+from gateway.dialects.neutral.conversation import Conversation, Json
 from gateway.dialects.neutral.writer import ReplyMetadata, Writer
 from gateway.dialects.prompts import count_documents, count_media, read_prompt
 from gateway.dialects.references import Reference
 from gateway.dialects.sse import write_event
-from gateway.dialects.wire import effort_for
 from gateway.errors import CallError
 from gateway.periods import iso_utc
 
@@ -45,6 +46,7 @@ _ERROR_TYPES = {
     504: "timeout_error",
     529: "overloaded_error",
 }
+_LEAST_BUDGET = 1_024
 _EDITS_HISTORY = (b"clear_tool_uses", b"compact", b"tool_reference", b"tool_addition")
 
 
@@ -65,9 +67,13 @@ _SYSTEM: Decoder[str | list[dict[str, Any]]] = Decoder(str | list[dict[str, Any]
 class Messages(ConversationDialect):
     api = "anthropic-messages"
     path = "/v1/messages"
+    function_type = "custom"
+    marker_field = "cache_control"
     keep_alive = write_event({"type": "ping"}, "ping")
-    overflow_lead = "prompt is too long: "
-    passed_up = ("anthropic-",)
+    overflow_prefix = "prompt is too long: "
+    forwarded_headers = ("anthropic-",)
+    as_stream = staticmethod(restream.as_stream)
+    assembled = staticmethod(restream.assembled)
     id_places: Mapping[str, str] = {
         "thread.previous_message_id": "response",
         "diagnostics.previous_message_id": "response",
@@ -79,7 +85,7 @@ class Messages(ConversationDialect):
         body.require("messages", fields.MESSAGES)
         body.get("system", _SYSTEM)
         thinking = body.get("thinking", _THINKING) or _Thinking("disabled")
-        thread = read_thread(body)
+        thread = body.get("thread", THREAD)
         return Request(
             self,
             body,
@@ -140,14 +146,54 @@ class Messages(ConversationDialect):
         return {f"anthropic-ratelimit-{kind}-{name}": str(value) for name, value in values.items()}
 
     def overflow(self, tokens: int, window: int) -> CallError:
-        message = f"{self.overflow_lead}{tokens} tokens > {window} maximum"
+        message = f"{self.overflow_prefix}{tokens} tokens > {window} maximum"
         return CallError(400, "context_length_exceeded", message)
 
     def conversation(self, request: Request) -> Conversation:
         return read_conversation(request.body)
 
-    def writer(self, request: Request, reply_metadata: ReplyMetadata) -> Writer:
-        return MessagesWriter(reply_metadata)
+    def writer(self, request: Request, metadata: ReplyMetadata) -> Writer:
+        return MessagesWriter(metadata)
+
+    def limit_reasoning(self, body: Body, limit: ReasoningLimiter) -> Json:
+        thinking = body.get("thinking", fields.OBJECT) or {}
+        output = body.get("output_config", fields.OBJECT) or {}
+        kind, changes = thinking.get("type"), Json()
+        thinks = kind != "disabled" and (kind is not None or limit.effort(None) is not None)
+        if thinks and limit.budget < _LEAST_BUDGET and not limit.can.always_thinks:
+            changes, kind = _without_thinking(body), "disabled"
+        elif kind == "enabled" and thinking.get("budget_tokens", 0) > limit.budget:
+            changes["thinking"] = thinking | {"budget_tokens": limit.budget}
+        # Adaptive thinking is at high effort unless it is told otherwise.
+        usual = {None: None, "enabled": "none", "disabled": "none"}.get(kind, "high")
+        asked = output.get("effort") or usual
+        if asked != "none" and (effort := limit.effort(asked)):
+            changes["output_config"] = output | {"effort": "low" if effort == "none" else effort}
+        return changes
+
+    def fit_thinking(self, request: Request, changes: Json, cap: int) -> Json:
+        thinking = changes.get("thinking", {"budget_tokens": request.thinking_budget})
+        if thinking.get("budget_tokens", 0) < cap:
+            return {}
+        if cap <= _LEAST_BUDGET:
+            return _without_thinking(request.body)
+        thinking = request.body.require("thinking", fields.OBJECT)
+        return {"thinking": thinking | {"budget_tokens": max(_LEAST_BUDGET, cap // 2)}}
+
+    def sampling_defaults(
+        self, request: Request, defaults: Json, model: ModelInfo, headers: Mapping[str, str]
+    ) -> Json:
+        if model.family.vendor != "anthropic":
+            return defaults
+        if request.reasoning or not headers.get("anthropic-version", "2023").startswith("2023"):
+            return {}
+        name, value = next(iter(defaults.items()))  # Claude takes only one of the two.
+        return {name: min(value, 1)}
+
+
+def _without_thinking(body: Body) -> Json:
+    needs_it = any(mark.startswith(b"clear_thinking") for mark in body.marks)
+    return {"thinking": {"type": "disabled"}, **dict.fromkeys(["context_management"] * needs_it)}
 
 
 def _effort(body: Body, thinking: _Thinking) -> str:

@@ -5,10 +5,8 @@ from typing import Any
 import msgspec
 
 from gateway.dialects.base import Outgoing, Request, tolerant
-from gateway.dialects.fields import ANYTHING
+from gateway.dialects.fields import ANYTHING, ITEMS
 from gateway.dialects.neutral import signatures
-
-_ITEMS = msgspec.json.Decoder(list[msgspec.Raw])
 
 
 class _Speaker(msgspec.Struct):
@@ -25,7 +23,7 @@ def without_foreign_reasoning(request: Request) -> Outgoing:
         return stripped
     messages = stripped.fields.get("messages")
     if not isinstance(messages, list):
-        messages = request.body.require("messages", _ITEMS)
+        messages = request.body.require("messages", ITEMS)
     edited = list(map(_without_pictures, messages))
     if all(new is old for new, old in zip(edited, messages, strict=True)):
         return stripped
@@ -55,9 +53,9 @@ def _without_reasoning(request: Request) -> Outgoing:
     stripped_at = None
     for message in request.body.stamped("messages"):
         content = message.get("content") if isinstance(message, dict) else None
-        if isinstance(content, list) and any(map(_is_signed, content)):
+        if isinstance(content, list) and any(map(_is_foreign, content)):
             stripped_at = len(kept)
-            message["content"] = [block for block in content if not _is_signed(block)]
+            message["content"] = [block for block in content if not _is_foreign(block)]
             if not message["content"]:
                 continue
         kept.append(message)
@@ -73,7 +71,7 @@ def _without_reasoning(request: Request) -> Outgoing:
     return Outgoing({"messages": kept}, ["messages.thinking"])
 
 
-def _is_signed(block: object) -> bool:
+def _is_foreign(block: object) -> bool:
     return isinstance(block, dict) and signatures.is_wrapped(
         block.get("signature") or block.get("data")
     )

@@ -5,18 +5,9 @@ from collections.abc import Iterator
 import msgspec
 from msgspec.json import Decoder
 
+from gateway.dialects.neutral import events
 from gateway.dialects.neutral.conversation import Json
-from gateway.dialects.neutral.events import (
-    ArgumentsDelta,
-    CallEnd,
-    CallStart,
-    Picture,
-    Piece,
-    Reason,
-    ReasoningDelta,
-    ReasoningEnd,
-    TextDelta,
-)
+from gateway.dialects.neutral.events import Piece, Reason
 from gateway.dialects.neutral.signatures import CLAUDE, ReasoningSignature
 from gateway.dialects.neutral.toolbox import to_json
 from gateway.dialects.wire import Reader
@@ -91,13 +82,13 @@ class MessagesReader(Reader):
     def _start(self, index: int, block: _Block) -> Iterator[Piece]:
         self._open[index] = block
         if block.type == "tool_use":
-            yield CallStart(index, block.id, block.name)
-            yield ArgumentsDelta(index, to_json(block.input) if block.input else "")
+            yield events.CallStart(index, block.id, block.name)
+            yield events.ArgumentsDelta(index, to_json(block.input) if block.input else "")
         elif block.type == "text":
             self.skipped += ["citations"] if block.citations else []
-            yield TextDelta(block.text)
+            yield events.TextDelta(block.text)
         elif block.type == "thinking":
-            yield ReasoningDelta(block.thinking)
+            yield events.ReasoningDelta(block.thinking)
         elif block.type == "image" and (picture := _picture(block.source)):
             yield picture
         elif block.type != "redacted_thinking":
@@ -107,29 +98,29 @@ class MessagesReader(Reader):
         block = self._open.setdefault(index, _Block("text"))
         block.signature += delta.signature
         if block.type == "tool_use":
-            yield ArgumentsDelta(index, delta.partial_json)
+            yield events.ArgumentsDelta(index, delta.partial_json)
         elif block.type == "text":
-            yield TextDelta(delta.text)
+            yield events.TextDelta(delta.text)
         elif block.type == "thinking":
-            yield ReasoningDelta(delta.thinking)
+            yield events.ReasoningDelta(delta.thinking)
 
     def _stop(self, index: int) -> Iterator[Piece]:
         block = self._open.pop(index, _Block())
         if block.type == "tool_use":
-            yield CallEnd(index)
+            yield events.CallEnd(index)
         elif block.type == "thinking":
-            yield ReasoningEnd(ReasoningSignature(CLAUDE, block.signature))
+            yield events.ReasoningEnd(ReasoningSignature(CLAUDE, block.signature))
         elif block.type == "redacted_thinking":
-            yield ReasoningEnd(ReasoningSignature(CLAUDE, block.data, redacted=True))
+            yield events.ReasoningEnd(ReasoningSignature(CLAUDE, block.data, redacted=True))
 
     def _stopped(self, stop: _Message | _Block) -> None:
         self.reason = _REASONS.get(stop.stop_reason or "", "end")
         self.stop_sequence = stop.stop_sequence
 
 
-def _picture(source: object) -> Picture | None:
+def _picture(source: object) -> events.Picture | None:
     """Reads an image block. Only the gateway's own replies have one, for caches and cascades."""
     match source:
         case {"media_type": str(media_type), "data": str(data)}:
-            return Picture(media_type, data)
+            return events.Picture(media_type, data)
     return None

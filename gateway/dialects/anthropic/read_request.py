@@ -9,18 +9,12 @@ from gateway.dialects.body import Body
 from gateway.dialects.neutral import signatures
 from gateway.dialects.neutral.conversation import (
     Conversation,
-    Media,
     Message,
-    MessagePart,
     OutputFormat,
-    Reasoning,
-    Text,
     Thinking,
-    Tool,
-    ToolCall,
     ToolChoice,
-    ToolResult,
 )
+from gateway.dialects.neutral.parts import AnyPart, Media, Reasoning, Text, ToolCall, ToolResult
 from gateway.dialects.neutral.reading import (
     Node,
     media_type_of,
@@ -29,7 +23,7 @@ from gateway.dialects.neutral.reading import (
     read_stop,
 )
 from gateway.dialects.neutral.signatures import CLAUDE, ReasoningSignature
-from gateway.dialects.neutral.toolbox import Declared, to_json
+from gateway.dialects.neutral.toolbox import Declared, Tool, to_json
 from gateway.errors import Untranslatable, invalid_request
 from policies.facts import Effort
 
@@ -47,7 +41,7 @@ _SPELLINGS = {
     "result_media": "messages.content.tool_result",
     "tool_history": "messages.content.tool_use",
 }
-_IDLE: dict[str, Sequence[object]] = {
+_NOOP_VALUES: dict[str, Sequence[object]] = {
     "mcp_servers": [[]],
     "container": [],
 }
@@ -64,7 +58,7 @@ def read_conversation(body: Body) -> Conversation:
     root.skip("model", "stream", "max_tokens")
     if "thread" in root:
         raise no_threads()
-    root.refuse_unless_idle(_IDLE)
+    root.refuse_unless_noop(_NOOP_VALUES)
     for tool in root.children("tools"):
         _add_tool(tool, conversation)
     if "system" in root:
@@ -131,11 +125,11 @@ def _read_output(root: Node, conversation: Conversation) -> None:
     conversation.shows_reasoning = bool(enabled or conversation.tools)
 
 
-def _parts(node: Node, name: str, conversation: Conversation) -> list[MessagePart]:
+def _parts(node: Node, name: str, conversation: Conversation) -> list[AnyPart]:
     content = node.text_or_children(name)
     if isinstance(content, str):
         return [Text(content)]
-    parts: list[MessagePart] = []
+    parts: list[AnyPart] = []
     for block in content:
         marker = read_marker(block)
         parts += _block(block, conversation)
@@ -146,7 +140,7 @@ def _parts(node: Node, name: str, conversation: Conversation) -> list[MessagePar
     return parts
 
 
-def _block(node: Node, conversation: Conversation) -> Iterator[MessagePart]:
+def _block(node: Node, conversation: Conversation) -> Iterator[AnyPart]:
     match kind := node.need("type", str):
         case "text":
             yield Text(node.need("text", str))
@@ -158,9 +152,8 @@ def _block(node: Node, conversation: Conversation) -> Iterator[MessagePart]:
             yield Reasoning(node.take("thinking", str) or "", signature)
         case "redacted_thinking":
             data = node.need("data", str)
-            yield Reasoning(
-                "", signatures.unwrap(data, ReasoningSignature(CLAUDE, data, redacted=True))
-            )
+            claudes = ReasoningSignature(CLAUDE, data, redacted=True)
+            yield Reasoning("", signatures.unwrap(data, claudes))
         case "tool_use":
             node.skip("caller")
             name = conversation.toolbox.flat(Declared(node.need("name", str)))
@@ -171,7 +164,7 @@ def _block(node: Node, conversation: Conversation) -> Iterator[MessagePart]:
             yield from _about_tools(node, kind, conversation)
 
 
-def _about_tools(node: Node, kind: str, conversation: Conversation) -> Iterator[MessagePart]:
+def _about_tools(node: Node, kind: str, conversation: Conversation) -> Iterator[AnyPart]:
     """Rewrites changes to the tool set as text, and drops the work of Anthropic's hosted tools."""
     if kind in ("tool_reference", "tool_addition", "tool_removal"):
         tool = node if kind == "tool_reference" else node.child("tool")
@@ -200,7 +193,7 @@ def _result(node: Node, conversation: Conversation) -> ToolResult:
     return replace(result, failed=bool(node.take("is_error", bool)))
 
 
-def _media(node: Node, kind: str, conversation: Conversation) -> Iterator[MessagePart]:
+def _media(node: Node, kind: str, conversation: Conversation) -> Iterator[AnyPart]:
     source, title = node.child("source"), node.take("title", str)
     what: Literal["image", "document"] = "image" if kind == "image" else "document"
     if node.child("citations").take("enabled", bool):

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import msgspec
 
+from gateway.catalog.usage import Tokens
 from gateway.dialects.neutral.conversation import Json
 from gateway.dialects.neutral.toolbox import to_json
 from gateway.dialects.sse import typed_event
@@ -12,7 +13,7 @@ _ENDING = ("stop_reason", "stop_sequence", "stop_details")
 _TEXTS = {"text": ("text",), "thinking": ("thinking", "signature")}
 
 
-def as_stream(reply: Json) -> Iterator[bytes]:
+def as_stream(reply: Json, with_usage: bool) -> Iterator[bytes]:
     ending = {name: reply[name] for name in _ENDING if name in reply}
     start = {"content": [], "usage": reply["usage"] | {"output_tokens": 0}}
     yield typed_event("message_start", message=reply | start | dict.fromkeys(ending))
@@ -27,7 +28,7 @@ def as_stream(reply: Json) -> Iterator[bytes]:
     yield typed_event("message_stop")
 
 
-def assembled(events: Iterable[Json]) -> Json:
+def assembled(events: Iterable[Json], tokens: Tokens) -> Json:
     reply: Json = {}
     inputs: dict[int, str] = {}
     for event in events:

@@ -10,7 +10,6 @@ from msgspec import Meta
 from msgspec.json import Decoder
 
 from gateway.dialects.base import Previous
-from gateway.dialects.body import Body
 from gateway.errors import Untranslatable
 from gateway.text import MAX_LABEL_CHARS
 
@@ -26,11 +25,7 @@ class Thread(msgspec.Struct):
         return Previous(self.previous_message_id, no_threads())
 
 
-_THREAD = Decoder(Thread)
-
-
-def read_thread(body: Body) -> Thread | None:
-    return body.get("thread", _THREAD)
+THREAD = Decoder(Thread)
 
 
 def no_threads() -> Untranslatable:

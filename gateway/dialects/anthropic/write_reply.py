@@ -55,13 +55,15 @@ class MessagesWriter(Writer):
         return msgspec.json.encode(self._message(content, end, end.tokens))
 
     def _message(self, content: list[Json], end: Finished | None, tokens: Tokens) -> Json:
-        head = {
-            "id": f"msg_{self._reply_metadata.request_id}",
+        return {
+            "id": f"msg_{self._metadata.request_id}",
             "type": "message",
             "role": "assistant",
+            "model": self._metadata.model,
+            "content": content,
+            **_stop(end),
+            "usage": _usage(tokens),
         }
-        said = {"model": self._reply_metadata.model, "content": content}
-        return {**head, **said, **_stop(end), "usage": _usage(tokens)}
 
 
 def _block(block: ReplyBlock) -> Json:

@@ -3,16 +3,9 @@
 import base64
 
 from gateway.dialects.claude import ClaudeDraft, cache_control, is_not_blank
-from gateway.dialects.neutral.conversation import (
-    Json,
-    Media,
-    MessagePart,
-    Reasoning,
-    Text,
-    Tool,
-    ToolCall,
-    ToolResult,
-)
+from gateway.dialects.neutral.conversation import Json
+from gateway.dialects.neutral.parts import AnyPart, Media, Reasoning, Text, ToolCall, ToolResult
+from gateway.dialects.neutral.toolbox import Tool
 from gateway.dialects.wire import present
 from gateway.errors import Untranslatable, invalid_request
 
@@ -79,10 +72,10 @@ class MessagesDraft(ClaudeDraft):
             {"type": kind, "name": choice.name, "disable_parallel_tool_use": alone or None}
         )
 
-    def _block(self, part: MessagePart) -> Json:
+    def _block(self, part: AnyPart) -> Json:
         return self._unmarked(part) | cache_control(self._allowed(part.marker))
 
-    def _unmarked(self, part: MessagePart) -> Json:
+    def _unmarked(self, part: AnyPart) -> Json:
         match part:
             case Text(text):
                 return {"type": "text", "text": text}

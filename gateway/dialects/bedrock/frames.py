@@ -6,6 +6,7 @@ from zlib import crc32
 import msgspec
 
 from gateway.dialects.neutral.toolbox import parse_object
+from gateway.dialects.sse import Splitter
 from gateway.errors import bad_reply
 
 _PRELUDE = struct.Struct(">III")  # The frame's length, its headers' length, and their CRC.
@@ -14,14 +15,7 @@ _STRING = 7
 _VALUE_BYTES = {0: 0, 1: 0, 2: 1, 3: 2, 4: 4, 5: 8, 8: 8, 9: 16}  # Types 6 and 7 state their own.
 
 
-class FrameSplitter:
-    def __init__(self) -> None:
-        self._buffer = bytearray()
-
-    @property
-    def pending_bytes(self) -> int:
-        return len(self._buffer)
-
+class FrameSplitter(Splitter):
     def feed(self, data: bytes) -> list[bytes]:
         buffer, frames = self._buffer, []
         buffer += data
@@ -38,10 +32,6 @@ class FrameSplitter:
             del buffer[:length]
         return frames
 
-    def rest(self) -> bytes:
-        """Discards a partial frame."""
-        return b""
-
     def data(self, frame: bytes) -> bytes:
         """The frame as JSON with one key: the event's name, or `error`."""
         if not frame:
@@ -49,10 +39,8 @@ class FrameSplitter:
         end = _PRELUDE.size + _PRELUDE.unpack_from(frame)[1]
         headers, payload = _headers(frame[_PRELUDE.size : end]), frame[end:-_CRC_BYTES]
         if headers.get(":message-type", "event") == "event":
-            return b"{%b:%b}" % (
-                msgspec.json.encode(headers.get(":event-type", "")),
-                payload or b"{}",
-            )
+            name = msgspec.json.encode(headers.get(":event-type", ""))
+            return b"{%b:%b}" % (name, payload or b"{}")
         error = {
             "type": headers.get(":exception-type") or headers.get(":error-code"),
             "message": headers.get(":error-message"),
@@ -66,11 +54,8 @@ def _headers(data: bytes) -> dict[str, str]:
     found, at = {}, 0
     while at < len(data):
         type_at = at + 1 + data[at]
-        name, kind, at = (
-            data[at + 1 : type_at],
-            int.from_bytes(data[type_at : type_at + 1]),
-            type_at + 1,
-        )
+        name, kind = data[at + 1 : type_at], int.from_bytes(data[type_at : type_at + 1])
+        at = type_at + 1
         if (size := _VALUE_BYTES.get(kind)) is None:
             size, at = int.from_bytes(data[at : at + 2]), at + 2
         if kind == _STRING:

@@ -7,17 +7,9 @@ from dataclasses import dataclass
 import msgspec
 from msgspec.json import Decoder
 
+from gateway.dialects.neutral import events
 from gateway.dialects.neutral.conversation import Json
-from gateway.dialects.neutral.events import (
-    ArgumentsDelta,
-    CallEnd,
-    CallStart,
-    Piece,
-    Reason,
-    ReasoningDelta,
-    ReasoningEnd,
-    TextDelta,
-)
+from gateway.dialects.neutral.events import Piece, Reason
 from gateway.dialects.neutral.signatures import CLAUDE, ReasoningSignature
 from gateway.dialects.neutral.toolbox import to_json
 from gateway.dialects.wire import Reader
@@ -62,7 +54,7 @@ class _Output(msgspec.Struct):
     message: _Message
 
 
-class _Said(msgspec.Struct, rename="camel"):
+class _Payload(msgspec.Struct, rename="camel"):
     """A whole reply, or what an event holds."""
 
     output: _Output | None = None
@@ -73,7 +65,7 @@ class _Said(msgspec.Struct, rename="camel"):
     additional_model_response_fields: Json | None = None
 
 
-_REPLY, _EVENT = Decoder(_Said), Decoder(dict[str, _Said])
+_REPLY, _EVENT = Decoder(_Payload), Decoder(dict[str, _Payload])
 
 
 @dataclass
@@ -109,7 +101,7 @@ class ConverseReader(Reader):
     def _block(self, index: int, given: Json) -> Iterator[Piece]:
         block = msgspec.convert(given, _Block)
         if block.text is not None:
-            yield TextDelta(block.text)
+            yield events.TextDelta(block.text)
         elif block.tool_use and block.tool_use.type != "server_tool_use":
             yield from self._tool_use(index, block.tool_use)
         elif reasoning := block.reasoning_content:
@@ -117,40 +109,35 @@ class ConverseReader(Reader):
             signing = self._reasoning.setdefault(index, _Signing())
             signing.signature += reasoning.signature or ""
             signing.redacted += reasoning.redacted_content
-            yield ReasoningDelta(reasoning.text)
+            yield events.ReasoningDelta(reasoning.text)
         else:
             self.skipped += given
 
     def _tool_use(self, index: int, use: _ToolUse) -> Iterator[Piece]:
         if use.name is not None:
             self._calls.add(index)
-            yield CallStart(index, use.tool_use_id, use.name)
+            yield events.CallStart(index, use.tool_use_id, use.name)
         if index in self._calls:
-            yield ArgumentsDelta(
+            yield events.ArgumentsDelta(
                 index, use.input if isinstance(use.input, str) else to_json(use.input)
             )
 
     def _stop(self, index: int) -> Iterator[Piece]:
         if index in self._calls:
-            yield CallEnd(index)
+            yield events.CallEnd(index)
         elif signing := self._reasoning.pop(index, None):
-            yield ReasoningEnd(self._signature(signing))
+            yield events.ReasoningEnd(self._signature(signing))
 
     def _signature(self, signing: _Signing) -> ReasoningSignature:
         """Builds the signature. Claude's redacted bytes are the text that Anthropic's API gives."""
         issuer = self._issuer
         if not signing.redacted:
-            return (
-                ReasoningSignature(issuer, signing.signature)
-                if signing.signature
-                else ReasoningSignature()
-            )
+            return ReasoningSignature(issuer if signing.signature else "", signing.signature)
         data = signing.redacted if issuer == CLAUDE else base64.b64encode(signing.redacted)
         return ReasoningSignature(issuer, data.decode(), redacted=True)
 
-    def _stopped(self, said: _Said) -> None:
+    def _stopped(self, said: _Payload) -> None:
         self.reason = _REASONS.get(said.stop_reason or "", "end")
-        if isinstance(
-            stop := (said.additional_model_response_fields or {}).get("stop_sequence"), str
-        ):
+        stop = (said.additional_model_response_fields or {}).get("stop_sequence")
+        if isinstance(stop, str):
             self.stop_sequence = stop

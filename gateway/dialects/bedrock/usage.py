@@ -6,10 +6,9 @@ import msgspec
 from msgspec.json import Decoder
 
 from gateway.catalog.usage import Terms, Tokens, Usage
-from gateway.dialects.base import UsageTracker, tolerant
-from gateway.dialects.fields import ReportedCount
+from gateway.dialects.base import StopReasonTracker, tolerant
+from gateway.dialects.fields import NULL, ReportedCount
 
-_NULL = msgspec.Raw(b"null")
 _FAILURES = ("malformed_model_output", "malformed_tool_use")
 
 
@@ -26,25 +25,21 @@ class _Usage(msgspec.Struct, rename="camel"):
     cache_details: list[_Written] | None = None
 
 
-class _Said(msgspec.Struct, rename="camel"):
+class _Payload(msgspec.Struct, rename="camel"):
     """A whole reply, or what an event holds."""
 
-    output: msgspec.Raw = _NULL
+    output: msgspec.Raw = NULL
     delta: dict[str, Any] = {}
     stop_reason: str | None = None
-    usage: msgspec.Raw = _NULL
+    usage: msgspec.Raw = NULL
     service_tier: dict[str, str] = {}
 
 
-_REPLY, _EVENT = Decoder(_Said), Decoder(dict[str, _Said])
+_REPLY, _EVENT = Decoder(_Payload), Decoder(dict[str, _Payload])
 _USAGE = Decoder(_Usage, strict=False)
 
 
-class ConverseUsageTracker(UsageTracker):
-    def __init__(self) -> None:
-        super().__init__()
-        self._stopped = False
-
+class ConverseUsageTracker(StopReasonTracker):
     def read_reply(self, content: bytes) -> bool:
         if (reply := tolerant(_REPLY, content)) is None:
             return False
@@ -60,11 +55,7 @@ class ConverseUsageTracker(UsageTracker):
             self.ended |= name == "error" or (name == "metadata" and self._stopped)
         return True
 
-    @property
-    def answer_finished(self) -> bool:
-        return self._stopped
-
-    def _read(self, said: _Said) -> None:
+    def _read(self, said: _Payload) -> None:
         for value in said.delta.values():
             inner = value.get("text") or value.get("input") if isinstance(value, dict) else value
             self._saw_output(len(str(inner or "")))

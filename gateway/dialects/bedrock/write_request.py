@@ -6,18 +6,10 @@ from collections.abc import Iterable, Iterator
 from itertools import count
 
 from gateway.dialects.claude import ClaudeDraft, is_not_blank
-from gateway.dialects.neutral.conversation import (
-    CacheMarker,
-    Json,
-    Media,
-    MessagePart,
-    Reasoning,
-    Text,
-    Tool,
-    ToolCall,
-    ToolResult,
-)
-from gateway.dialects.neutral.toolbox import to_json
+from gateway.dialects.neutral.conversation import Json
+from gateway.dialects.neutral.markers import CacheMarker
+from gateway.dialects.neutral.parts import AnyPart, Media, Reasoning, Text, ToolCall, ToolResult
+from gateway.dialects.neutral.toolbox import Tool, to_json
 from gateway.dialects.wire import present
 from gateway.errors import Untranslatable
 
@@ -122,14 +114,14 @@ class ConverseDraft(ClaudeDraft):
             self.report(f"{marker.field}.ttl")
         return [{"cachePoint": present({"type": "default", "ttl": "1h" if for_an_hour else None})}]
 
-    def _content(self, parts: Iterable[MessagePart]) -> list[Json]:
+    def _content(self, parts: Iterable[AnyPart]) -> list[Json]:
         blocks = list(self._blocks(parts))
         if any("document" in block for block in blocks) and not any("text" in b for b in blocks):
             self.report("messages")  # Converse takes no document without text beside it.
             blocks.append({"text": "See the document."})
         return blocks
 
-    def _blocks(self, parts: Iterable[MessagePart]) -> Iterator[Json]:
+    def _blocks(self, parts: Iterable[AnyPart]) -> Iterator[Json]:
         for part in parts:
             if isinstance(part, ToolCall | ToolResult) and not self._with_tools:
                 self.report("tool_history")
@@ -138,34 +130,23 @@ class ConverseDraft(ClaudeDraft):
                 yield self._block(part)
             yield from self._point(part.marker)
 
-    def _block(self, part: MessagePart) -> Json:
+    def _block(self, part: AnyPart) -> Json:
         match part:
             case Text(text):
                 return {"text": text}
             case Media():
                 return self._media(part)
             case Reasoning(_, signature) if signature.redacted:
-                as_text = self._to.is_claude
-                data = (
-                    base64.b64encode(signature.data.encode()).decode()
-                    if as_text
-                    else signature.data
-                )
+                data = signature.data
+                if self._to.is_claude:
+                    data = base64.b64encode(data.encode()).decode()
                 return {"reasoningContent": {"redactedContent": data}}
             case Reasoning(text, signature):
-                return {
-                    "reasoningContent": {
-                        "reasoningText": {"text": text, "signature": signature.data}
-                    }
-                }
+                signed = {"text": text, "signature": signature.data}
+                return {"reasoningContent": {"reasoningText": signed}}
             case ToolCall(call_id, name, arguments):
-                return {
-                    "toolUse": {
-                        "toolUseId": call_id,
-                        "name": name,
-                        "input": self._object(arguments),
-                    }
-                }
+                use = {"toolUseId": call_id, "name": name, "input": self._object(arguments)}
+                return {"toolUse": use}
             case ToolResult(call_id, _, content, failed):
                 blocks = [self._block(each) for each in content if is_not_blank(each)]
                 if failed and not (self._to.is_claude or self._can.marks_failures):
@@ -187,7 +168,7 @@ class ConverseDraft(ClaudeDraft):
         return {"document": {"format": kind, "name": name, "source": source}}
 
 
-def _in_words(part: ToolCall | ToolResult) -> list[MessagePart]:
+def _in_words(part: ToolCall | ToolResult) -> list[AnyPart]:
     if isinstance(part, ToolCall):
         return [Text(f"[Tool call {part.id}: {part.name} {part.arguments}]")]
     outcome = "Error from" if part.failed else "Result of"

@@ -7,17 +7,9 @@ from typing import Any
 import msgspec
 from msgspec.json import Decoder
 
+from gateway.dialects.neutral import events
 from gateway.dialects.neutral.conversation import Json
-from gateway.dialects.neutral.events import (
-    ArgumentsDelta,
-    CallEnd,
-    CallStart,
-    Picture,
-    Piece,
-    ReasoningDelta,
-    ReasoningEnd,
-    TextDelta,
-)
+from gateway.dialects.neutral.events import Piece
 from gateway.dialects.neutral.signatures import ReasoningSignature
 from gateway.dialects.neutral.toolbox import digest, to_json
 from gateway.dialects.wire import Reader
@@ -113,22 +105,22 @@ class GeminiReader(Reader):
             self.skipped += ["thought.inlineData"] if blob else []  # A draft is not the answer.
             yield from self._after_text()
             self._thinking = True
-            yield ReasoningDelta(part.text or "")
+            yield events.ReasoningDelta(part.text or "")
             yield from self._signature(ON_NO_TEXT, signature) if signature else ()
         elif call := part.function_call:
             yield from self._after_text()
             yield from self._signature(ON_NEXT_CALL, signature)
-            yield CallStart(key := next(self._keys), call.id, call.name)
-            yield ArgumentsDelta(key, to_json(call.args or {}))
-            yield CallEnd(key)
+            yield events.CallStart(key := next(self._keys), call.id, call.name)
+            yield events.ArgumentsDelta(key, to_json(call.args or {}))
+            yield events.CallEnd(key)
         elif blob and blob.data and blob.mime_type.startswith("image/"):
             yield from self._after_text()
             yield from self._signature()
-            yield Picture(blob.mime_type, blob.data)
+            yield events.Picture(blob.mime_type, blob.data)
             yield from self._signature(picture_label(blob.data), signature) if signature else ()
         elif part.text:
             yield from self._signature()
-            yield TextDelta(part.text)
+            yield events.TextDelta(part.text)
             self._on_text = signature or self._on_text
         elif given.keys() - {"text", "thoughtSignature"}:
             self.skipped += [name for name in given if name != "thoughtSignature"]
@@ -145,4 +137,5 @@ class GeminiReader(Reader):
     def _signature(self, place: str = "", signature: str = "") -> Iterator[Piece]:
         if signature or self._thinking:
             self._thinking = False
-            yield ReasoningEnd(ReasoningSignature(self._issuer, signature and place + signature))
+            data = signature and place + signature
+            yield events.ReasoningEnd(ReasoningSignature(self._issuer, data))

@@ -4,10 +4,9 @@ import msgspec
 from msgspec.json import Decoder
 
 from gateway.catalog.usage import Terms, Tokens, Usage
-from gateway.dialects.base import UsageTracker, tolerant
-from gateway.dialects.fields import ReportedCount
+from gateway.dialects.base import StopReasonTracker, tolerant
+from gateway.dialects.fields import NULL, ReportedCount
 
-_NULL = msgspec.Raw(b"null")
 _FAILURES = (
     *("MALFORMED_FUNCTION_CALL", "MALFORMED_RESPONSE", "MISSING_THOUGHT_SIGNATURE"),
     *("UNEXPECTED_TOOL_CALL", "TOO_MANY_TOOL_CALLS", "OTHER"),
@@ -55,8 +54,8 @@ class _Reply(msgspec.Struct, rename="camel"):
 
     response_id: str = ""
     model_version: str = ""
-    candidates: msgspec.Raw = _NULL
-    usage_metadata: msgspec.Raw = _NULL
+    candidates: msgspec.Raw = NULL
+    usage_metadata: msgspec.Raw = NULL
     prompt_feedback: _Feedback | None = None
     error: object = None
 
@@ -65,15 +64,11 @@ _REPLY, _CANDIDATES = Decoder(_Reply), Decoder(list[_Candidate])
 _USAGE = Decoder(_Usage, strict=False)
 
 
-class GeminiUsageTracker(UsageTracker):
-    def __init__(self) -> None:
-        super().__init__()
-        self._finished = False
-
+class GeminiUsageTracker(StopReasonTracker):
     def read_reply(self, content: bytes) -> bool:
         if (reply := tolerant(_REPLY, content)) is None:
             return False
-        self._finished = True
+        self._stopped = True
         self._read(reply)
         return True
 
@@ -83,35 +78,29 @@ class GeminiUsageTracker(UsageTracker):
         return True
 
     @property
-    def answer_finished(self) -> bool:
-        return self._finished
-
-    @property
     def whole(self) -> bool:
         """Whether the answer has finished, since Gemini sends no closing event."""
-        return self._finished
+        return self._stopped
 
     def _read(self, reply: _Reply) -> None:
         self.reply_id = reply.response_id or self.reply_id
         self.failed |= bool(reply.error)
-        self._finished |= bool(reply.prompt_feedback and reply.prompt_feedback.block_reason)
+        self._stopped |= bool(reply.prompt_feedback and reply.prompt_feedback.block_reason)
         for candidate in tolerant(_CANDIDATES, reply.candidates) or []:
             for part in (candidate.content or _Content()).parts:
                 self._saw_output(len(part.text or str(part.function_call)))
-            self._finished |= bool(candidate.finish_reason)
+            self._stopped |= bool(candidate.finish_reason)
             self.hit_cap |= candidate.finish_reason == "MAX_TOKENS"
             self.failed |= candidate.finish_reason in _FAILURES
         usage = tolerant(_USAGE, reply.usage_metadata)
         if usage and usage.prompt_token_count:
             self.usage = Usage(_tokens(usage), reply.model_version, terms=Terms(_tier(usage)))
-            self.final = self._finished
+            self.final = self._stopped
 
 
 def _tokens(usage: _Usage) -> Tokens:
-    thoughts, cached_audio = (
-        usage.thoughts_token_count or 0,
-        _of("AUDIO", usage.cache_tokens_details),
-    )
+    thoughts = usage.thoughts_token_count or 0
+    cached_audio = _of("AUDIO", usage.cache_tokens_details)
     return Tokens(
         input=(usage.prompt_token_count or 0) + (usage.tool_use_prompt_token_count or 0),
         cache_read=usage.cached_content_token_count or 0,

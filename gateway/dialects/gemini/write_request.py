@@ -2,6 +2,7 @@
 
 import re
 
+from gateway.dialects.efforts import BUDGETS
 from gateway.dialects.gemini.read_reply import (
     ON_LAST_TEXT,
     ON_NEXT_CALL,
@@ -9,18 +10,10 @@ from gateway.dialects.gemini.read_reply import (
     PICTURE_LABEL_CHARS,
     picture_label,
 )
-from gateway.dialects.neutral.conversation import (
-    Json,
-    Media,
-    Message,
-    MessagePart,
-    Reasoning,
-    Text,
-    ToolCall,
-    ToolResult,
-)
+from gateway.dialects.neutral.conversation import Json, Message
+from gateway.dialects.neutral.parts import AnyPart, Media, Reasoning, Text, ToolCall, ToolResult
 from gateway.dialects.neutral.schemas import rewritten, subschemas
-from gateway.dialects.wire import BUDGETS, Draft, present
+from gateway.dialects.wire import Draft, present
 from gateway.errors import Untranslatable
 
 UNSIGNED = "skip_thought_signature_validator"
@@ -72,7 +65,7 @@ class GeminiDraft(Draft):
 
     def _content(self, turn: Message) -> Json | None:
         if turn.role == "assistant":
-            parts = self._said(turn)
+            parts = self._assistant_turn(turn)
             return {"role": "model", "parts": parts} if parts else None
         results = [part for part in turn.parts if isinstance(part, ToolResult)]
         order = {call_id: place for place, call_id in enumerate(self._names)}
@@ -83,7 +76,7 @@ class GeminiDraft(Draft):
         rest = [part for part in (*beside, *turn.parts) if isinstance(part, Text | Media)]
         return {"role": "user", "parts": [*map(self._result, results), *map(_part, rest)]}
 
-    def _said(self, turn: Message) -> list[Json]:
+    def _assistant_turn(self, turn: Message) -> list[Json]:
         parts = self._signed(turn)
         calls = [part for part in parts if "functionCall" in part]
         self._names = {call["functionCall"]["id"]: call["functionCall"]["name"] for call in calls}
@@ -166,12 +159,8 @@ class GeminiDraft(Draft):
         if budgets is None:
             effort = self._effort()
             shown = asked.summary and self._can.efforts
-            return present(
-                {
-                    "thinkingLevel": effort and effort.upper(),
-                    "includeThoughts": True if shown else None,
-                }
-            )
+            level = effort and effort.upper()
+            return present({"thinkingLevel": level, "includeThoughts": True if shown else None})
         return present(
             {"thinkingBudget": self._budget(budgets, cap), "includeThoughts": asked.summary or None}
         )
@@ -180,11 +169,9 @@ class GeminiDraft(Draft):
         asked = self._conversation.thinking
         if asked.enabled is False and not self._can.always_thinks:
             return 0
-        wanted = (
-            0
-            if asked.enabled is False
-            else asked.budget or BUDGETS.get(asked.effort or "none") or None
-        )
+        wanted = asked.budget or BUDGETS.get(asked.effort or "none") or None
+        if asked.enabled is False:
+            wanted = 0
         if wanted is None:
             return -1 if asked.enabled else None
         room = cap if asked.budget else cap // 2  # Thinking draws on the cap.
@@ -196,12 +183,12 @@ class GeminiDraft(Draft):
         return budget
 
 
-def _signature(part: MessagePart | None, place: str) -> Json:
+def _signature(part: AnyPart | None, place: str) -> Json:
     data = part.signature.data if isinstance(part, Reasoning) else ""
     return {"thoughtSignature": data.removeprefix(place)} if data.startswith(place) else {}
 
 
-def _is_not_empty(part: MessagePart) -> bool:
+def _is_not_empty(part: AnyPart) -> bool:
     return not isinstance(part, Text) or bool(part.text)
 
 

@@ -1,11 +1,12 @@
-"""A request, in terms that belong to no vendor. A `path` is where the client wrote a thing."""
+"""A request, in terms that belong to no vendor."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from gateway.dialects.neutral.signatures import ReasoningSignature
-from gateway.dialects.neutral.toolbox import Toolbox
+from gateway.dialects.neutral.markers import CacheMarker
+from gateway.dialects.neutral.parts import AnyPart, Text, ToolResult
+from gateway.dialects.neutral.toolbox import Tool, Toolbox
 from policies.facts import Effort
 
 MessageRole = Literal["system", "developer", "user", "assistant"]
@@ -13,84 +14,9 @@ Json = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class CacheMarker:
-    """A request to cache the prompt up to this point."""
-
-    field: str
-    """The marker's field name in the client's dialect."""
-    lifetime: str | None = None
-    """The lifetime as the client wrote it, such as `1h`."""
-
-    @property
-    def long(self) -> bool:
-        return self.lifetime in ("1h", "12h")
-
-
-@dataclass(frozen=True)
-class Text:
-    text: str
-    marker: CacheMarker | None = None
-
-
-@dataclass(frozen=True)
-class Media:
-    kind: Literal["image", "document", "audio"]
-    path: str
-    media_type: str
-    data: str | None = None
-    """The content in base64, or None if there is a `url`."""
-    url: str | None = None
-    name: str | None = None
-    detail: str | None = None
-    marker: CacheMarker | None = None
-
-
-@dataclass(frozen=True)
-class Reasoning:
-    text: str
-    signature: ReasoningSignature
-    marker: None = None
-
-
-@dataclass(frozen=True)
-class ToolCall:
-    id: str
-    name: str
-    arguments: str
-    """JSON, unless the model that wrote it erred."""
-    marker: CacheMarker | None = None
-
-
-@dataclass(frozen=True)
-class ToolResult:
-    call_id: str
-    path: str
-    content: list[Text | Media]
-    failed: bool = False
-    marker: CacheMarker | None = None
-
-    @classmethod
-    def of(cls, call_id: str, path: str, content: list[Text | Media]) -> "ToolResult":
-        """Builds a result. An inner marker moves to its end, where every provider allows one."""
-        marker = next((part.marker for part in reversed(content) if part.marker), None)
-        return cls(call_id, path, [replace(part, marker=None) for part in content], marker=marker)
-
-    @property
-    def text(self) -> str:
-        return "\n".join(part.text for part in self.content if isinstance(part, Text))
-
-    @property
-    def media(self) -> list[Media]:
-        return [part for part in self.content if isinstance(part, Media)]
-
-
-MessagePart = Text | Media | Reasoning | ToolCall | ToolResult
-
-
-@dataclass(frozen=True)
 class Message:
     role: MessageRole
-    parts: list[MessagePart]
+    parts: list[AnyPart]
     path: str = ""
 
     @property
@@ -100,17 +26,6 @@ class Message:
     @property
     def text(self) -> str:
         return "\n".join(part.text for part in self.parts if isinstance(part, Text))
-
-
-@dataclass(frozen=True)
-class Tool:
-    """A tool as a plain function. The toolbox remembers how the client declared it."""
-
-    name: str
-    description: str
-    schema: Json
-    strict: bool = False
-    marker: CacheMarker | None = None
 
 
 @dataclass(frozen=True)
@@ -187,7 +102,7 @@ class Conversation:
         if first.schema != tool.schema:
             self.changed.append("tools")
 
-    def parts(self) -> Iterator[MessagePart]:
+    def parts(self) -> Iterator[AnyPart]:
         """Yields every part, including those inside tool results."""
         for message in self.messages:
             for part in message.parts:
@@ -198,5 +113,5 @@ class Conversation:
     @property
     def markers(self) -> list[CacheMarker]:
         """The cache markers on tools and parts, in prompt order."""
-        marked: list[Tool | MessagePart] = [*self.tools.values(), *self.parts()]
+        marked: list[Tool | AnyPart] = [*self.tools.values(), *self.parts()]
         return [each.marker for each in marked if each.marker]

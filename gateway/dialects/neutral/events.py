@@ -26,7 +26,7 @@ class TokenLogprob:
 @dataclass(frozen=True)
 class TextDelta:
     text: str
-    odds: tuple[TokenLogprob, ...] = ()
+    logprobs: tuple[TokenLogprob, ...] = ()
 
 
 @dataclass(frozen=True)

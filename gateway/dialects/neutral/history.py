@@ -9,12 +9,13 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import takewhile
 
-from gateway.dialects.neutral.conversation import Message, MessagePart, Text, ToolCall, ToolResult
+from gateway.dialects.neutral.conversation import Message
+from gateway.dialects.neutral.parts import AnyPart, Text, ToolCall, ToolResult
 from gateway.dialects.neutral.toolbox import digest
 from gateway.errors import invalid_request
 
 
-def leading_instructions(messages: Sequence[Message]) -> tuple[list[MessagePart], list[Message]]:
+def leading_instructions(messages: Sequence[Message]) -> tuple[list[AnyPart], list[Message]]:
     """The system prompt, and the messages after it."""
     leading = list(takewhile(lambda message: message.instructs, messages))
     return [part for message in leading for part in message.parts], list(messages[len(leading) :])
@@ -49,7 +50,7 @@ def with_call_ids(
     used: set[str] = set()
     latest: dict[str, str] = {}
 
-    def renamed(part: MessagePart) -> MessagePart:
+    def renamed(part: AnyPart) -> AnyPart:
         if isinstance(part, ToolCall):
             new = part.id
             if new in used or not good.fullmatch(new):

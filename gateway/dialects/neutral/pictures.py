@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 
-from gateway.dialects.neutral.conversation import Conversation, Media, MessagePart
+from gateway.dialects.neutral.conversation import Conversation
+from gateway.dialects.neutral.parts import AnyPart, Media
 from gateway.errors import Untranslatable
 
 
-def is_picture(part: MessagePart) -> bool:
+def is_picture(part: AnyPart) -> bool:
     return isinstance(part, Media) and part.kind == "image"
 
 

@@ -9,7 +9,7 @@ from msgspec import Meta
 
 from gateway.dialects.body import Body
 from gateway.dialects.fields import ANYTHING
-from gateway.dialects.neutral.conversation import CacheMarker
+from gateway.dialects.neutral.markers import CacheMarker
 from gateway.errors import Untranslatable, invalid_request
 
 MAX_STOP_SEQUENCES = 16
@@ -111,9 +111,9 @@ class Node:
         self._untaken.clear()
         self.report(kind[:40])
 
-    def refuse_unless_idle(self, idle: Mapping[str, Sequence[object]]) -> None:
+    def refuse_unless_noop(self, noops: Mapping[str, Sequence[object]]) -> None:
         """Refuses each of these fields unless it has one of its listed no-op values."""
-        for name, values in idle.items():
+        for name, values in noops.items():
             if name in self and self._untaken.pop(name) not in values:
                 raise Untranslatable(self.at(name), "this setting")
 
@@ -122,14 +122,10 @@ class Node:
 
     def changes(self) -> list[str]:
         """The paths, without indexes, of all fields that were reported or never read."""
-        names = (
-            _INDEX.sub("", node.at(name))
-            for node in self._family
-            for name in (
-                *node._changed,
-                *(n for n, v in node._untaken.items() if v not in ([], {})),
-            )
-        )
+        names = []
+        for node in self._family:
+            unread = [name for name, value in node._untaken.items() if value not in ([], {})]
+            names += [_INDEX.sub("", node.at(name)) for name in (*node._changed, *unread)]
         return list(dict.fromkeys(names))
 
 

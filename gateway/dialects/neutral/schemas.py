@@ -50,8 +50,7 @@ def closed(schema: Json) -> Json:
 def all_required(schema: Json) -> Json:
     """Closes a schema and makes every property required, as OpenAI's `strict` needs."""
     names, required = schema.get("properties"), schema.get("required")
-    if not isinstance(names, dict) or all(
-        isinstance(required, list) and n in required for n in names
-    ):
-        return closed(schema)
-    return closed(schema) | {"required": list(names)}
+    listed = required if isinstance(required, list) else []
+    if isinstance(names, dict) and any(name not in listed for name in names):
+        return closed(schema) | {"required": list(names)}
+    return closed(schema)

@@ -29,9 +29,9 @@ def is_wrapped(text: object) -> bool:
     return isinstance(text, str) and text.startswith(f"{STAMP}:") and text.count(":") >= 3
 
 
-def unwrap(text: str, otherwise: ReasoningSignature) -> ReasoningSignature:
+def unwrap(text: str, otherwise: ReasoningSignature | None = None) -> ReasoningSignature:
     if not is_wrapped(text):
-        return otherwise
+        return otherwise or ReasoningSignature()
     _, issuer, redacted, data = text.split(":", 3)
     return ReasoningSignature(issuer, data, bool(redacted))
 

@@ -2,9 +2,12 @@
 
 import hashlib
 import re
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import msgspec
+
+from gateway.dialects.neutral.markers import CacheMarker
 
 ToolKind = Literal["function", "custom", "tool_search"]
 
@@ -16,6 +19,17 @@ FREEFORM_SCHEMA = {
 }
 
 _GOOD_ANYWHERE = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
+
+
+@dataclass(frozen=True)
+class Tool:
+    """A tool as a plain function. The toolbox remembers how the client declared it."""
+
+    name: str
+    description: str
+    schema: dict[str, Any]
+    strict: bool = False
+    marker: CacheMarker | None = None
 
 
 class Declared(NamedTuple):

@@ -7,8 +7,9 @@ from typing import Literal
 
 from gateway.catalog.usage import Tokens
 from gateway.dialects.neutral import events
-from gateway.dialects.neutral.conversation import Conversation, ToolCall
+from gateway.dialects.neutral.conversation import Conversation
 from gateway.dialects.neutral.events import Event, Finished, Picture, TokenLogprob
+from gateway.dialects.neutral.parts import ToolCall
 from gateway.dialects.neutral.signatures import ReasoningSignature
 from gateway.dialects.neutral.toolbox import Declared, digest
 
@@ -28,9 +29,10 @@ class ReplyMetadata:
 @dataclass
 class ReplyBlock:
     kind: Literal["text", "picture", "reasoning", "call"]
-    index: int
+    index: int = 0
+    """Its position in the reply, set when it begins."""
     pieces: list[str] = field(default_factory=list)
-    odds: list[tuple[TokenLogprob, ...]] = field(default_factory=list)
+    logprobs: list[tuple[TokenLogprob, ...]] = field(default_factory=list)
     """The log-probabilities of each piece."""
     signature: ReasoningSignature = field(default_factory=ReasoningSignature)
     call_id: str = ""
@@ -45,11 +47,11 @@ class ReplyBlock:
 class Writer(ABC):
     """Writes a reply, one block at a time. Each hook returns its part of the stream."""
 
-    def __init__(self, reply_metadata: ReplyMetadata) -> None:
-        self._reply_metadata = reply_metadata
+    def __init__(self, metadata: ReplyMetadata) -> None:
+        self._metadata = metadata
         self._blocks: list[ReplyBlock] = []
         self._current: ReplyBlock | None = None
-        earlier = reply_metadata.conversation.parts()
+        earlier = metadata.conversation.parts()
         self._call_ids = {part.id for part in earlier if isinstance(part, ToolCall)}
         self._end: Finished | None = None
 
@@ -57,21 +59,17 @@ class Writer(ABC):
         match event:
             case events.Started(tokens):
                 return self._start(tokens)
-            case events.TextDelta(text, odds):
-                return self._extend("text", text, odds)
+            case events.TextDelta(text, logprobs):
+                return self._extend("text", text, logprobs)
             case Picture():
-                picture = ReplyBlock("picture", len(self._blocks), picture=event)
-                return self._begin(picture) + self._conclude()
+                return self._begin(ReplyBlock("picture", picture=event)) + self._conclude()
             case events.ReasoningDelta(text):
                 return self._extend("reasoning", text)
             case events.ReasoningEnd(signature):
                 return self._signed(signature)
             case events.CallStart(_, call_id, name):
-                tool = self._reply_metadata.conversation.toolbox.declared(name)
-                call = ReplyBlock(
-                    "call", len(self._blocks), call_id=self._call_id(call_id), tool=tool
-                )
-                return self._begin(call)
+                tool = self._metadata.conversation.toolbox.declared(name)
+                return self._begin(ReplyBlock("call", call_id=self._call_id(call_id), tool=tool))
             case events.ArgumentsDelta(_, text):
                 return self._extend("call", text)
             case events.CallEnd():
@@ -95,29 +93,27 @@ class Writer(ABC):
         self,
         kind: Literal["text", "reasoning", "call"],
         text: str,
-        odds: tuple[TokenLogprob, ...] = (),
+        logprobs: tuple[TokenLogprob, ...] = (),
     ) -> bytes:
-        if not (text or odds):
+        if not (text or logprobs):
             return b""
         opening = b""
         if self._current is None or self._current.kind != kind:
-            opening = self._begin(ReplyBlock(kind, len(self._blocks)))
+            opening = self._begin(ReplyBlock(kind))
         block = self._blocks[-1]
         block.pieces.append(text)
-        block.odds.append(odds)
+        block.logprobs.append(logprobs)
         return opening + self._delta(block, text)
 
     def _signed(self, signature: ReasoningSignature) -> bytes:
         if self._current and self._current.kind == "reasoning" and not signature.redacted:
             self._current.signature = signature
             return self._conclude()
-        return (
-            self._begin(ReplyBlock("reasoning", len(self._blocks), signature=signature))
-            + self._conclude()
-        )
+        return self._begin(ReplyBlock("reasoning", signature=signature)) + self._conclude()
 
     def _begin(self, block: ReplyBlock) -> bytes:
         closing = self._conclude()
+        block.index = len(self._blocks)
         self._blocks.append(block)
         self._current = block
         return closing + self._open(block)
@@ -132,7 +128,7 @@ class Writer(ABC):
     def _call_id(self, given: str) -> str:
         """Replaces a missing, repeated or unusual call id, which a later provider might refuse."""
         if not _GOOD_ANYWHERE.fullmatch(given) or given in self._call_ids:
-            given = f"call_{digest(f'{self._reply_metadata.request_id} {len(self._blocks)}', 24)}"
+            given = f"call_{digest(f'{self._metadata.request_id} {len(self._blocks)}', 24)}"
         self._call_ids.add(given)
         return given
 

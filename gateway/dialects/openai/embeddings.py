@@ -10,7 +10,7 @@ from gateway.catalog.usage import Tokens, Usage
 from gateway.dialects import fields
 from gateway.dialects.base import Request, UsageTracker, tolerant
 from gateway.dialects.body import Body
-from gateway.dialects.openai.errors import OpenAIDialect
+from gateway.dialects.openai.base import OpenAIDialect
 
 _INPUT: Decoder[str | list[str | int | list[int]]] = Decoder(str | list[str | int | list[int]])
 
@@ -21,7 +21,7 @@ class _Usage(msgspec.Struct):
 
 
 class _Reply(msgspec.Struct):
-    usage: msgspec.Raw = msgspec.Raw(b"null")
+    usage: msgspec.Raw = fields.NULL
     error: object = None
 
 

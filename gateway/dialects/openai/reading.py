@@ -7,19 +7,11 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from gateway.dialects.neutral.conversation import (
-    CacheMarker,
-    Conversation,
-    Media,
-    OutputFormat,
-    Text,
-    Thinking,
-    Tool,
-    ToolCall,
-    ToolChoice,
-)
+from gateway.dialects.neutral.conversation import Conversation, OutputFormat, Thinking, ToolChoice
+from gateway.dialects.neutral.markers import CacheMarker
+from gateway.dialects.neutral.parts import Media, Text, ToolCall
 from gateway.dialects.neutral.reading import Node, media_type_of, read_marker, read_sampling
-from gateway.dialects.neutral.toolbox import FREEFORM_SCHEMA, Declared, Toolbox, to_json
+from gateway.dialects.neutral.toolbox import FREEFORM_SCHEMA, Declared, Tool, Toolbox, to_json
 from gateway.errors import Untranslatable, invalid_request
 from policies.facts import Effort
 

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable
 
-from gateway.dialects.neutral.conversation import CacheMarker, Json, Media, Tool
+from gateway.dialects.neutral.conversation import Json
 from gateway.dialects.neutral.events import TokenLogprob
+from gateway.dialects.neutral.markers import CacheMarker
+from gateway.dialects.neutral.parts import Media
 from gateway.dialects.neutral.schemas import all_required, has_a_map, rewritten
-from gateway.dialects.neutral.toolbox import digest
+from gateway.dialects.neutral.toolbox import Tool, digest
 from gateway.dialects.wire import Draft, present
 from gateway.errors import Untranslatable
 
@@ -78,13 +80,13 @@ def as_url(media: Media) -> str:
     return media.url or f"data:{media.media_type};base64,{media.data}"
 
 
-def write_odds(pieces: Iterable[Iterable[TokenLogprob]]) -> list[Json]:
-    def entry(odds: TokenLogprob) -> Json:
-        token = odds.token.decode(errors="backslashreplace")
-        return {"token": token, "logprob": odds.logprob, "bytes": list(odds.token)}
+def write_logprobs(pieces: Iterable[Iterable[TokenLogprob]]) -> list[Json]:
+    def entry(each: TokenLogprob) -> Json:
+        token = each.token.decode(errors="backslashreplace")
+        return {"token": token, "logprob": each.logprob, "bytes": list(each.token)}
 
     return [
-        entry(odds) | {"top_logprobs": list(map(entry, odds.likeliest))}
+        entry(each) | {"top_logprobs": list(map(entry, each.likeliest))}
         for piece in pieces
-        for odds in piece
+        for each in piece
     ]

@@ -50,13 +50,11 @@ class LocalProvider(Provider):
             self._engine.tell(asked.encode(job.id))
             encoded = await job.next(conversation.spellings)
         assert isinstance(encoded, protocol.Encoded)
-        reply_metadata = ReplyMetadata(
-            metadata.request_id, self._model, int(time.time()), conversation
-        )
+        reply = ReplyMetadata(metadata.request_id, self._model, int(time.time()), conversation)
         return _LocalOutbound(
             replace(request, least_cap=0, features=RequestFeatures(len(request.body))),
             ExactSize(encoded.length, ready.context_window),
-            *(self._engine, asked, encoded, reply_metadata, metadata.team),
+            *(self._engine, asked, encoded, reply, metadata.team),
         )
 
     async def list_models(self) -> list[str]:
@@ -94,9 +92,8 @@ class _LocalOutbound(Outbound):
         # The usage tracker must see usage. It hides that from a client that did not ask for it.
         first = dialect.writer(replace(self.request, stream_usage=True), self._reply_metadata)
         writers = [first, *(first.another() for _ in range(1, self.request.answers))]
-        return _LocalReply(
-            job, writers, self._reply_metadata, self._encoded.length, self.request.stream
-        )
+        request_id = self._reply_metadata.request_id
+        return _LocalReply(job, writers, request_id, self._encoded.length, self.request.stream)
 
     def transformer(self, likely_input: int) -> ResponseTransformer:
         return PassThrough(self.request.dialect.tracker(self.request))
@@ -104,19 +101,14 @@ class _LocalOutbound(Outbound):
 
 class _LocalReply(Reply):
     def __init__(
-        self,
-        job: Job,
-        writers: list[Writer],
-        reply_metadata: ReplyMetadata,
-        input_tokens: int,
-        streamed: bool,
+        self, job: Job, writers: list[Writer], request_id: str, input_tokens: int, streamed: bool
     ) -> None:
         self.streamed = streamed
         self._job = job
         self._writers = writers
         self._unfinished = len(writers)
         self._input = Tokens(input=input_tokens)
-        self._call_ids = (f"call_{digest(f'{reply_metadata.request_id} {n}', 24)}" for n in count())
+        self._call_ids = (f"call_{digest(f'{request_id} {n}', 24)}" for n in count())
 
     async def read(self) -> bytes:
         """Reads output. A stream opens only after prefill, so it measures time to first token."""
@@ -141,7 +133,7 @@ class _LocalReply(Reply):
     def _event(self, report: protocol.Output) -> events.Event:
         match report:
             case protocol.GeneratedText():
-                return events.TextDelta(report.text, tuple(map(_odds, report.odds)))
+                return events.TextDelta(report.text, tuple(map(_token_logprob, report.logprobs)))
             case protocol.Calling():
                 return events.CallStart(0, next(self._call_ids), report.name)
             case protocol.Arguments():
@@ -154,6 +146,6 @@ class _LocalReply(Reply):
                 return events.Finished(report.reason, tokens, report.stop_sequence)
 
 
-def _odds(odds: protocol.Logprobs) -> events.TokenLogprob:
-    likeliest = tuple(events.TokenLogprob(*each) for each in odds.likeliest)
-    return events.TokenLogprob(odds.token, odds.logprob, likeliest)
+def _token_logprob(picked: protocol.Logprobs) -> events.TokenLogprob:
+    likeliest = tuple(events.TokenLogprob(*each) for each in picked.likeliest)
+    return events.TokenLogprob(picked.token, picked.logprob, likeliest)

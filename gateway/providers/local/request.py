@@ -3,15 +3,8 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from gateway.dialects.neutral.conversation import (
-    Conversation,
-    Media,
-    Message,
-    Reasoning,
-    Text,
-    ToolCall,
-    ToolResult,
-)
+from gateway.dialects.neutral.conversation import Conversation, Message
+from gateway.dialects.neutral.parts import Media, Reasoning, Text, ToolCall, ToolResult
 from gateway.dialects.neutral.pictures import without_pictures
 from gateway.dialects.neutral.toolbox import as_object, parse_object
 from gateway.errors import Untranslatable, invalid_request

@@ -16,7 +16,7 @@ from gateway.storage.tables import metadata
 from policies.lint.blocks import Digests
 from policies.lint.caches import CLAUDE
 from policies.lint.linter import Linter
-from policies.lint.sighting import LintModel, SeenRequest
+from policies.lint.seen_request import LintModel, SeenRequest
 from tests.lint_corpus.client import Client, interleave
 from tests.lint_corpus.prose import CODING, LEGAL, SUPPORT
 from tests.lint_corpus.toolboxes import coding_tools

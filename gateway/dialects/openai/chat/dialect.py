@@ -12,19 +12,15 @@ from gateway.config.vendors import Vendor
 from gateway.dialects import fields
 from gateway.dialects.base import ConversationDialect, Outgoing, Request, UsageTracker, tolerant
 from gateway.dialects.body import Body
-from gateway.dialects.neutral.conversation import Conversation
+from gateway.dialects.efforts import ReasoningLimiter, effort_for
+from gateway.dialects.neutral.conversation import Conversation, Json
 from gateway.dialects.neutral.writer import ReplyMetadata, Writer
 from gateway.dialects.openai import hosted_tools
-from gateway.dialects.openai.chat.read_request import (
-    read_conversation,
-    without_foreign_reasoning,
-    without_images,
-)
+from gateway.dialects.openai.base import OpenAIDialect
+from gateway.dialects.openai.chat import read_request, restream
 from gateway.dialects.openai.chat.usage import ChatUsageTracker
 from gateway.dialects.openai.chat.write_reply import ChatWriter
-from gateway.dialects.openai.errors import OpenAIDialect
 from gateway.dialects.prompts import count_documents, count_media, read_prompt
-from gateway.dialects.wire import effort_for
 
 _CAP_FIELDS = ("max_completion_tokens", "max_tokens")  # The first wins when both are sent.
 _OTHER_CAP_FIELDS = ("n_predict", "max_new_tokens", "max_output_tokens")  # Some servers obey these.
@@ -36,7 +32,9 @@ _NAMES = Decoder(list[str])
 class Chat(OpenAIDialect, ConversationDialect):
     api = "openai-chat"
     path = "/chat/completions"
-    prompt_field = "messages"
+    passes_cache_control = True
+    as_stream = staticmethod(restream.as_stream)
+    assembled = staticmethod(restream.assembled)
     id_places: Mapping[str, str] = {
         "messages.audio.id": "audio",
         "audio.voice.id": "object",
@@ -81,10 +79,10 @@ class Chat(OpenAIDialect, ConversationDialect):
             options = request.body.get("stream_options", fields.OBJECT) or {}
             changes["stream_options"] = options | {"include_usage": True}
         moved = [name for name in _CAP_FIELDS if name in request.body and name != cap_field]
-        if messages := without_foreign_reasoning(request.body):
+        if messages := read_request.without_foreign_reasoning(request.body):
             changes["messages"] = messages
             moved.append("messages.reasoning_details")
-        if not vendor.resells and (bare := without_images(request.body, messages)):
+        if not vendor.resells and (bare := read_request.without_images(request.body, messages)):
             changes["messages"] = bare
             moved.append("messages.images")
         for name in _OTHER_CAP_FIELDS:
@@ -93,17 +91,32 @@ class Chat(OpenAIDialect, ConversationDialect):
                 moved.append(name)
         return Outgoing(changes, moved)
 
-    def limits(self, request: Request, limited: RequestFeatures) -> Outgoing:
-        return hosted_tools.write_limits(request.body, request.features, limited)
-
     def tracker(self, request: Request) -> UsageTracker:
         return ChatUsageTracker(request)
 
     def conversation(self, request: Request) -> Conversation:
-        return read_conversation(request.body)
+        return read_request.read_conversation(request.body)
 
-    def writer(self, request: Request, reply_metadata: ReplyMetadata) -> Writer:
-        return ChatWriter(reply_metadata, request.stream_usage)
+    def writer(self, request: Request, metadata: ReplyMetadata) -> Writer:
+        return ChatWriter(metadata, request.stream_usage)
+
+    def limit_reasoning(self, body: Body, limit: ReasoningLimiter) -> Json:
+        """Limits `reasoning_effort`, and the effort or budget in OpenRouter's `reasoning`."""
+        changes: Json = {}
+        reasoning = body.get("reasoning", fields.OBJECT) or {}
+        lowered: Json = {}
+        budget = reasoning.get("max_tokens")
+        if isinstance(budget, int | float) and budget > limit.budget:
+            lowered["max_tokens"] = limit.budget
+        by_level = "effort" in reasoning or (reasoning and budget is None)
+        if by_level and (effort := limit.effort(reasoning.get("effort") or "medium")):
+            lowered["effort"] = effort
+        if lowered:
+            changes["reasoning"] = reasoning | lowered
+        asked = body.get("reasoning_effort", fields.TEXT)
+        if (asked or not reasoning) and (effort := limit.effort(asked)):
+            changes["reasoning_effort"] = effort
+        return changes
 
 
 def _effort_of(reasoning: object) -> str:

@@ -5,17 +5,9 @@ from collections.abc import Iterator
 import msgspec
 from msgspec.json import Decoder
 
+from gateway.dialects.neutral import events
 from gateway.dialects.neutral.conversation import Json
-from gateway.dialects.neutral.events import (
-    ArgumentsDelta,
-    CallStart,
-    Picture,
-    Piece,
-    Reason,
-    ReasoningDelta,
-    ReasoningEnd,
-    TextDelta,
-)
+from gateway.dialects.neutral.events import Piece, Reason
 from gateway.dialects.neutral.signatures import ReasoningSignature
 from gateway.dialects.neutral.toolbox import to_json
 from gateway.dialects.openai.reading import read_data_url
@@ -49,7 +41,7 @@ class _Part(msgspec.Struct):
     thinking: "list[_Part] | str" = ""
 
 
-class _Said(msgspec.Struct):
+class _Payload(msgspec.Struct):
     content: str | list[_Part] | None = None
     refusal: str | None = None
     reasoning: str | None = None
@@ -62,8 +54,8 @@ class _Said(msgspec.Struct):
 
 
 class _Choice(msgspec.Struct):
-    delta: _Said | None = None
-    message: _Said | None = None
+    delta: _Payload | None = None
+    message: _Payload | None = None
     finish_reason: str | None = None
     stop_reason: object = None  # vLLM names the stop sequence here.
 
@@ -92,14 +84,14 @@ class ChatReader(Reader):
 
     def event(self, data: bytes) -> Iterator[Piece]:
         for choice in [] if data == b"[DONE]" else _CHUNK.decode(data).choices or []:
-            yield from self._choice(choice, choice.delta or _Said(), whole=False)
+            yield from self._choice(choice, choice.delta or _Payload(), whole=False)
 
     def end(self) -> Iterator[Piece]:
         if self._state is not None:
-            yield ReasoningEnd(ReasoningSignature(self._issuer, to_json(self._state)))
+            yield events.ReasoningEnd(ReasoningSignature(self._issuer, to_json(self._state)))
             self._state = None
 
-    def _choice(self, choice: _Choice, said: _Said, whole: bool) -> Iterator[Piece]:
+    def _choice(self, choice: _Choice, said: _Payload, whole: bool) -> Iterator[Piece]:
         yield from self._reasoning(said)
         content = said.content or []
         for part in [_Part(text=content)] if isinstance(content, str) else content:
@@ -119,10 +111,10 @@ class ChatReader(Reader):
         if choice.finish_reason == "stop" and isinstance(choice.stop_reason, str):
             self.reason, self.stop_sequence = "stop_sequence", choice.stop_reason
 
-    def _reasoning(self, said: _Said) -> Iterator[Piece]:
+    def _reasoning(self, said: _Payload) -> Iterator[Piece]:
         if text := said.reasoning_content or said.reasoning:
             self._kept()["text_in"] = "reasoning_content" if said.reasoning_content else "reasoning"
-            yield ReasoningDelta(text)
+            yield events.ReasoningDelta(text)
         for detail in said.reasoning_details or []:
             _add_detail(self._kept().setdefault("reasoning_details", []), detail)
         if said.extra_content:
@@ -132,21 +124,21 @@ class ChatReader(Reader):
         if part.type == "thinking":
             self._kept()
             thought = part.thinking
-            yield ReasoningDelta(
+            yield events.ReasoningDelta(
                 thought if isinstance(thought, str) else "".join(each.text for each in thought)
             )
         elif part.type != "text":
             self.skipped.append(part.type)
         elif part.text:
             yield from self.end()
-            yield TextDelta(part.text)
+            yield events.TextDelta(part.text)
 
     def _image(self, image: object) -> Iterator[Piece]:
         """Reads an inline image. One given by URL is skipped, since the gateway fetches nothing."""
         match image:
             case {"image_url": {"url": str(url)}} if inline := read_data_url(url):
                 yield from self.end()
-                yield Picture(*inline)
+                yield events.Picture(*inline)
             case _:
                 self.skipped.append("images")
 
@@ -161,9 +153,9 @@ class ChatReader(Reader):
             yield from self.end()
             key = self._count = self._count + 1
             self._calls[call.index] = key, call.id
-            yield CallStart(key, call.id or "", function.name or "")
+            yield events.CallStart(key, call.id or "", function.name or "")
         if (arguments := function.arguments) is not None:
-            yield ArgumentsDelta(
+            yield events.ArgumentsDelta(
                 key, arguments if isinstance(arguments, str) else to_json(arguments)
             )
 

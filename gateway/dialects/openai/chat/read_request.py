@@ -5,26 +5,15 @@ from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Raw
-from msgspec.json import Decoder
 
 from gateway.dialects.base import tolerant
 from gateway.dialects.body import Body
-from gateway.dialects.fields import ANYTHING
+from gateway.dialects.fields import ANYTHING, ITEMS
 from gateway.dialects.neutral import signatures
-from gateway.dialects.neutral.conversation import (
-    Conversation,
-    Decoding,
-    Media,
-    Message,
-    MessagePart,
-    Reasoning,
-    Text,
-    Tool,
-    ToolCall,
-    ToolResult,
-)
+from gateway.dialects.neutral.conversation import Conversation, Decoding, Message
+from gateway.dialects.neutral.parts import AnyPart, Media, Reasoning, Text, ToolCall, ToolResult
 from gateway.dialects.neutral.reading import Node, read_marker, read_stop
-from gateway.dialects.neutral.toolbox import Declared, Toolbox
+from gateway.dialects.neutral.toolbox import Declared, Tool, Toolbox
 from gateway.dialects.openai import reading as shared
 from gateway.errors import Untranslatable, invalid_request
 
@@ -39,7 +28,7 @@ _SPELLINGS = {
     "call_id": "messages.tool_calls.id",
     "tool_history": "messages.tool_calls",
 }
-_IDLE: dict[str, Sequence[object]] = {
+_NOOP_VALUES: dict[str, Sequence[object]] = {
     "functions": [[]],
     "audio": [],
     "web_search_options": [],
@@ -47,14 +36,13 @@ _IDLE: dict[str, Sequence[object]] = {
 _BIASES = dict[
     Annotated[str, Meta(pattern=r"^[0-9]{1,9}$")], Annotated[float, Meta(ge=-100, le=100)]
 ]
-_ITEMS = Decoder(list[Raw])
 _Role = Literal["system", "developer", "user", "assistant", "tool", "function"]
 
 
 def read_conversation(body: Body) -> Conversation:
     root, conversation = Node.of(body), Conversation([], _SPELLINGS)
     root.skip("model", "stream", "stream_options", "max_tokens", "max_completion_tokens")
-    root.refuse_unless_idle(_IDLE)
+    root.refuse_unless_noop(_NOOP_VALUES)
     conversation.modalities = _modalities(root)
     conversation.decoding = _decoding(root)
     toolbox = conversation.toolbox
@@ -78,7 +66,7 @@ def without_foreign_reasoning(body: Body) -> list[Any] | None:
     messages, found = body.stamped("messages"), False
     for message in messages:
         details = message.get("reasoning_details") if isinstance(message, dict) else None
-        if isinstance(details, list) and any(map(_is_signed, details)):
+        if isinstance(details, list) and any(map(_is_foreign, details)):
             found = True
             del message["reasoning_details"]
             message.pop("reasoning_content", None)
@@ -89,7 +77,7 @@ def without_images(body: Body, stripped: list[Any] | None) -> list[Any] | None:
     """The messages without assistant `images`, or None. Starts from `stripped` if it is given."""
     if not body.mentions(b'"images"'):
         return None
-    messages: list[Any] = list(stripped or body.require("messages", _ITEMS))
+    messages: list[Any] = list(stripped or body.require("messages", ITEMS))
     found = False
     for place, message in enumerate(messages):
         if isinstance(message, Raw) and b'"images"' in bytes(message):
@@ -103,7 +91,7 @@ def without_images(body: Body, stripped: list[Any] | None) -> list[Any] | None:
     return messages if found else None
 
 
-def _is_signed(detail: object) -> bool:
+def _is_foreign(detail: object) -> bool:
     return isinstance(detail, dict) and signatures.is_wrapped(detail.get("data"))
 
 
@@ -131,12 +119,9 @@ def _tool(node: Node, toolbox: Toolbox) -> Tool:
     if kind not in ("function", "custom"):
         raise node.unknown("a tool", kind)
     inner = node.child(kind)
-    if kind == "custom":
-        tool = shared.read_freeform(
-            inner, toolbox, Declared(inner.need("name", str), None, "custom")
-        )
-    else:
-        tool = shared.read_function(inner, toolbox, Declared(inner.need("name", str)))
+    read = shared.read_freeform if kind == "custom" else shared.read_function
+    declared = Declared(inner.need("name", str), None, "custom" if kind == "custom" else "function")
+    tool = read(inner, toolbox, declared)
     return replace(tool, marker=read_marker(node) or read_marker(inner))
 
 
@@ -149,9 +134,9 @@ def _message(node: Node, toolbox: Toolbox) -> Message:
     if role != "assistant" and "content" not in node:
         raise invalid_request(f"`{node.path}` needs `content`.", node.path)
     content = shared.read_content(node, "content", _part)
-    parts: list[MessagePart] = list(content)
+    parts: list[AnyPart] = list(content)
     if role == "assistant":
-        parts = _said(node, parts, toolbox)
+        parts = _assistant_turn(node, parts, toolbox)
     elif role == "tool":
         node.skip("name")  # The call has it.
         role, parts = "user", [ToolResult.of(node.need("tool_call_id", str), node.path, content)]
@@ -178,7 +163,7 @@ def _part(node: Node) -> Text | Media:
     raise node.unknown("content", kind)
 
 
-def _said(node: Node, content: list[MessagePart], toolbox: Toolbox) -> list[MessagePart]:
+def _assistant_turn(node: Node, content: list[AnyPart], toolbox: Toolbox) -> list[AnyPart]:
     """Reads an assistant turn, with each piece of reasoning back in its original position."""
     node.skip("parsed")  # This and `parsed_arguments` are the SDK's own additions.
     parts = [part for part in content if part != Text("")]
@@ -190,12 +175,12 @@ def _said(node: Node, content: list[MessagePart], toolbox: Toolbox) -> list[Mess
     shown = len(parts)
     parts += [_call(call, toolbox) for call in node.children("tool_calls")]
     details = node.peek("reasoning_details")
-    if not isinstance(details, list) or not all(map(_is_signed, details)):
+    if not isinstance(details, list) or not all(map(_is_foreign, details)):
         return parts
     node.skip("reasoning_content")
     for detail in reversed(node.children("reasoning_details")):
         detail.skip("type", "index", "format", "id")
-        signature = signatures.unwrap(detail.need("data", str), signatures.ReasoningSignature())
+        signature = signatures.unwrap(detail.need("data", str))
         calls = detail.take("after_calls", int)
         place = 0 if calls is None else shown + max(calls, 0)
         parts.insert(place, Reasoning(detail.take("text", str) or "", signature))

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 
+from gateway.catalog.usage import Tokens
 from gateway.dialects.neutral.conversation import Json
+from gateway.dialects.openai.chat.write_reply import write_usage
 from gateway.dialects.sse import write_event
 
 _SAID_ONCE = ("role", "id", "type", "name")
@@ -28,11 +30,10 @@ def as_stream(reply: Json, with_usage: bool) -> Iterator[bytes]:
     yield b"data: [DONE]\n\n"
 
 
-def assembled(chunks: Iterable[Json], usage: Json) -> Json:
-    """Assembles a reply from chunks. `usage` is the fallback if the stream has none."""
-    reply: Json = {"usage": usage}
+def assembled(events: Iterable[Json], tokens: Tokens) -> Json:
+    reply: Json = {"usage": write_usage(tokens)}
     choices: dict[int, Json] = {}
-    for chunk in chunks:
+    for chunk in events:
         reply |= {k: v for k, v in chunk.items() if v and k != "obfuscation"}
         for part in chunk.get("choices") or []:
             index = part.get("index", 0)

@@ -9,10 +9,9 @@ from msgspec.structs import replace
 from gateway.catalog.prompt import LOOP_LIMIT
 from gateway.catalog.usage import TOOL, Terms, Tokens, Usage
 from gateway.dialects.base import Request, UsageTracker, tolerant
-from gateway.dialects.fields import ReportedCount
+from gateway.dialects.fields import NULL, ReportedCount
 from gateway.money import to_nanos
 
-_NULL = msgspec.Raw(b"null")
 _MAX_STATED_USD = 10**6
 
 
@@ -43,7 +42,7 @@ class _Usage(msgspec.Struct):
     num_cached_tokens: ReportedCount = None  # Mistral
     prompt_cache_hit_tokens: ReportedCount = None  # DeepSeek
     server_tool_use_details: _Details | None = None  # OpenRouter, as are the next two
-    cost: msgspec.Raw = _NULL
+    cost: msgspec.Raw = NULL
     is_byok: bool | None = None
 
 
@@ -74,11 +73,11 @@ class _Choice(msgspec.Struct):
     delta: _Output | None = None
     message: _Output | None = None
     finish_reason: str | None = None
-    usage: msgspec.Raw = _NULL  # Kimi
+    usage: msgspec.Raw = NULL  # Kimi
 
 
 class _Groq(msgspec.Struct):
-    usage: msgspec.Raw = _NULL
+    usage: msgspec.Raw = NULL
 
 
 class _Reply(msgspec.Struct):
@@ -87,8 +86,8 @@ class _Reply(msgspec.Struct):
     id: object = None
     model: str | None = None
     service_tier: str | None = None
-    choices: msgspec.Raw = _NULL
-    usage: msgspec.Raw = _NULL
+    choices: msgspec.Raw = NULL
+    usage: msgspec.Raw = NULL
     x_groq: _Groq | None = None
     error: object = None
 
@@ -154,10 +153,10 @@ class ChatUsageTracker(UsageTracker):
             if choice.finish_reason:
                 self._unfinished -= 1
                 self.hit_cap |= choice.finish_reason == "length"
-        usage = None if reply.usage == _NULL else tolerant(_USAGE, reply.usage)
+        usage = None if reply.usage == NULL else tolerant(_USAGE, reply.usage)
         if usage is None and reply.x_groq:
             usage = tolerant(_USAGE, reply.x_groq.usage)
-        if usage is None and choices and choices[-1].usage != _NULL:
+        if usage is None and choices and choices[-1].usage != NULL:
             usage = tolerant(_USAGE, choices[-1].usage)
         tokens = _tokens(usage, self._writes_for_1h) if usage else Tokens()
         if usage is None or not (tokens.input or tokens.output):
@@ -202,7 +201,7 @@ def _tokens(usage: _Usage, writes_for_1h: bool) -> Tokens:
 
 def stated_nanos(stated: msgspec.Raw, is_byok: bool | None) -> int | None:
     """The cost that a reseller states. With the operator's own key that is only a fee, so None."""
-    cost = None if stated == _NULL else tolerant(_DOLLARS, stated)
+    cost = None if stated == NULL else tolerant(_DOLLARS, stated)
     if cost is None or is_byok or not cost.is_finite() or not 0 <= cost < _MAX_STATED_USD:
         return None
     return to_nanos(cost)

@@ -7,10 +7,10 @@ from gateway.dialects.neutral.conversation import Json
 from gateway.dialects.neutral.events import Finished, TokenLogprob
 from gateway.dialects.neutral.toolbox import freeform_input
 from gateway.dialects.neutral.writer import ReplyBlock, ReplyMetadata, Writer
-from gateway.dialects.openai.writing import write_odds
+from gateway.dialects.openai.writing import write_logprobs
 from gateway.dialects.sse import write_event
 
-_Odds = list[tuple[TokenLogprob, ...]]
+_Logprobs = list[tuple[TokenLogprob, ...]]
 _REASONS = {
     "end": "stop",
     "stop_sequence": "stop",
@@ -22,8 +22,8 @@ _REASONS = {
 
 
 class ChatWriter(Writer):
-    def __init__(self, reply_metadata: ReplyMetadata, shows_usage: bool) -> None:
-        super().__init__(reply_metadata)
+    def __init__(self, metadata: ReplyMetadata, shows_usage: bool) -> None:
+        super().__init__(metadata)
         self._shows_usage = shows_usage
         self._calls: list[Json] = []
         self._images: list[Json] = []
@@ -33,7 +33,7 @@ class ChatWriter(Writer):
         self._together = [self]
 
     def another(self) -> "ChatWriter":
-        writer = ChatWriter(self._reply_metadata, self._shows_usage)
+        writer = ChatWriter(self._metadata, self._shows_usage)
         writer._index, writer._together = len(self._together), self._together
         self._together.append(writer)
         return writer
@@ -49,7 +49,7 @@ class ChatWriter(Writer):
 
     def _delta(self, block: ReplyBlock, text: str) -> bytes:
         if block.kind == "text":
-            return self._chunk({"content": text}, odds=block.odds[-1:])
+            return self._chunk({"content": text}, logprobs=block.logprobs[-1:])
         if block.kind == "reasoning":
             return self._chunk({"reasoning_content": text})
         if block.tool.kind == "custom":
@@ -101,8 +101,8 @@ class ChatWriter(Writer):
             "reasoning_details": self._details,
         }
         said = {**message, "refusal": None, **{name: v for name, v in extras.items() if v}}
-        odds = [piece for block in self._blocks for piece in block.odds]
-        return self._choice(_REASONS[end.reason], odds, message=said)
+        logprobs = [piece for block in self._blocks for piece in block.logprobs]
+        return self._choice(_REASONS[end.reason], logprobs, message=said)
 
     def _joined(self, kind: str) -> str:
         return "".join(block.text for block in self._blocks if block.kind == kind)
@@ -110,20 +110,22 @@ class ChatWriter(Writer):
     def _call_chunk(self, call: Json) -> bytes:
         return self._chunk({"tool_calls": [{"index": len(self._calls), **call}]})
 
-    def _chunk(self, delta: Json, reason: str | None = None, odds: _Odds | None = None) -> bytes:
-        choice = self._choice(reason, odds, delta=delta)
+    def _chunk(
+        self, delta: Json, reason: str | None = None, logprobs: _Logprobs | None = None
+    ) -> bytes:
+        choice = self._choice(reason, logprobs, delta=delta)
         return write_event(self._object("chat.completion.chunk", choices=[choice]))
 
-    def _choice(self, reason: str | None, odds: _Odds | None, **said: object) -> Json:
-        logprobs = None
-        if odds is not None and self._reply_metadata.conversation.decoding.logprobs is not None:
-            logprobs = {"content": write_odds(odds), "refusal": None}
-        return {"index": self._index, **said, "logprobs": logprobs, "finish_reason": reason}
+    def _choice(self, reason: str | None, logprobs: _Logprobs | None, **said: object) -> Json:
+        shown = None
+        if logprobs is not None and self._metadata.conversation.decoding.logprobs is not None:
+            shown = {"content": write_logprobs(logprobs), "refusal": None}
+        return {"index": self._index, **said, "logprobs": shown, "finish_reason": reason}
 
     def _object(self, kind: str, **parts: object) -> Json:
-        reply_metadata = self._reply_metadata
-        head = {"id": f"chatcmpl-{reply_metadata.request_id}", "object": kind}
-        return {**head, "created": reply_metadata.created_s, "model": reply_metadata.model, **parts}
+        metadata = self._metadata
+        head = {"id": f"chatcmpl-{metadata.request_id}", "object": kind}
+        return {**head, "created": metadata.created_s, "model": metadata.model, **parts}
 
 
 def _call(block: ReplyBlock) -> Json:

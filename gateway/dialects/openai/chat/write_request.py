@@ -5,17 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from gateway.dialects.claude import cache_control
 from gateway.dialects.neutral import history
-from gateway.dialects.neutral.conversation import (
-    CacheMarker,
-    Json,
-    Media,
-    Message,
-    MessagePart,
-    Reasoning,
-    Text,
-    ToolCall,
-    ToolResult,
-)
+from gateway.dialects.neutral.conversation import Json, Message
+from gateway.dialects.neutral.markers import CacheMarker
+from gateway.dialects.neutral.parts import AnyPart, Media, Reasoning, Text, ToolCall, ToolResult
 from gateway.dialects.neutral.pictures import is_picture
 from gateway.dialects.neutral.toolbox import parse_object
 from gateway.dialects.openai.writing import OpenAIDraft, as_url
@@ -63,9 +55,9 @@ class ChatDraft(OpenAIDraft):
 
     def _turn(self, turn: Message) -> Iterator[Json]:
         if turn.role == "assistant":
-            yield self._said(turn.parts)
+            yield self._assistant_turn(turn.parts)
             return
-        rest: list[MessagePart] = []
+        rest: list[AnyPart] = []
         for part in turn.parts:
             if isinstance(part, ToolResult):
                 yield self._result(part)
@@ -85,7 +77,7 @@ class ChatDraft(OpenAIDraft):
         content = self._content([Text(f"Error: {text}" if result.failed else text, result.marker)])
         return {"role": "tool", "tool_call_id": result.call_id, "content": content}
 
-    def _said(self, parts: Sequence[MessagePart]) -> Json:
+    def _assistant_turn(self, parts: Sequence[AnyPart]) -> Json:
         calls: list[Json] = []
         state: Json = {}
         for_call: Json = {}
@@ -108,7 +100,7 @@ class ChatDraft(OpenAIDraft):
             {"role": "assistant", "content": content, "tool_calls": calls or None, **state}
         )
 
-    def _content(self, parts: Sequence[MessagePart]) -> str | list[Json]:
+    def _content(self, parts: Sequence[AnyPart]) -> str | list[Json]:
         """A message's content. Its shape never depends on markers, which move between calls."""
         blocks = [self._block(part) for part in parts if isinstance(part, Text | Media)]
         can_mark = self._marks_as_claude or (self._can.cache_markers and self._to.vendor.whole_chat)
@@ -149,12 +141,9 @@ class ChatDraft(OpenAIDraft):
         if not tools:
             return {}
         choice = conversation.tool_choice
-        if choice.name:
-            return {
-                "tools": tools,
-                "tool_choice": {"type": "function", "function": {"name": choice.name}},
-            }
-        return {"tools": tools, "tool_choice": None if choice.mode == "auto" else choice.mode}
+        named = {"type": "function", "function": {"name": choice.name}}
+        mode = None if choice.mode == "auto" else choice.mode
+        return {"tools": tools, "tool_choice": named if choice.name else mode}
 
     def _format(self) -> Json | None:
         if (wanted := self._conversation.format) is None:

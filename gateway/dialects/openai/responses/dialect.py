@@ -19,22 +19,20 @@ from gateway.dialects.base import (
     UsageTracker,
 )
 from gateway.dialects.body import Body
+from gateway.dialects.efforts import ReasoningLimiter
 from gateway.dialects.neutral.conversation import Conversation, Json
 from gateway.dialects.neutral.signatures import is_own_id, own_id
 from gateway.dialects.neutral.toolbox import to_json
 from gateway.dialects.neutral.writer import ReplyMetadata, Writer
 from gateway.dialects.openai import hosted_tools
-from gateway.dialects.openai.errors import OpenAIDialect
-from gateway.dialects.openai.responses.read_request import (
-    read_conversation,
-    without_foreign_reasoning,
-)
+from gateway.dialects.openai.base import OpenAIDialect
+from gateway.dialects.openai.responses import read_request, restream
 from gateway.dialects.openai.responses.usage import ResponsesUsageTracker
 from gateway.dialects.openai.responses.write_reply import ResponsesWriter
 from gateway.dialects.openai.responses.write_request import ResponsesDraft
 from gateway.dialects.prompts import add_content, besides_messages, count_documents, count_media
 from gateway.dialects.references import Reference, walk
-from gateway.dialects.sse import write_event
+from gateway.dialects.sse import typed_event
 from gateway.errors import CallError, Untranslatable, invalid_request
 
 _CAP: Decoder[int] = Decoder(Annotated[int, Meta(ge=1)])
@@ -49,11 +47,14 @@ class Responses(OpenAIDialect, ConversationDialect):
     api = "openai-responses"
     path = "/responses"
     prompt_field = "input"
+    echoes_labels = True
     # Not x-codex-exclude, which makes the provider omit fields that the usage tracker needs.
-    passed_up = (
+    forwarded_headers = (
         *("openai-beta", "x-openai-", "originator", "session-id", "session_id", "thread-id"),
         *("x-codex-turn-", "x-codex-window-", "x-codex-beta-"),
     )
+    as_stream = staticmethod(restream.as_stream)
+    assembled = staticmethod(restream.assembled)
     id_places: Mapping[str, str] = {
         "previous_response_id": "response",
         "prompt_cache_options.comparison_response_id": "response",
@@ -127,12 +128,9 @@ class Responses(OpenAIDialect, ConversationDialect):
     def pass_through(
         self, request: Request, model: str, cap: int | None, vendor: Vendor
     ) -> Outgoing:
-        stripped = without_foreign_reasoning(request.body)
+        stripped = read_request.without_foreign_reasoning(request.body)
         changes = {"model": model, "max_output_tokens": cap, **stripped.fields}
         return Outgoing(changes, stripped.changed)
-
-    def limits(self, request: Request, limited: RequestFeatures) -> Outgoing:
-        return hosted_tools.write_limits(request.body, request.features, limited)
 
     def tracker(self, request: Request) -> UsageTracker:
         return ResponsesUsageTracker(request.background, request.features.terms.tier)
@@ -152,20 +150,20 @@ class Responses(OpenAIDialect, ConversationDialect):
                 "message": error.message,
             },
         }
-        events: dict[str, Json] = {
-            "error": flat | nested,
-            "response.failed": {"response": response},
-        }
-        return b"".join(
-            write_event({"type": kind, "sequence_number": number, **said}, kind)
-            for number, (kind, said) in enumerate(events.items(), progress.events)
-        )
+        number = progress.events
+        first = typed_event("error", sequence_number=number, **flat, **nested)
+        return first + typed_event("response.failed", sequence_number=number + 1, response=response)
 
     def conversation(self, request: Request) -> Conversation:
-        return read_conversation(request.body)
+        return read_request.read_conversation(request.body)
 
-    def writer(self, request: Request, reply_metadata: ReplyMetadata) -> Writer:
-        return ResponsesWriter(reply_metadata, request.body)
+    def writer(self, request: Request, metadata: ReplyMetadata) -> Writer:
+        return ResponsesWriter(metadata, request.body)
+
+    def limit_reasoning(self, body: Body, limit: ReasoningLimiter) -> Json:
+        reasoning = body.get("reasoning", fields.OBJECT) or {}
+        effort = limit.effort(reasoning.get("effort"))
+        return {"reasoning": reasoning | {"effort": effort}} if effort else {}
 
 
 def _previous(body: Body, alone: bool) -> Previous | None:
@@ -182,7 +180,7 @@ def _features(
 ) -> RequestFeatures:
     tools = hosted_tools.read_tools(body, takes_limit=True)
     # In these modes the provider calls its model many times, and reports the sum.
-    is_a_team = (body.get("reasoning", fields.OBJECT) or {}).get("mode") == "pro" or bool(
+    is_multi_agent = (body.get("reasoning", fields.OBJECT) or {}).get("mode") == "pro" or bool(
         (body.get("multi_agent", fields.OBJECT) or {}).get("enabled")
     )
     has_schema = b"json_schema" in body.marks or b"additional_tools" in body.marks
@@ -195,9 +193,9 @@ def _features(
         stored_context=stored,
         history_is_edited=any(mark in body.marks for mark in _EDITS_HISTORY)
         or body.get("truncation", fields.TEXT) == "auto",
-        tools=(*tools, HostedTool()) if is_a_team else tools,
+        tools=(*tools, HostedTool()) if is_multi_agent else tools,
         tools_share_limit=True,
-        cap_per_pass=is_a_team,
+        cap_per_pass=is_multi_agent,
         compacts="context_management" in body,
         fallbacks=hosted_tools.read_fallbacks(body),
         writes_cache=True,  # OpenAI writes to its cache unasked.

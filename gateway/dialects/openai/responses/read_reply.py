@@ -5,16 +5,8 @@ from collections.abc import Iterator
 import msgspec
 from msgspec.json import Decoder
 
-from gateway.dialects.neutral.events import (
-    ArgumentsDelta,
-    CallEnd,
-    CallStart,
-    Picture,
-    Piece,
-    ReasoningDelta,
-    ReasoningEnd,
-    TextDelta,
-)
+from gateway.dialects.neutral import events
+from gateway.dialects.neutral.events import Piece
 from gateway.dialects.neutral.signatures import ReasoningSignature
 from gateway.dialects.openai.responses.pictures import media_type_of_result
 from gateway.dialects.wire import Reader
@@ -82,23 +74,23 @@ class ResponsesReader(Reader):
         elif kind == "output_item.done" and event.item:
             yield from self._done(index, event.item)
         elif kind == "reasoning_summary_part.added" and event.summary_index:
-            yield ReasoningDelta("\n\n")
+            yield events.ReasoningDelta("\n\n")
         elif event.response:
             self._stopped(event.response)
 
     def _start(self, index: int, item: _Item) -> Iterator[Piece]:
         if item.type == "function_call" and index not in self._started:
             self._started.add(index)
-            yield CallStart(index, item.call_id or "", item.name or "")
+            yield events.CallStart(index, item.call_id or "", item.name or "")
 
     def _delta(self, kind: str, index: int, text: str) -> Iterator[Piece]:
         self._streamed.add(index)
         if kind in ("output_text.delta", "refusal.delta"):
-            yield TextDelta(text)
+            yield events.TextDelta(text)
         elif kind in ("reasoning_summary_text.delta", "reasoning_text.delta"):
-            yield ReasoningDelta(text)
+            yield events.ReasoningDelta(text)
         elif kind == "function_call_arguments.delta":
-            yield ArgumentsDelta(index, text)
+            yield events.ArgumentsDelta(index, text)
 
     def _done(self, index: int, item: _Item) -> Iterator[Piece]:
         fresh, parts = index not in self._streamed, item.content or []
@@ -106,20 +98,19 @@ class ResponsesReader(Reader):
             self.skipped += ["annotations" for part in parts if part.annotations]
             if any(part.refusal for part in parts):
                 self.reason = "refusal"
-            yield from (TextDelta(part.text or part.refusal) for part in parts if fresh)
+            yield from (events.TextDelta(part.text or part.refusal) for part in parts if fresh)
         elif item.type == "reasoning":
             text = "\n\n".join(part.text for part in item.summary or parts)
-            yield ReasoningDelta(text if fresh else "")
+            yield events.ReasoningDelta(text if fresh else "")
             if item.encrypted_content or parts:
-                yield ReasoningEnd(
-                    ReasoningSignature(self._issuer, f"{item.id} {item.encrypted_content or ''}")
-                )
+                data = f"{item.id} {item.encrypted_content or ''}"
+                yield events.ReasoningEnd(ReasoningSignature(self._issuer, data))
         elif item.type == "function_call":
             yield from self._start(index, item)
-            yield ArgumentsDelta(index, str(item.arguments or "") if fresh else "")
-            yield CallEnd(index)
+            yield events.ArgumentsDelta(index, str(item.arguments or "") if fresh else "")
+            yield events.CallEnd(index)
         elif item.type == "image_generation_call" and item.result and isinstance(item.result, str):
-            yield Picture(media_type_of_result(item.result, item.output_format), item.result)
+            yield events.Picture(media_type_of_result(item.result, item.output_format), item.result)
         else:
             self.skipped.append(item.type)
 

@@ -6,21 +6,10 @@ from typing import Literal
 from gateway.dialects.base import Outgoing
 from gateway.dialects.body import Body
 from gateway.dialects.neutral import signatures
-from gateway.dialects.neutral.conversation import (
-    Conversation,
-    Decoding,
-    Media,
-    Message,
-    MessagePart,
-    MessageRole,
-    Reasoning,
-    Text,
-    Tool,
-    ToolCall,
-    ToolResult,
-)
+from gateway.dialects.neutral.conversation import Conversation, Decoding, Message, MessageRole
+from gateway.dialects.neutral.parts import AnyPart, Media, Reasoning, Text, ToolCall, ToolResult
 from gateway.dialects.neutral.reading import Node
-from gateway.dialects.neutral.toolbox import Declared, ToolKind, to_json
+from gateway.dialects.neutral.toolbox import Declared, Tool, ToolKind, to_json
 from gateway.dialects.openai import reading as shared
 from gateway.dialects.openai.responses.pictures import media_type_of_result
 from gateway.errors import Untranslatable
@@ -39,7 +28,7 @@ _SPELLINGS = {
     "result_media": "input.output",
     "tool_history": "input.function_call",
 }
-_IDLE: dict[str, Sequence[object]] = {"background": [False]}
+_NOOP_VALUES: dict[str, Sequence[object]] = {"background": [False]}
 _LOGPROBS = "message.output_text.logprobs"
 _STORED = ("previous_response_id", "conversation", "prompt")
 _SEND_IT_ALL = "Send the whole history in `input`"
@@ -52,7 +41,7 @@ _HOSTED_WORK = (
 def read_conversation(body: Body) -> Conversation:
     root, conversation = Node.of(body), Conversation([], _SPELLINGS)
     root.skip("model", "stream", "stream_options", "max_output_tokens")
-    root.refuse_unless_idle(_IDLE)
+    root.refuse_unless_noop(_NOOP_VALUES)
     for name in _STORED:
         if name in root:
             raise Untranslatable(name, "state that another vendor stores", _SEND_IT_ALL)
@@ -137,7 +126,7 @@ def _item(node: Node, conversation: Conversation) -> Message:
     kind = node.take("type", str) or ("message" if "role" in node else "item_reference")
     node.skip("id", "status")
     role: MessageRole = "user" if kind.endswith("_output") else "assistant"
-    parts: list[MessagePart] = []
+    parts: list[AnyPart] = []
     match kind:
         case "message":
             node.skip("phase")
@@ -190,13 +179,11 @@ def _reasoning(node: Node) -> Reasoning:
     for part in (*node.children("summary"), *node.children("content")):
         part.skip("type")
         texts.append(part.need("text", str))
-    signature = signatures.unwrap(
-        node.take("encrypted_content", str) or "", signatures.ReasoningSignature()
-    )
+    signature = signatures.unwrap(node.take("encrypted_content", str) or "")
     return Reasoning("".join(texts), signature)
 
 
-def _picture(node: Node, kind: str) -> list[MessagePart]:
+def _picture(node: Node, kind: str) -> list[AnyPart]:
     """Reads a generated picture. One with no result (failed, or stored at OpenAI) is dropped."""
     if not (result := node.take("result", str)):
         node.drop(kind)
@@ -205,7 +192,7 @@ def _picture(node: Node, kind: str) -> list[MessagePart]:
     return [Media("image", node.path, media_type, result)]
 
 
-def _tool_search(node: Node, kind: str, conversation: Conversation) -> list[MessagePart]:
+def _tool_search(node: Node, kind: str, conversation: Conversation) -> list[AnyPart]:
     """Reads a client-run tool search as an ordinary call, and adds the tools that it found."""
     found = _add_tools(node, conversation)
     if node.take("execution", str) != "client":

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
+from gateway.catalog.usage import Tokens
 from gateway.dialects.neutral.conversation import Json
 from gateway.dialects.sse import typed_event
 
@@ -11,7 +12,7 @@ _INPUTS = {"function_call": "arguments", "custom_tool_call": "input"}
 _PARTS = {"content": "content_part", "summary": "reasoning_summary_part"}
 
 
-def as_stream(reply: Json) -> Iterator[bytes]:
+def as_stream(reply: Json, with_usage: bool) -> Iterator[bytes]:
     begun: Json = reply | {"status": "in_progress", "output": [], "usage": None}
     events: list[_Event] = [(kind, {"response": begun}) for kind in ("created", "in_progress")]
     for index, item in enumerate(reply["output"]):
@@ -21,7 +22,7 @@ def as_stream(reply: Json) -> Iterator[bytes]:
         yield typed_event(f"response.{kind}", sequence_number=number, **parts)
 
 
-def assembled(events: Iterable[Json]) -> Json:
+def assembled(events: Iterable[Json], tokens: Tokens) -> Json:
     """Assembles a response from events. Some servers leave the output out of the last one."""
     reply: Json = {}
     items = []
@@ -53,8 +54,8 @@ def _of_an_item(item: Json) -> Iterator[_Event]:
 def _of_a_part(whole: str, about: Json, part: Json) -> Iterator[_Event]:
     kind = "reasoning_summary_text" if part["type"] == "summary_text" else part["type"]
     field = "refusal" if kind == "refusal" else "text"
-    odds = {"logprobs": part.get("logprobs") or []} if kind == "output_text" else {}
+    logprobs = {"logprobs": part.get("logprobs") or []} if kind == "output_text" else {}
     yield f"{whole}.added", about | {"part": part | {field: ""}}
-    yield f"{kind}.delta", about | odds | {"delta": part[field]}
-    yield f"{kind}.done", about | odds | {field: part[field]}
+    yield f"{kind}.delta", about | logprobs | {"delta": part[field]}
+    yield f"{kind}.done", about | logprobs | {field: part[field]}
     yield f"{whole}.done", about | {"part": part}

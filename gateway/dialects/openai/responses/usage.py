@@ -8,17 +8,12 @@ from msgspec.json import Decoder
 from gateway.catalog.families import family_of
 from gateway.catalog.usage import BACKGROUND, TOOL, SubCall, Terms, Tokens, Usage
 from gateway.dialects.base import UsageTracker, tolerant
-from gateway.dialects.fields import ReportedCount
+from gateway.dialects.fields import NULL, ReportedCount
+from gateway.dialects.openai import hosted_tools
 from gateway.dialects.openai.chat.usage import stated_nanos
-from gateway.dialects.openai.hosted_tools import (
-    CLIENT_TOOLS,
-    FREE_TOOLS,
-    USUAL_IMAGE_MODEL,
-    HostedToolEntry,
-)
+from gateway.dialects.openai.hosted_tools import USUAL_IMAGE_MODEL, HostedToolEntry
 from gateway.text import as_label
 
-_NULL = msgspec.Raw(b"null")
 _UNFINISHED = ("queued", "in_progress")
 _LAST_EVENTS = (
     "response.completed",
@@ -26,7 +21,7 @@ _LAST_EVENTS = (
     "response.failed",
     "response.cancelled",
 )
-_NO_FEE = (*CLIENT_TOOLS, *FREE_TOOLS, "custom_tool", "video_metadata")
+_NO_FEE = (*hosted_tools.CLIENT_TOOLS, *hosted_tools.FREE_TOOLS, "custom_tool", "video_metadata")
 _IN_CONTAINERS = ("code_interpreter", "shell")
 
 
@@ -47,7 +42,7 @@ class _Usage(msgspec.Struct):
     input_tokens_details: _Details | None = None
     output_tokens_details: _Details | None = None
     cached_tokens_details: dict[str, ReportedCount] | None = None  # Of an image model
-    cost: msgspec.Raw = _NULL  # OpenRouter, as is the next
+    cost: msgspec.Raw = NULL  # OpenRouter, as is the next
     is_byok: bool | None = None
 
 
@@ -90,17 +85,17 @@ class _Response(msgspec.Struct):
     service_tier: str | None = None
     error: object = None
     incomplete_details: dict[str, object] | None = None
-    output: msgspec.Raw = _NULL
-    tools: msgspec.Raw = _NULL
-    usage: msgspec.Raw = _NULL
-    tool_usage: msgspec.Raw = _NULL
+    output: msgspec.Raw = NULL
+    tools: msgspec.Raw = NULL
+    usage: msgspec.Raw = NULL
+    tool_usage: msgspec.Raw = NULL
 
 
 class _Event(msgspec.Struct):
     type: str = ""
     delta: object = None
-    response: msgspec.Raw = _NULL
-    item: msgspec.Raw = _NULL
+    response: msgspec.Raw = NULL
+    item: msgspec.Raw = NULL
     error: object = None
 
 

@@ -12,7 +12,7 @@ from gateway.dialects.neutral.signatures import own_id
 from gateway.dialects.neutral.toolbox import as_object, freeform_input
 from gateway.dialects.neutral.writer import ReplyBlock, ReplyMetadata, Writer
 from gateway.dialects.openai.responses.pictures import output_format_of
-from gateway.dialects.openai.writing import write_odds
+from gateway.dialects.openai.writing import write_logprobs
 from gateway.dialects.sse import typed_event
 from gateway.dialects.wire import present
 
@@ -40,8 +40,8 @@ _ECHOED: Json = {
 
 
 class ResponsesWriter(Writer):
-    def __init__(self, reply_metadata: ReplyMetadata, request: Body) -> None:
-        super().__init__(reply_metadata)
+    def __init__(self, metadata: ReplyMetadata, request: Body) -> None:
+        super().__init__(metadata)
         # Copies, since a view of a field would keep the whole body in memory.
         given = {name: request.fields[name].copy() for name in _ECHOED if name in request}
         self._echo = _ECHOED | given
@@ -50,66 +50,55 @@ class ResponsesWriter(Writer):
 
     def _start(self, tokens: Tokens) -> bytes:
         response = self._response(None)
-        return self._event("created", response=response) + self._event(
-            "in_progress", response=response
-        )
+        return b"".join(self._event(kind, response=response) for kind in ("created", "in_progress"))
 
     def _open(self, block: ReplyBlock) -> bytes:
         item = self._item(block, "in_progress")
         added = self._event("output_item.added", output_index=block.index, item=item)
         if block.kind == "picture":
-            return added + self._about(block, "image_generation_call.in_progress")
+            return added + self._on_item(block, "image_generation_call.in_progress")
         if block.kind != "text":
             return added
-        return added + self._about(block, "content_part.added", content_index=0, part=_text(block))
+        return added + self._on_text(block, "content_part.added", part=_text(block))
 
     def _delta(self, block: ReplyBlock, text: str) -> bytes:
         match _kind(block):
             case "text":
-                odds = write_odds(block.odds[-1:])
-                return self._about(
-                    block, "output_text.delta", content_index=0, delta=text, logprobs=odds
-                )
+                logprobs = write_logprobs(block.logprobs[-1:])
+                return self._on_text(block, "output_text.delta", delta=text, logprobs=logprobs)
             case "reasoning":
                 added = b""
                 if len(block.pieces) == 1:
-                    added = self._summary(block, "part.added", part=_summary(""))
-                return added + self._summary(block, "text.delta", delta=text)
+                    added = self._on_summary(block, "part.added", part=_summary(""))
+                return added + self._on_summary(block, "text.delta", delta=text)
             case "function":
-                return self._about(block, "function_call_arguments.delta", delta=text)
+                return self._on_item(block, "function_call_arguments.delta", delta=text)
         return b""  # Its input is known only once the JSON around it is whole.
 
     def _close(self, block: ReplyBlock) -> bytes:
         cut_short = self._end is not None and self._end.reason in _INCOMPLETE
         self._output.append(item := self._item(block, "incomplete" if cut_short else "completed"))
-        last = self._last_words(block)
+        last = self._closing_events(block)
         return last + self._event("output_item.done", output_index=block.index, item=item)
 
-    def _last_words(self, block: ReplyBlock) -> bytes:
+    def _closing_events(self, block: ReplyBlock) -> bytes:
         text = block.text
         match _kind(block):
             case "text":
-                done = self._about(
-                    block,
-                    "output_text.done",
-                    content_index=0,
-                    text=text,
-                    logprobs=write_odds(block.odds),
-                )
-                return done + self._about(
-                    block, "content_part.done", content_index=0, part=_text(block)
-                )
+                logprobs = write_logprobs(block.logprobs)
+                done = self._on_text(block, "output_text.done", text=text, logprobs=logprobs)
+                return done + self._on_text(block, "content_part.done", part=_text(block))
             case "picture":
-                return self._about(block, "image_generation_call.completed")
+                return self._on_item(block, "image_generation_call.completed")
             case "reasoning" if text:
-                done = self._summary(block, "text.done", text=text)
-                return done + self._summary(block, "part.done", part=_summary(text))
+                done = self._on_summary(block, "text.done", text=text)
+                return done + self._on_summary(block, "part.done", part=_summary(text))
             case "function":
-                return self._about(block, "function_call_arguments.done", arguments=text)
+                return self._on_item(block, "function_call_arguments.done", arguments=text)
             case "custom":
                 text = freeform_input(text)
-                delta = self._about(block, "custom_tool_call_input.delta", delta=text)
-                return delta + self._about(block, "custom_tool_call_input.done", input=text)
+                delta = self._on_item(block, "custom_tool_call_input.delta", delta=text)
+                return delta + self._on_item(block, "custom_tool_call_input.done", input=text)
         return b""
 
     def _finish(self, end: Finished) -> bytes:
@@ -123,12 +112,8 @@ class ResponsesWriter(Writer):
         head, text, begun = {"id": self._id(block)}, block.text, status != "in_progress"
         if block.kind == "reasoning":
             signed = {"encrypted_content": block.signature.wrapped()} if begun else {}
-            return {
-                **head,
-                "type": "reasoning",
-                "summary": [_summary(text)] if text else [],
-                **signed,
-            }
+            summary = [_summary(text)] if text else []
+            return {**head, "type": "reasoning", "summary": summary, **signed}
         head["status"] = status
         if block.kind == "text":
             content = [_text(block)] if begun else []
@@ -149,10 +134,10 @@ class ResponsesWriter(Writer):
     def _response(self, end: Finished | None) -> Json:
         incomplete = _INCOMPLETE.get(end.reason) if end else None
         return {
-            "id": own_id("resp", self._reply_metadata.request_id),
+            "id": own_id("resp", self._metadata.request_id),
             "object": "response",
-            "created_at": self._reply_metadata.created_s,
-            "model": self._reply_metadata.model,
+            "created_at": self._metadata.created_s,
+            "model": self._metadata.model,
             "status": "incomplete" if incomplete else "completed" if end else "in_progress",
             "incomplete_details": incomplete and {"reason": incomplete},
             "error": None,
@@ -163,12 +148,15 @@ class ResponsesWriter(Writer):
         }
 
     def _id(self, block: ReplyBlock) -> str:
-        return own_id(_ID_PREFIXES[_kind(block)], self._reply_metadata.request_id, block.index)
+        return own_id(_ID_PREFIXES[_kind(block)], self._metadata.request_id, block.index)
 
-    def _summary(self, block: ReplyBlock, kind: str, **parts: object) -> bytes:
-        return self._about(block, f"reasoning_summary_{kind}", summary_index=0, **parts)
+    def _on_text(self, block: ReplyBlock, kind: str, **parts: object) -> bytes:
+        return self._on_item(block, kind, content_index=0, **parts)
 
-    def _about(self, block: ReplyBlock, kind: str, **parts: object) -> bytes:
+    def _on_summary(self, block: ReplyBlock, kind: str, **parts: object) -> bytes:
+        return self._on_item(block, f"reasoning_summary_{kind}", summary_index=0, **parts)
+
+    def _on_item(self, block: ReplyBlock, kind: str, **parts: object) -> bytes:
         return self._event(kind, item_id=self._id(block), output_index=block.index, **parts)
 
     def _event(self, kind: str, **parts: object) -> bytes:
@@ -180,8 +168,8 @@ def _kind(block: ReplyBlock) -> str:
 
 
 def _text(block: ReplyBlock) -> Json:
-    odds = write_odds(block.odds)
-    return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": odds}
+    logprobs = write_logprobs(block.logprobs)
+    return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": logprobs}
 
 
 def _summary(text: str) -> Json:

@@ -4,16 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 
 from gateway.dialects.neutral import history
-from gateway.dialects.neutral.conversation import (
-    Json,
-    Media,
-    Message,
-    MessagePart,
-    Reasoning,
-    Text,
-    ToolCall,
-    ToolResult,
-)
+from gateway.dialects.neutral.conversation import Json, Message
+from gateway.dialects.neutral.parts import AnyPart, Media, Reasoning, Text, ToolCall, ToolResult
 from gateway.dialects.openai.writing import OpenAIDraft, as_url
 from gateway.dialects.wire import present
 
@@ -43,13 +35,13 @@ class ResponsesDraft(OpenAIDraft):
 
     def _items(self, turn: Message) -> Iterator[Json]:
         if turn.role == "assistant":
-            yield from self._said(turn.parts)
+            yield from self._assistant_turn(turn.parts)
             return
         yield from (self._result(part) for part in turn.parts if isinstance(part, ToolResult))
         if content := [self._block(part) for part in turn.parts if isinstance(part, Text | Media)]:
             yield {"type": "message", "role": turn.role, "content": content}
 
-    def _said(self, parts: Sequence[MessagePart]) -> Iterator[Json]:
+    def _assistant_turn(self, parts: Sequence[AnyPart]) -> Iterator[Json]:
         """Writes an assistant turn, without trailing reasoning, which OpenAI refuses."""
         last = max((i for i, p in enumerate(parts) if not isinstance(p, Reasoning)), default=-1)
         if last < len(parts) - 1:
@@ -83,11 +75,8 @@ class ResponsesDraft(OpenAIDraft):
         if isinstance(part, Text):
             block: Json = {"type": "input_text", "text": part.text}
         elif part.kind == "image":
-            block = {
-                "type": "input_image",
-                "image_url": as_url(part),
-                "detail": part.detail or "auto",
-            }
+            detail = part.detail or "auto"
+            block = {"type": "input_image", "image_url": as_url(part), "detail": detail}
         elif part.url:
             block = {"type": "input_file", "file_url": part.url}
         else:

@@ -4,8 +4,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from gateway.config.vendors import Vendor
-from gateway.dialects.anthropic.dialect import MESSAGES
-from gateway.dialects.openai.chat.dialect import CHAT
 from gateway.lint.subjects import Subject
 from policies.lint import repairs
 from policies.lint.linter import Linter
@@ -20,7 +18,7 @@ def repaired(
         subject, changed = _edited(subject, changes, headers), list(changes)
     if "markers" in wanted and (marker := _marker_field(subject, vendor)):
         subject = subject.outlined(linter.outliner)
-        now = subject.sighting()
+        now = subject.seen_request()
         shared = linter.review(now).shared
         if changes := repairs.add_markers(subject.request.body.fields, now, shared, marker):
             subject, changed = _edited(subject, changes, headers), [*changed, marker]
@@ -47,9 +45,10 @@ def _marker_field(subject: Subject, vendor: Vendor) -> str | None:
     """The cache marker's field in the client's dialect, or None if it would not be sent on."""
     marker, dialect = subject.model.cache.marker, subject.request.dialect
     if marker == "prompt_cache_breakpoint":
-        return None if not vendor.whole_chat else "cache_control" if dialect is MESSAGES else marker
+        return dialect.marker_field if vendor.whole_chat else None
     is_native = vendor.kind in ("anthropic", "vertex", "bedrock")
-    return marker if is_native or (vendor.takes_cache_control and dialect is CHAT) else None
+    is_passed_on = vendor.takes_cache_control and dialect.passes_cache_control
+    return marker if is_native or is_passed_on else None
 
 
 def _edited(subject: Subject, changes: repairs.FieldChanges, headers: Mapping[str, str]) -> Subject:

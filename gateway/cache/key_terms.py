@@ -1,4 +1,4 @@
-"""The words of a question that an embedding cannot be trusted to tell apart.
+"""Finds the key terms of a question: those that an embedding cannot be trusted to tell apart.
 
 A name need not have a capital, so every word is taken for one unless it is an everyday word.
 """
@@ -26,7 +26,7 @@ _SPELT_OUT = [
 _STRAIGHT = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 
 
-def telling_words(question: str) -> list[str]:
+def key_terms(question: str) -> list[str]:
     """Lists, in order, the quotations, numbers, signs, negations, names and uncommon words."""
     text = unicodedata.normalize("NFC", question).translate(_STRAIGHT)
     found = _QUOTED.findall(text)

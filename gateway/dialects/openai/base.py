@@ -1,8 +1,10 @@
-"""The errors and headers that all of OpenAI's APIs share."""
+"""The errors, headers and tool limits that all of OpenAI's APIs share."""
 
 from datetime import datetime
 
-from gateway.dialects.base import Dialect
+from gateway.catalog.prompt import RequestFeatures
+from gateway.dialects.base import Dialect, Outgoing, Request
+from gateway.dialects.openai import hosted_tools
 from gateway.errors import CallError
 
 _TYPES = {
@@ -14,8 +16,10 @@ _TYPES = {
 
 
 class OpenAIDialect(Dialect):
-    prompt_field: str
-    passed_up: tuple[str, ...] = ("openai-beta",)
+    forwarded_headers: tuple[str, ...] = ("openai-beta",)
+
+    def limits(self, request: Request, limited: RequestFeatures) -> Outgoing:
+        return hosted_tools.write_limits(request.body, request.features, limited)
 
     def error_body(self, error: CallError, request_id: str) -> dict[str, object]:
         usual = "server_error" if error.status >= 500 else "invalid_request_error"

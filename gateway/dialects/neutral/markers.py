@@ -1,0 +1,17 @@
+"""Cache markers."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class CacheMarker:
+    """A request to cache the prompt up to this point."""
+
+    field: str
+    """The marker's field name in the client's dialect."""
+    lifetime: str | None = None
+    """The lifetime as the client wrote it, such as `1h`."""
+
+    @property
+    def long(self) -> bool:
+        return self.lifetime in ("1h", "12h")

@@ -1,0 +1,68 @@
+"""The parts of a message. A `path` is where the client wrote one."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from gateway.dialects.neutral.markers import CacheMarker
+from gateway.dialects.neutral.signatures import ReasoningSignature
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+    marker: CacheMarker | None = None
+
+
+@dataclass(frozen=True)
+class Media:
+    kind: Literal["image", "document", "audio"]
+    path: str
+    media_type: str
+    data: str | None = None
+    """The content in base64, or None if there is a `url`."""
+    url: str | None = None
+    name: str | None = None
+    detail: str | None = None
+    marker: CacheMarker | None = None
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    text: str
+    signature: ReasoningSignature
+    marker: None = None
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str
+    """JSON, unless the model that wrote it erred."""
+    marker: CacheMarker | None = None
+
+
+@dataclass(frozen=True)
+class ToolResult:
+    call_id: str
+    path: str
+    content: list[Text | Media]
+    failed: bool = False
+    marker: CacheMarker | None = None
+
+    @classmethod
+    def of(cls, call_id: str, path: str, content: list[Text | Media]) -> "ToolResult":
+        """Builds a result. An inner marker moves to its end, where every provider allows one."""
+        marker = next((part.marker for part in reversed(content) if part.marker), None)
+        return cls(call_id, path, [replace(part, marker=None) for part in content], marker=marker)
+
+    @property
+    def text(self) -> str:
+        return "\n".join(part.text for part in self.content if isinstance(part, Text))
+
+    @property
+    def media(self) -> list[Media]:
+        return [part for part in self.content if isinstance(part, Media)]
+
+
+AnyPart = Text | Media | Reasoning | ToolCall | ToolResult
