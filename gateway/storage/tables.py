@@ -19,6 +19,11 @@ class Instant(sa.TypeDecorator[datetime]):
         return value and value.replace(tzinfo=UTC)
 
 
+def _partial_index(name: str, first: str, *others: str) -> sa.Index:
+    is_set = sa.text(f"{first} IS NOT NULL")
+    return sa.Index(name, first, *others, sqlite_where=is_set, postgresql_where=is_set)
+
+
 _JSON = sa.JSON().with_variant(JSONB(), "postgresql")
 
 TOKEN_COUNTS = (
@@ -184,22 +189,10 @@ ledger_rows = sa.Table(
     sa.Index("ledger_rows_by_gateway", "gateway_id", "sequence"),
     sa.Index("ledger_rows_by_time", "started_at", "id"),
     sa.Index("ledger_rows_by_team", "team", "started_at"),
-    sa.Index(
-        "ledger_rows_by_booking",
-        "booked_at",
-        "started_at",
-        "id",
-        sqlite_where=sa.text("booked_at IS NOT NULL"),
-        postgresql_where=sa.text("booked_at IS NOT NULL"),
-    ),
+    _partial_index("ledger_rows_by_booking", "booked_at", "started_at", "id"),
     sa.Index("ledger_rows_by_user", "user", "started_at"),
     sa.Index("ledger_rows_by_run", "run", "started_at"),
-    sa.Index(
-        "ledger_rows_by_response",
-        "response_id",
-        sqlite_where=sa.text("response_id IS NOT NULL"),
-        postgresql_where=sa.text("response_id IS NOT NULL"),
-    ),
+    _partial_index("ledger_rows_by_response", "response_id"),
 )
 
 # One row for each background response, from when it is queued until its true cost is stored.
