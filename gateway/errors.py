@@ -1,4 +1,4 @@
-"""The two ways in which the gateway says no: to an operator, and to a caller."""
+"""The two kinds of error: one for an operator, and one for a caller."""
 
 import re
 import time
@@ -89,6 +89,8 @@ class ProviderError(CallError):
         super().__init__(status, code, message, headers=headers)
         self.work = work
         self.content = content
+        self.own_cap: int | None = None
+        """The output cap that was sent, if the gateway chose it."""
 
     @property
     def model_missing(self) -> bool:

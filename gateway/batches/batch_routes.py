@@ -1,124 +1,124 @@
 """OpenAI's Batch API, and Anthropic's Message Batches."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import closing
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 from urllib.parse import quote
 
 import msgspec
-from aiohttp import web
 
+from gateway.access.keys import Key
 from gateway.batches.batch_table import BATCHES, Batch, drop_batch
-from gateway.batches.checking import Checker
+from gateway.batches.checking import IncomingBatch
 from gateway.batches.listing import as_list, page_of
-from gateway.batches.records import api_of, check_settled, note, own_batch, records
-from gateway.batches.spooling import MAX_FILE_BYTES, fill, room_for_lines, spools
-from gateway.batches.submitting import Submission
+from gateway.batches.records import Records, check_settled
+from gateway.batches.spooling import MAX_FILE_BYTES, Spooler, fill
+from gateway.batches.submitting import Submitter
+from gateway.config.loader import Config
 from gateway.dialects import fields
 from gateway.dialects.anthropic.dialect import MESSAGES
-from gateway.dialects.base import Dialect
 from gateway.dialects.batch_input import items_of, lines_of
 from gateway.dialects.batches import ANTHROPIC, ENDPOINTS, OPENAI, BatchFormat
 from gateway.dialects.openai.chat.dialect import CHAT
 from gateway.errors import invalid_request
-from gateway.providers.batches import BatchApi
 from gateway.proxy.downstream import Downstream
-from gateway.proxy.free_calls import rate_limited
-from gateway.proxy.parse import known_length, read_body
-from gateway.proxy.services import Route, Services
+from gateway.proxy.parse import Parser, known_length
+from gateway.proxy.pipeline import Route
 from gateway.storage.tables import batches
 
 _MAX_ORDER_BYTES = 2**16
 _USUAL_PAGE = 20
 
 
-async def create_from_file(services: Services, http: web.Request, downstream: Downstream) -> None:
-    """The file is read again, since the rules may have changed, and the gateway keeps no copy."""
-    key, config = await services.directory.authenticate(http.headers), services.config
-    order = await read_body(services, http, downstream, key, _MAX_ORDER_BYTES)
-    file_id = order.require("input_file_id", fields.TEXT)
-    if (dialect := ENDPOINTS.get(order.require("endpoint", fields.TEXT))) is None:
-        raise invalid_request(f"`endpoint` must be one of {', '.join(ENDPOINTS)}.", "endpoint")
-    stored = await services.ownership.require_one(key.team or "", "file", file_id)
-    api = api_of(services, stored.provider)
-    async with spools(services, key, stored.size.bytes if stored.size else None) as new_spool:
-        reply = await api.open_file(file_id)
-        try:
-            file = await fill(new_spool(), reply.read, config.timeouts)
-        finally:
-            reply.close()
-        checker = Checker(services, http, downstream.request_id, key, OPENAI)
-        submission = Submission(services, downstream, OPENAI, checker, new_spool)
-        async with room_for_lines(services, downstream, key, file):
-            await submission.check(lines_of(file, config.limits.body))
-        if checker.first and checker.first.request.dialect is not dialect:
-            raise invalid_request("`endpoint` must be the `url` of the file's lines.", "endpoint")
-        _reply(downstream, await submission.send({**order.fields, "input_file_id": file_id}))
+@dataclass(frozen=True)
+class BatchRoutes:
+    config: Config
+    parser: Parser
+    spooler: Spooler
+    submitter: Submitter
+    records: Records
 
+    def routes(self) -> list[Route]:
+        one = f"{ANTHROPIC.path}/{{id}}"
+        routes = [
+            Route("POST", "/v1/batches", self._create_from_file, CHAT),
+            Route("POST", ANTHROPIC.path, self._create_from_body, MESSAGES),
+            Route("GET", f"{one}/results", self._results, MESSAGES, is_free=True),
+            Route("DELETE", one, self._delete, MESSAGES, is_free=True),
+        ]
+        for form, path, dialect in (
+            (OPENAI, "/v1/batches", CHAT),
+            (ANTHROPIC, ANTHROPIC.path, MESSAGES),
+        ):
+            routes.append(Route("GET", path, partial(self._list, form), dialect))
+            for method, action in ("GET", ""), ("POST", "/cancel"):
+                about = partial(self._about, form, action)
+                routes.append(Route(method, f"{path}/{{id}}{action}", about, dialect, is_free=True))
+        return routes
 
-async def create_from_body(services: Services, http: web.Request, downstream: Downstream) -> None:
-    key, config = await services.directory.authenticate(http.headers), services.config
-    async with spools(services, key, known_length(http, MAX_FILE_BYTES)) as new_spool:
-        body = await fill(new_spool(), http.content.readany, config.timeouts)
-        checker = Checker(services, http, downstream.request_id, key, ANTHROPIC)
-        submission = Submission(services, downstream, ANTHROPIC, checker, new_spool)
-        async with room_for_lines(services, downstream, key, body):
-            await submission.check(items_of(body, config.limits.body))
-        _reply(downstream, await submission.send())
+    async def _create_from_file(self, key: Key, downstream: Downstream) -> None:
+        """The file is read again: the rules may have changed, and the gateway keeps no copy."""
+        order = await self.parser.read_body(key, downstream, _MAX_ORDER_BYTES)
+        file_id = order.require("input_file_id", fields.TEXT)
+        if (dialect := ENDPOINTS.get(order.require("endpoint", fields.TEXT))) is None:
+            raise invalid_request(f"`endpoint` must be one of {', '.join(ENDPOINTS)}.", "endpoint")
+        stored, api = await self.records.own_file(key.team, file_id)
+        async with self.spooler.spools(
+            key, stored.size.bytes if stored.size else None
+        ) as new_spool:
+            with closing(await api.open_file(file_id)) as reply:
+                file = await fill(new_spool(), reply.read, self.config.timeouts)
+            incoming, lines = (
+                IncomingBatch(OPENAI, key, downstream),
+                lines_of(file, self.config.limits.body),
+            )
+            async with self.spooler.room_for_lines(key, downstream, file):
+                checked = await self.submitter.check(incoming, lines, new_spool)
+            if incoming.dialect is not dialect:
+                message = "`endpoint` must be the `url` of the file's lines."
+                raise invalid_request(message, "endpoint")
+            batch = await self.submitter.send(checked, {**order.fields, "input_file_id": file_id})
+        downstream.reply_json(_shown(batch))
 
+    async def _create_from_body(self, key: Key, downstream: Downstream) -> None:
+        http, incoming = downstream.http, IncomingBatch(ANTHROPIC, key, downstream)
+        async with self.spooler.spools(key, known_length(http, MAX_FILE_BYTES)) as new_spool:
+            body = await fill(new_spool(), http.content.readany, self.config.timeouts)
+            async with self.spooler.room_for_lines(key, downstream, body):
+                lines = items_of(body, self.config.limits.body)
+                checked = await self.submitter.check(incoming, lines, new_spool)
+            downstream.reply_json(_shown(await self.submitter.send(checked)))
 
-async def list_batches(
-    form: BatchFormat, services: Services, http: web.Request, downstream: Downstream
-) -> None:
-    """As each was at the gateway's last look."""
-    team, remote_id = (
-        (await services.directory.authenticate(http.headers)).team,
-        batches.c.remote_id,
-    )
-    query = BATCHES.filter_by(team=team, kind=form.kind).where(remote_id.is_not(None))
-    async with records(services) as connection:
-        page, has_more = await page_of(connection, query, remote_id, http.query, _USUAL_PAGE)
-    downstream.reply(
-        msgspec.json.encode(as_list([_shown(Batch._make(each)) for each in page], has_more))
-    )
+    async def _list(self, form: BatchFormat, key: Key, downstream: Downstream) -> None:
+        """Shows each batch as it was when the gateway last polled it."""
+        remote_id, asked = batches.c.remote_id, downstream.http.query
+        query = BATCHES.filter_by(team=key.team, kind=form.kind).where(remote_id.is_not(None))
+        async with self.records.database.read() as connection:
+            page, has_more = await page_of(connection, query, remote_id, asked, _USUAL_PAGE)
+        downstream.reply_json(as_list([_shown(Batch._make(each)) for each in page], has_more))
 
+    async def _about(
+        self, form: BatchFormat, action: str, key: Key, downstream: Downstream
+    ) -> None:
+        batch_id = downstream.http.match_info["id"]
+        batch, api = await self.records.own_batch(key.team, form, batch_id)
+        said = await api.about(batch_id, downstream.http.method, action)
+        downstream.reply_json(_shown(await self.records.note(api, batch, said)))
 
-async def about(
-    form: BatchFormat, action: str, services: Services, http: web.Request, downstream: Downstream
-) -> None:
-    async with _named(form, services, http, downstream) as (batch, api):
-        said = await api.about(http.match_info["id"], http.method, action)
-        _reply(downstream, await note(services, api, batch, said))
+    async def _results(self, key: Key, downstream: Downstream) -> None:
+        batch_id = downstream.http.match_info["id"]
+        _, api = await self.records.own_batch(key.team, ANTHROPIC, batch_id)
+        await downstream.download(await api.open_results(batch_id), self.config.timeouts.idle)
 
-
-async def results(services: Services, http: web.Request, downstream: Downstream) -> None:
-    async with _named(ANTHROPIC, services, http, downstream) as (_, api):
-        reply = await api.open_results(http.match_info["id"])
-        await downstream.download(reply, services.config.timeouts.idle)
-
-
-async def delete(services: Services, http: web.Request, downstream: Downstream) -> None:
-    async with _named(ANTHROPIC, services, http, downstream) as (batch, api):
+    async def _delete(self, key: Key, downstream: Downstream) -> None:
+        batch_id = downstream.http.match_info["id"]
+        batch, api = await self.records.own_batch(key.team, ANTHROPIC, batch_id)
         check_settled(batch)
-        said = await api.about(http.match_info["id"], "DELETE")
-        async with records(services, writes=True) as connection:
+        said = await api.about(batch_id, "DELETE")
+        async with self.records.database.write() as connection:
             await drop_batch(connection, batch.id)
-        downstream.reply(msgspec.json.encode(said))
-
-
-@asynccontextmanager
-async def _named(
-    form: BatchFormat, services: Services, http: web.Request, downstream: Downstream
-) -> AsyncIterator[tuple[Batch, BatchApi]]:
-    key = await services.directory.authenticate(http.headers)
-    async with rate_limited(services, key, downstream):
-        batch = await own_batch(services, form, http.match_info["id"], key.team or "")
-        yield batch, api_of(services, batch.provider)
-
-
-def _reply(downstream: Downstream, batch: Batch) -> None:
-    downstream.reply(msgspec.json.encode(_shown(batch)))
+        downstream.reply_json(said)
 
 
 def _shown(batch: Batch) -> dict[str, Any]:
@@ -129,23 +129,3 @@ def _shown(batch: Batch) -> dict[str, Any]:
     if said.get("results_url"):
         said["results_url"] = f"{ANTHROPIC.path}/{quote(said['id'], '')}/results"
     return said
-
-
-ROUTES: list[tuple[str, str, Route, Dialect]] = [
-    ("POST", "/v1/batches", create_from_file, CHAT),
-    ("POST", ANTHROPIC.path, create_from_body, MESSAGES),
-    ("GET", f"{ANTHROPIC.path}/{{id}}/results", results, MESSAGES),
-    ("DELETE", f"{ANTHROPIC.path}/{{id}}", delete, MESSAGES),
-    *(
-        route
-        for form, path, dialect in (
-            (OPENAI, "/v1/batches", CHAT),
-            (ANTHROPIC, ANTHROPIC.path, MESSAGES),
-        )
-        for route in (
-            ("GET", path, partial(list_batches, form), dialect),
-            ("GET", f"{path}/{{id}}", partial(about, form, ""), dialect),
-            ("POST", f"{path}/{{id}}/cancel", partial(about, form, "/cancel"), dialect),
-        )
-    ),
-]

@@ -3,17 +3,14 @@
 from collections.abc import Callable, Collection, Iterable
 from datetime import UTC, datetime
 from itertools import islice
-from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 import sqlalchemy as sa
-from msgspec.structs import replace
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from gateway.ledger.row import Row
-from gateway.ledger.storage import store_rows
-from gateway.ledger.writers import check_in, close_gateway, stored_sequence
+from gateway.ledger.storage import appending
 from gateway.storage.tables import batch_lines, batches
 
 PAGE_LINES = 500
@@ -66,8 +63,8 @@ async def update_batch(connection: AsyncConnection, batch_id: str, **values: obj
     await connection.execute(batches.update().filter_by(id=batch_id).values(**values))
 
 
-async def look_at(connection: AsyncConnection, batch_id: str, when: datetime) -> None:
-    """A batch that is settled stays so."""
+async def poll_at(connection: AsyncConnection, batch_id: str, when: datetime) -> None:
+    """Sets when a batch is next polled. One that is settled stays so."""
     unsettled = batches.update().filter_by(id=batch_id).where(batches.c.due_at.is_not(None))
     await connection.execute(unsettled.values(due_at=when))
 
@@ -91,21 +88,12 @@ async def settle_lines(
 ) -> list[Row]:
     """Give rows to those of these lines that have none, or with no `keys` to any page of such.
 
-    One transaction deletes a line and stores its row, so it has one whatever fails. The rows are
-    numbered as a gateway's would be, so that running gateways add them to their counters.
+    One transaction deletes a line and stores its row, so it has one whatever fails.
     """
-    # A writer for each day, since the roster forgets one that has long been idle.
-    writer = Path(f"batches-{datetime.now(UTC):%Y%m%d}")
-    await check_in(connection, writer)  # That also makes settlers take turns.
     key, own = batch_lines.c.line_key, batch_lines.c.batch_id == batch_id
     chosen = sa.select(key).where(own).limit(PAGE_LINES) if keys is None else keys
     taking = batch_lines.delete().where(own, key.in_(chosen)).returning(key, batch_lines.c.in_doubt)
-    taken = (await connection.execute(taking)).all()
-    last = await stored_sequence(connection, writer.name)
-    rows = [
-        replace(final(name, _ROW.decode(in_doubt)), gateway_id=writer.name, sequence=number)
-        for number, (name, in_doubt) in enumerate(taken, (last or 0) + 1)
-    ]
-    await store_rows(connection, rows)
-    await close_gateway(connection, writer.name)
+    # A writer for each day, since the registry forgets one that has long been idle.
+    async with appending(connection, f"batches-{datetime.now(UTC):%Y%m%d}") as rows:
+        rows += (final(name, _ROW.decode(row)) for name, row in await connection.execute(taking))
     return rows

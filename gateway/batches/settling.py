@@ -1,8 +1,9 @@
-"""Watches unsettled batches, and gives each line its row, whether or not anyone asks after them."""
+"""Polls unsettled batches, and gives each line its row, whether or not anyone asks after them."""
 
 import asyncio
 import logging
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import partial
 
@@ -11,21 +12,21 @@ from gateway.batches.batch_table import (
     Batch,
     claim_batch,
     due_batches,
-    look_at,
+    poll_at,
     settle_lines,
     update_batch,
 )
-from gateway.batches.billing import final_row, unanswered
-from gateway.batches.records import batch_api, note
-from gateway.batches.submitting import abandon, delete_copy
+from gateway.batches.billing import answered, unanswered
+from gateway.batches.records import Records
+from gateway.budgets.accounting import Accounting
 from gateway.budgets.sums import Spend
+from gateway.catalog.models import Catalog
 from gateway.dialects.batches import Result, State, line_key
 from gateway.errors import CallError, OperatorError, ProviderError
 from gateway.ledger.row import Row
-from gateway.periodic import PeriodicTask
 from gateway.providers.batches import BatchApi
-from gateway.proxy.services import Services
-from gateway.server.reloading import Reloader
+from gateway.storage.database import Database
+from gateway.telemetry.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
@@ -39,78 +40,71 @@ _PAGE_BYTES = 2**23
 _CLOCKS_APART_S = 3_600
 
 
-class Settler:
-    def __init__(self, reloader: Reloader) -> None:
-        self._reloader = reloader
-        self.task = PeriodicTask("Charging batches", self._poll, 0.5, within_s=3_600)
+@dataclass(frozen=True)
+class BatchPoller:
+    """A poll of a batch can be cut short anywhere, or be made by two gateways at once."""
 
-    async def _poll(self) -> None:
-        while not (services := self._reloader.services).calls.draining:
-            async with services.database.read() as connection:
-                due = await due_batches(connection, datetime.now(UTC), _AT_A_TIME)
-            looks = (_Look(services, batch).take() for batch in due)
-            for outcome in await asyncio.gather(*looks, return_exceptions=True):
-                if isinstance(outcome, BaseException):
-                    raise outcome
-            if len(due) < _AT_A_TIME:
-                return
+    database: Database
+    catalog: Catalog
+    records: Records
+    accounting: Accounting
+    metrics: Metrics
 
+    async def poll(self) -> bool:
+        """Polls a few of the batches that are due. Returns whether more may be."""
+        async with self.database.read() as connection:
+            due = await due_batches(connection, datetime.now(UTC), _AT_A_TIME)
+        for outcome in await asyncio.gather(*map(self._poll, due), return_exceptions=True):
+            if isinstance(outcome, BaseException):
+                raise outcome
+        return len(due) == _AT_A_TIME
 
-class _Look:
-    """One look at one batch. It can be cut short anywhere, or be taken by two gateways at once."""
-
-    def __init__(self, services: Services, batch: Batch) -> None:
-        self._services = services
-        self._batch = batch
-        self._age = datetime.now(UTC) - batch.created_at
-
-    async def take(self) -> None:
-        services, batch = self._services, self._batch
-        pause = min(max(self._age / 10, _LEAST_PAUSE), _MOST_PAUSE)
-        async with services.database.write() as connection:
+    async def _poll(self, batch: Batch) -> None:
+        age = datetime.now(UTC) - batch.created_at
+        pause = min(max(age / 10, _LEAST_PAUSE), _MOST_PAUSE)
+        async with self.database.write() as connection:
             if not await claim_batch(connection, batch, datetime.now(UTC) + pause):
                 return
-        api, patience = batch_api(services, batch.provider), GIVEN_UP_AFTER
+        api, patience = self.records.batch_api(batch.provider), GIVEN_UP_AFTER
         try:
             if api:  # Another gateway may have a provider that this one lacks.
-                await self._ask(api)
+                await self._ask(batch, api)
                 return
         except ProviderError as error:
             log.warning("Cannot look up batch %s (%s).", batch.remote_id or batch.id, error.code)
             patience = LOST_AFTER if error.status == 404 else patience
         except CallError as error:
             raise OperatorError(error.message) from None
-        if self._age > patience:
-            await self._finish(api, may_have_run=True)
+        if age > patience:
+            await self._finish(batch, api, may_have_run=True)
 
-    async def _ask(self, api: BatchApi) -> None:
-        batch = self._batch
+    async def _ask(self, batch: Batch, api: BatchApi) -> None:
         if batch.remote_id:
             said = await api.about(batch.remote_id)
         elif not batch.sent_file_id:  # Nothing in Anthropic's list tells one batch from another.
-            await self._finish(api, may_have_run=True)
+            await self._finish(batch, api, may_have_run=True)
             return
         elif found := await api.made_from(
             batch.sent_file_id, batch.created_at.timestamp() - _CLOCKS_APART_S
         ):
             said = found
         else:
-            await abandon(self._services, api, batch)
+            await self.records.abandon(api, batch)
             return
-        await note(self._services, api, batch, said)
+        await self.records.note(api, batch, said)
         if (state := api.form.state(said)).ended:
-            all_read = await self._settle_results(api, state)
-            await self._finish(api, may_have_run=state.all_ran or not all_read)
-        elif self._age > GIVEN_UP_AFTER:
-            await self._finish(api, may_have_run=True)
+            all_read = await self._settle_results(batch, api, state)
+            await self._finish(batch, api, may_have_run=state.all_ran or not all_read)
+        elif datetime.now(UTC) - batch.created_at > GIVEN_UP_AFTER:
+            await self._finish(batch, api, may_have_run=True)
 
-    async def _settle_results(self, api: BatchApi, state: State) -> bool:
+    async def _settle_results(self, batch: Batch, api: BatchApi, state: State) -> bool:
         """Returns whether every result could be read."""
         page: dict[str, Result] = {}
         size, all_read = 0, True
 
-        def final(key: str, in_doubt: Row) -> Row:
-            return final_row(self._services.catalog, in_doubt, page[key])
+        def final(key: str, row: Row) -> Row:
+            return answered(self.catalog, row, page[key])
 
         async for line in api.result_lines(state):
             if result := api.form.result(line):
@@ -118,31 +112,30 @@ class _Look:
                 size += len(line)
             all_read &= bool(result or not line.strip())
             if len(page) >= PAGE_LINES or size >= _PAGE_BYTES:
-                await self._store(list(page), final)
+                await self._store(batch, list(page), final)
                 page, size = {}, 0
-        await self._store(list(page), final)
+        await self._store(batch, list(page), final)
         return all_read
 
-    async def _finish(self, api: BatchApi | None, may_have_run: bool) -> None:
+    async def _finish(self, batch: Batch, api: BatchApi | None, may_have_run: bool) -> None:
         """A line with no result is charged its worst case, unless it is known not to have run."""
-        services, batch, left = self._services, self._batch, 0
-        while rows := await self._store(None, partial(unanswered, may_have_run)):
+        left = 0
+        while rows := await self._store(batch, None, partial(unanswered, may_have_run)):
             left += len(rows)
         if left and may_have_run:
             log.warning("%d lines of batch %s have no result, and are estimated.", left, batch.id)
-        async with services.database.write() as connection:
+        async with self.database.write() as connection:
             await update_batch(connection, batch.id, due_at=None, held="[]")
         if api:
-            await delete_copy(services, api, batch)
+            await self.records.delete_copy(api, batch)
 
     async def _store(
-        self, keys: Collection[str] | None, final: Callable[[str, Row], Row]
+        self, batch: Batch, keys: Collection[str] | None, final: Callable[[str, Row], Row]
     ) -> list[Row]:
-        services = self._services
-        async with services.database.write() as connection:
-            rows = await settle_lines(connection, self._batch.id, keys, final)
-            await look_at(connection, self._batch.id, datetime.now(UTC) + _PAGE_TIME)
+        async with self.database.write() as connection:
+            rows = await settle_lines(connection, batch.id, keys, final)
+            await poll_at(connection, batch.id, datetime.now(UTC) + _PAGE_TIME)
         for row in rows:
-            services.recorder.metrics.count_row(row)
-        await services.accounting.count_stored(list(map(Spend.of, rows)))
+            self.metrics.count_row(row)
+        await self.accounting.count_stored(list(map(Spend.of, rows)))
         return rows

@@ -5,22 +5,26 @@ import os
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, asynccontextmanager
+from dataclasses import dataclass
 from typing import IO
 
 from aiohttp import BodyPartReader, web
 from aiohttp.http import HttpProcessingError
 
 from gateway.access.keys import Key
+from gateway.config.loader import Config
 from gateway.config.schema import Timeouts
 from gateway.errors import CallError, invalid_request
-from gateway.proxy.byte_budget import Share
+from gateway.proxy.byte_budget import ByteBudget, Share
 from gateway.proxy.downstream import Downstream
-from gateway.proxy.parse import memory_of, parts
-from gateway.proxy.services import Services
+from gateway.proxy.parse import Parser, parts
 from gateway.text import as_label
 
 MAX_FILE_BYTES = 256 * 2**20
 MAX_FORM_BYTES = MAX_FILE_BYTES + 2**16
+MAX_SPOOLED_BYTES = 5 * MAX_FILE_BYTES
+
+NewSpool = Callable[[], IO[bytes]]
 
 _LEAST_BYTES = 2**24
 """What even a small upload counts as, so that there cannot be thousands at once."""
@@ -29,23 +33,39 @@ _MAX_FIELD_BYTES = 1_024
 _NOT_A_FORM = "Send multipart/form-data with one `file` and its `purpose`."
 
 
-@asynccontextmanager
-async def spools(
-    services: Services, key: Key, size_bytes: int | None
-) -> AsyncIterator[Callable[[], IO[bytes]]]:
-    """Creates temporary files for an upload of this size, and deletes them when the block exits."""
-    room = Share(services.spools, key.team or "", services.config.timeouts.request)
-    try:
-        await room.resize(min(max(size_bytes or MAX_FILE_BYTES, _LEAST_BYTES), MAX_FILE_BYTES))
-        with ExitStack() as stack:
-            yield lambda: stack.enter_context(tempfile.TemporaryFile())
-    except ConnectionError:
-        raise
-    except OSError:
-        message = "The gateway has no room for temporary files. Tell its operator."
-        raise CallError(503, "spool_unavailable", message) from None
-    finally:
-        room.release()
+@dataclass(frozen=True)
+class Spooler:
+    config: Config
+    parser: Parser
+    disk: ByteBudget
+
+    @asynccontextmanager
+    async def spools(self, key: Key, size_bytes: int | None) -> AsyncIterator[NewSpool]:
+        """Creates temporary files for an upload, and deletes them when the block exits."""
+        room = Share(self.disk, key.team or "", self.config.timeouts.request)
+        try:
+            await room.resize(min(max(size_bytes or MAX_FILE_BYTES, _LEAST_BYTES), MAX_FILE_BYTES))
+            with ExitStack() as stack:
+                yield lambda: stack.enter_context(tempfile.TemporaryFile())
+        except ConnectionError:
+            raise
+        except OSError:
+            message = "The gateway has no room for temporary files. Tell its operator."
+            raise CallError(503, "spool_unavailable", message) from None
+        finally:
+            room.release()
+
+    @asynccontextmanager
+    async def room_for_lines(
+        self, key: Key, downstream: Downstream, spool: IO[bytes]
+    ) -> AsyncIterator[None]:
+        """Holds the memory for one line at a time."""
+        memory = self.parser.memory_of(key, downstream)
+        await memory.resize(min(os.fstat(spool.fileno()).st_size, self.config.limits.body))
+        try:
+            yield
+        finally:
+            memory.release()
 
 
 async def fill(
@@ -60,23 +80,10 @@ async def fill(
     return spool
 
 
-@asynccontextmanager
-async def room_for_lines(
-    services: Services, downstream: Downstream, key: Key, spool: IO[bytes]
-) -> AsyncIterator[None]:
-    """Holds the memory for one line at a time."""
-    memory, size = memory_of(services, downstream, key), os.fstat(spool.fileno()).st_size
-    await memory.resize(min(size, services.config.limits.body))
-    try:
-        yield
-    finally:
-        memory.release()
-
-
 async def read_upload(
-    http: web.Request, new_spool: Callable[[], IO[bytes]], timeouts: Timeouts
+    http: web.Request, new_spool: NewSpool, timeouts: Timeouts
 ) -> tuple[IO[bytes], str, dict[str, str]]:
-    """The file, its name, and the form's other fields."""
+    """Returns the file, its name, and the form's other fields."""
     file, name, fields = None, "", dict[str, str]()
     try:
         form = await http.multipart()

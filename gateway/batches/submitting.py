@@ -2,25 +2,27 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AsyncExitStack, suppress
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import msgspec
 
-from gateway.batches.batch_table import Batch, add_batch, drop_batch, look_at
-from gateway.batches.checking import Checker
-from gateway.batches.file_table import NOBODY, File, add_file, drop_file
-from gateway.batches.holding import Worst, held
-from gateway.batches.records import api_of, note, records, unavailable
+from gateway.batches.batch_table import Batch, add_batch, poll_at
+from gateway.batches.checking import Checker, IncomingBatch
+from gateway.batches.file_table import NOBODY, File, add_file
+from gateway.batches.holding import WorstCases, held
+from gateway.batches.records import Records
+from gateway.batches.spooling import NewSpool
 from gateway.budgets.batch_holds import as_held
-from gateway.dialects.batches import OPENAI, BatchFormat
-from gateway.errors import FINAL, CallError, OperatorError, ProviderError, Work
+from gateway.dialects.batches import OPENAI
+from gateway.errors import FINAL, CallError, OperatorError, ProviderError, Work, ledger_unavailable
 from gateway.money import usd
 from gateway.providers.batches import BatchApi
-from gateway.proxy.downstream import Downstream
-from gateway.proxy.services import Services
+from gateway.proxy.reserve import Admission
+from gateway.proxy.settle import Settler
 from gateway.text import as_label
 
 log = logging.getLogger(__name__)
@@ -31,100 +33,103 @@ LOOKED_FOR_AFTER = timedelta(minutes=1)
 """A provider may yet be taking a batch when the gateway has given up on its reply."""
 
 
-class Submission:
-    def __init__(
-        self,
-        services: Services,
-        downstream: Downstream,
-        form: BatchFormat,
-        checker: Checker,
-        new_spool: Callable[[], IO[bytes]],
-    ) -> None:
-        self._services = services
-        self._downstream = downstream
-        self._form = form
-        self._checker = checker
-        self._sent, self._rows = new_spool(), new_spool()
-        self._worst = Worst()
+class CheckedBatch(NamedTuple):
+    incoming: IncomingBatch
+    content: IO[bytes]
+    """The lines as they are to be sent."""
+    open_rows: IO[bytes]
+    worst: WorstCases
 
-    async def check(self, lines: Iterable[tuple[int, bytes]]) -> None:
-        """OpenAI takes JSON Lines, and Anthropic one object."""
-        opening, between, closing = (
-            (b"", b"", b"") if self._form is OPENAI else (b'{"requests":[', b",", b"]}")
-        )
-        before = opening
-        async for each in self._checker.check(lines):
-            self._sent.write(before + each.line)
-            self._rows.write(b"%b %b\n" % (each.key.encode(), msgspec.json.encode(each.in_doubt)))
-            self._worst.add(each.facts, each.worst)
+
+@dataclass(frozen=True)
+class Submitter:
+    checker: Checker
+    admission: Admission
+    settler: Settler
+    records: Records
+    place_holds: Callable[[], Awaitable[None]]
+    """Puts the holds of the batches that the database has on the counters."""
+
+    async def check(
+        self, incoming: IncomingBatch, lines: Iterable[tuple[int, bytes]], new_spool: NewSpool
+    ) -> CheckedBatch:
+        content, rows, worst = new_spool(), new_spool(), WorstCases()
+        # OpenAI takes JSON Lines, and Anthropic one object.
+        is_json_lines = incoming.form is OPENAI
+        before, between, closing = (b"",) * 3 if is_json_lines else (b'{"requests":[', b",", b"]}")
+        async for each in self.checker.check(incoming, lines):
+            content.write(before + each.line)
+            rows.write(b"%b %b\n" % (each.key.encode(), msgspec.json.encode(each.open_row)))
+            worst.add(each.attribution, each.worst)
             before = between
-        self._sent.write(closing)
-        self._sent.seek(0)
-        self._rows.seek(0)
+        content.write(closing)
+        content.seek(0)
+        rows.seek(0)
+        return CheckedBatch(incoming, content, rows, worst)
 
-    async def send(self, order: Mapping[str, Any] | None = None) -> Batch:
+    async def send(self, checked: CheckedBatch, order: Mapping[str, Any] | None = None) -> Batch:
         """`order` is OpenAI's request for the batch, which names a file."""
-        services, downstream, checker = self._services, self._downstream, self._checker
-        assert checker.first and checker.provider
-        api, call = api_of(services, checker.provider), checker.first
+        incoming, worst, downstream = checked.incoming, checked.worst, checked.incoming.downstream
+        assert incoming.first and incoming.target
+        api, call = self.records.api_of(incoming.target.provider), incoming.first
         with downstream.outlived():
             async with AsyncExitStack() as stack:
-                with services.recording_refusal(call):
-                    holding = held(services, self._worst, checker.started_at, call.request.dialect)
+                with self.settler.recording_refusal(call):
+                    holding = held(self.admission, worst, incoming.started_at, call.request.dialect)
                     await stack.enter_async_context(holding)
-                batch = await self._record(api, call.team, order)
-            body = self._sent if order is None else {**order, "input_file_id": batch.sent_file_id}
-            batch = await self._create(api, batch, body)
-        downstream.headers["x-tallygate-held-usd"] = usd(sum(each.nanos for _, each in self._worst))
-        downstream.report(list(checker.changed))
+                batch = await self._record(api, checked, order)
+            body = {**order, "input_file_id": batch.sent_file_id} if order else checked.content
+            batch = await self._create(api, batch, body, incoming.headers)
+        downstream.headers["x-tallygate-held-usd"] = usd(sum(each.nanos for _, each in worst))
+        downstream.report(list(incoming.changed))
         return batch
 
-    async def _record(self, api: BatchApi, team: str, order: Mapping[str, Any] | None) -> Batch:
-        services, batch_id = self._services, self._downstream.request_id
-        copy = order and await api.upload(self._sent, f"{batch_id}.jsonl", {"purpose": "batch"})
+    async def _record(
+        self, api: BatchApi, checked: CheckedBatch, order: Mapping[str, Any] | None
+    ) -> Batch:
+        incoming, batch_id = checked.incoming, checked.incoming.downstream.request_id
+        copy = order and await api.upload(
+            checked.content, f"{batch_id}.jsonl", {"purpose": "batch"}
+        )
         batch = Batch(
-            *(batch_id, team, api.provider, self._form.kind, self._checker.started_at),
+            *(batch_id, incoming.key.team or "", api.provider, api.form.kind, incoming.started_at),
             due_at=datetime.now(UTC) + SENT_WITHIN + LOOKED_FOR_AFTER,
             given_file_id=order["input_file_id"] if order else None,
             sent_file_id=as_label(copy["id"]) if copy else None,
         )
-        async with records(services, writes=True) as connection:
+        async with self.records.database.write() as connection:
             if copy and batch.sent_file_id:
-                await add_file(
-                    connection, File(batch.sent_file_id, NOBODY, api.provider, None), copy
-                )
-            await add_batch(connection, batch, as_held(self._worst), self._lines())
+                file = File(batch.sent_file_id, NOBODY, api.provider, None)
+                await add_file(connection, file, copy)
+            await add_batch(connection, batch, as_held(checked.worst), _keyed(checked.open_rows))
         try:
-            await (
-                services.accounting.peers.poll()
-            )  # The lasting hold begins before the first one ends.
+            await self.place_holds()  # The lasting hold begins before the first one ends.
         except OperatorError:
-            await abandon(services, api, batch)
-            raise unavailable() from None
+            await self.records.abandon(api, batch)
+            raise ledger_unavailable("The gateway cannot record this batch. Try again.") from None
         return batch
 
-    def _lines(self) -> Iterator[tuple[str, str]]:
-        for line in self._rows:
-            key, _, row = line.decode().partition(" ")
-            yield key, row
-
     async def _create(
-        self, api: BatchApi, batch: Batch, body: IO[bytes] | Mapping[str, object]
+        self,
+        api: BatchApi,
+        batch: Batch,
+        body: IO[bytes] | Mapping[str, object],
+        headers: Mapping[str, str],
     ) -> Batch:
         assert batch.due_at
-        services, left = self._services, batch.due_at - LOOKED_FOR_AFTER - datetime.now(UTC)
+        left = batch.due_at - LOOKED_FOR_AFTER - datetime.now(UTC)
         try:
             async with asyncio.timeout(left.total_seconds()):
-                said = await api.create(body, self._checker.headers)
+                said = await api.create(body, headers)
         except (ProviderError, TimeoutError) as error:
             if isinstance(error, ProviderError) and _is_refusal(error):
-                await abandon(services, api, batch)
+                await self.records.abandon(api, batch)
                 raise
-            async with records(services, writes=True) as connection:
-                await look_at(connection, batch.id, datetime.now(UTC) + LOOKED_FOR_AFTER)
+            async with self.records.database.write() as connection:
+                await poll_at(connection, batch.id, datetime.now(UTC) + LOOKED_FOR_AFTER)
             raise _in_doubt(api) from None
         try:
-            return await note(services, api, batch, said)
+            return await self.records.note(api, batch, said)
         except CallError:
             log.error(
                 "Batch %s is %s at its provider, which is not recorded.", batch.id, said["id"]
@@ -132,26 +137,16 @@ class Submission:
             raise _in_doubt(api) from None
 
 
+def _keyed(rows: IO[bytes]) -> Iterator[tuple[str, str]]:
+    for line in rows:
+        key, _, row = line.decode().partition(" ")
+        yield key, row
+
+
 def _is_refusal(error: ProviderError) -> bool:
     """A server can fail, or a proxy before it, after the batch was made."""
     may_have_it = error.code.startswith("provider_http_5") and error.status != _OVERLOADED
     return error.work is Work.NOT_BEGUN and not may_have_it
-
-
-async def abandon(services: Services, api: BatchApi, batch: Batch) -> None:
-    """The provider does not have it, so nothing is charged."""
-    async with records(services, writes=True) as connection:
-        await drop_batch(connection, batch.id)
-    await delete_copy(services, api, batch)
-
-
-async def delete_copy(services: Services, api: BatchApi, batch: Batch) -> None:
-    """If this fails, the provider lets the file expire."""
-    if batch.sent_file_id:
-        with suppress(CallError):
-            await api.about_file(batch.sent_file_id, "DELETE")
-            async with records(services, writes=True) as connection:
-                await drop_file(connection, batch.sent_file_id)
 
 
 def _in_doubt(api: BatchApi) -> CallError:

@@ -1,4 +1,4 @@
-"""One gateway's books: its journal, its feed to the store, and the chores that go with them."""
+"""Starts and stops one gateway's accounting: its journal, its counter sync and their tasks."""
 
 import asyncio
 import logging
@@ -64,7 +64,7 @@ class Accounting:
         self._sync = CounterSync(
             folder.name, store, database, flusher, self._meters, config.redis.lease
         )
-        self.enforcer = BudgetEnforcer(self.journal, store, self._sync, zone, config.redis)
+        self.enforcer = BudgetEnforcer(store, self._sync, zone, config.redis)
         self.outbox = outbox = Outbox(database, Destinations(config.alerts))
         self.monitor = BudgetMonitor(self.enforcer, outbox, budgets, config.alerts.thresholds, zone)
         vanished = Vanished(folder.name, store, database, outbox, config.redis, self._alone)
@@ -85,7 +85,7 @@ class Accounting:
             PeriodicTask(
                 "Checking counters", lambda: self.peers.answer_audit(self._meters()), 0.2, _LONG_S
             ),
-            PeriodicTask("Watching budgets", self.monitor.look, 0.5),
+            PeriodicTask("Watching budgets", self.monitor.poll, 0.5),
             PeriodicTask("Sending alerts", outbox.deliver, 0.5, _LONG_S),
         ]
 
@@ -95,13 +95,13 @@ class Accounting:
 
     @property
     def store_down(self) -> bool:
-        return self._sync.store_down
+        return self._store.is_down
 
     @property
     def counters(self) -> str:
         """`ok`, `rebuilding` or `failing`."""
         sync = self._sync
-        if sync.store_down:
+        if self._store.is_down:
             return "failing"
         ready = all(meter in sync.joined and sync.states[meter].ready for meter in self._meters())
         return "ok" if ready else "rebuilding"
@@ -113,7 +113,7 @@ class Accounting:
             await task.once()
 
     @asynccontextmanager
-    async def kept(self) -> AsyncIterator[None]:
+    async def running(self) -> AsyncIterator[None]:
         async with running(self._periodic_tasks):
             try:
                 if not self._alone:
@@ -150,7 +150,7 @@ class Accounting:
             await check_in(connection, self._folder, str(self._zone))
 
     async def _build_meters(self) -> None:
-        if self._sync.store_down:
+        if self._store.is_down:
             return
         # Those with a counter for each user or run take longest, and few calls may need them.
         for meter in sorted(
@@ -159,7 +159,7 @@ class Accounting:
         ):
             if not (await self._store.view("", [meter.name], now_ms())).meters:
                 await build_meter(self._store, self._database, meter, self._wait_s)
-            self._sync.look_soon()
+            self._sync.poll_soon()
 
 
 @asynccontextmanager
@@ -181,7 +181,7 @@ async def open_accounting(
             )
             try:
                 await accounting.open()
-                async with accounting.kept():
+                async with accounting.running():
                     yield accounting
             finally:
                 await accounting.close()

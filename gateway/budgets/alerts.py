@@ -93,7 +93,7 @@ class BudgetMonitor:
                 if counter and len(self._touched) < MAX_WATCHED:
                     self._touched.setdefault((budget, counter), None)
 
-    async def look(self) -> None:
+    async def poll(self) -> None:
         self._sweep()
         touched = iter(list(self._touched.items()))
         while batch := dict(islice(touched, _BATCH)):

@@ -108,6 +108,10 @@ def in_force(matching: Sequence[Budget]) -> list[Budget]:
     return [b for b in matching if not own or terms(b, b.scope.each) not in own]
 
 
+def any_hard(budgets: Iterable[Budget], unit: Unit) -> bool:
+    return any(budget.hard and budget.unit is unit for budget in budgets)
+
+
 def share_used(spending: Iterable[tuple[Budget, int]]) -> float:
     """The highest among these budgets, given what is spent of each."""
     return max((spent / b.amount if b.amount else 1.0 for b, spent in spending), default=0.0)

@@ -20,7 +20,7 @@ from gateway.ledger.journal.flusher import Flusher
 from gateway.ledger.journal.recovery import FIRST_INTERRUPTED
 from gateway.storage.database import Database
 
-LOOK_EVERY_S = 0.25
+POLL_EVERY_S = 0.25
 MAX_PENDING = 5_000
 """Rows kept in memory while the store is away. Older ones are read back from the database."""
 
@@ -39,13 +39,12 @@ class CounterSync:
         """The meters that are built, as last seen."""
         self.joined: dict[Meter, str] = {}
         """The generation of each meter that has all of this gateway's work."""
-        self.store_down = False
         self.reserving: set[str] = set()
         """Ids of holds that the store may or may not have yet."""
         self.live: dict[str, Hold] = {}
         self.batch_holds = BatchHolds(store, database)
         self.queue = WaitQueue()
-        self._id = gateway_id
+        self.gateway_id = gateway_id
         self._store = store
         self._database = database
         self._flusher = flusher
@@ -55,65 +54,68 @@ class CounterSync:
         self._dropped_to = 0  # Every row after this number is in `_pending`.
         self._leaving: deque[asyncio.Event] = deque(maxlen=MAX_PENDING)
         self._work = asyncio.Event()
-        self._look_at = 0.0
-        self._look_every_s = LOOK_EVERY_S
+        self._poll_at = 0.0
+        self._poll_every_s = POLL_EVERY_S
 
     def add(self, spend: Spend, hold: Hold | None) -> None:
+        if hold:
+            hold.end()
         self._pending.append((spend, hold))
         if len(self._pending) > MAX_PENDING:
             self._drop_through(self._pending[0][0].sequence)
         self._work.set()
 
-    def let_go(self, hold: Hold) -> None:
-        """The next look finds it in the store, and releases it."""
+    def release(self, hold: Hold) -> None:
+        """The next poll finds the hold in the store, and releases it there."""
+        hold.end()
         del self.live[hold.id]
         self._leaving.append(hold.released)
-        self.look_soon()
+        self.poll_soon()
 
-    def look_soon(self) -> None:
-        self._look_at = 0.0
+    def poll_soon(self) -> None:
+        self._poll_at = 0.0
         self._work.set()
 
     def hurry(self) -> None:
         """The gateway is stopping, so the turns that are left wait for nothing."""
-        self._look_every_s = 0
-        self.look_soon()
+        self._poll_every_s = 0
+        self.poll_soon()
 
     async def turn(self) -> None:
         """Send spend as it comes, and then look at the store. The caller repeats this."""
         loop = asyncio.get_running_loop()
-        timer = loop.call_at(self._look_at, self.look_soon)
+        timer = loop.call_at(self._poll_at, self.poll_soon)
         try:
             await self._send_as_it_comes()
-            look_at = loop.time() + self._look_every_s
+            poll_at = loop.time() + self._poll_every_s
             leaving = len(self._leaving)
-            await self._send(await self._look())
+            await self._send(await self._poll())
             for _ in range(leaving):
                 self._leaving.popleft().set()
-            self._look_at, self.store_down = 0.0 if self._leaving else look_at, False
+            self._poll_at, self._store.is_down = 0.0 if self._leaving else poll_at, False
         except Outdated:
             await asyncio.sleep(0)
         except StoreUnavailable:
-            self.store_down = True
+            self._store.is_down = True
             raise
         finally:
             timer.cancel()
 
     async def _send_as_it_comes(self) -> None:
         try:
-            while self._look_at:
+            while self._poll_at:
                 self._work.clear()
                 if self._pending:
                     await self._send(None)
                 await self._work.wait()
         finally:
-            self._look_at = 0.0  # Unless all goes well, look again.
+            self._poll_at = 0.0  # Unless all goes well, look again.
 
-    async def _look(self) -> Collection[HoldEntry]:
+    async def _poll(self) -> Collection[HoldEntry]:
         meters, now = {meter.name: meter for meter in self._meters()}, now_ms()
-        await self._store.heartbeat(self._id, now + self._lease_ms, now)
-        view = await self._store.view(self._id, meters, now)
-        self.store_down = False
+        await self._store.heartbeat(self.gateway_id, now + self._lease_ms, now)
+        view = await self._store.view(self.gateway_id, meters, now)
+        self._store.is_down = False
         # A position past our own rows means that we were taken for dead. Nothing would count.
         self.states = {
             meters[name]: state
@@ -137,7 +139,7 @@ class CounterSync:
             await self._flusher.flush()
             if self._flusher.stored_sequence < up_to:
                 raise OSError("rows are waiting for room in the journal")
-            await catch_up(self._store, self._database, self._id, states, up_to)
+            await catch_up(self._store, self._database, self.gateway_id, states, up_to)
 
         spends = [spend for spend, _ in self._pending]
         end = spends[-1].sequence if spends else self._dropped_to
@@ -160,7 +162,7 @@ class CounterSync:
         if states or releases or restores:
             counted = advances(states, spends, end)
             settlement = Settlement(counted, releases, restores, joins=entries is not None)
-            await apply(self._store, self._id, states, settlement)
+            await apply(self._store, self.gateway_id, states, settlement)
         if entries is not None:
             self.joined = {meter: state.generation for meter, state in states.items()}
         self._drop_through(end)

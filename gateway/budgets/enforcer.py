@@ -1,9 +1,9 @@
-"""The pipeline's two questions to the budgets: may this attempt go, and here is what it cost."""
+"""Enforces budgets and rate limits: grants a hold if it fits, and ends it with what was spent."""
 
 import asyncio
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from datetime import datetime, tzinfo
+from datetime import UTC, datetime, tzinfo
 from enum import Enum, auto
 from itertools import count
 from typing import NamedTuple
@@ -19,8 +19,9 @@ from gateway.budgets.stores.base import Claim, Level, ReserveReply, ReserveStatu
 from gateway.budgets.sums import Spend
 from gateway.config.schema import RedisOptions
 from gateway.errors import StoreUnavailable
-from gateway.ledger.journal.writer import Journal
 from gateway.ledger.row import Row
+
+_READ_AT_ONCE = 500
 
 
 class HoldRequest(NamedTuple):
@@ -28,6 +29,8 @@ class HoldRequest(NamedTuple):
     budgets: Sequence[Budget]
     amount: Amount
     wanted: dict[RateLimit, int]
+    at: datetime | None = None
+    """The moment whose periods it counts in, if that is not now."""
     spare: int = 1
     """Grant it only if this many such amounts would fit."""
 
@@ -41,9 +44,8 @@ class HoldResult(Enum):
 
 class BudgetEnforcer:
     def __init__(
-        self, journal: Journal, store: Store, sync: CounterSync, zone: tzinfo, options: RedisOptions
+        self, store: Store, sync: CounterSync, zone: tzinfo, options: RedisOptions
     ) -> None:
-        self._journal = journal
         self._store = store
         self.is_remote = store.is_remote
         self._sync = sync
@@ -53,81 +55,101 @@ class BudgetEnforcer:
         self.queue = sync.queue
 
     async def reserve(
-        self, request: HoldRequest, now: datetime, place: QueuePosition
+        self, request: HoldRequest, position: QueuePosition
     ) -> tuple[HoldResult, Hold]:
-        """One round trip at most. A hold that is not granted only tells where things stand."""
-        counters = {
-            budget: counter
-            for budget in request.budgets
-            if (counter := Meter.of(budget, self._zone).counter(request.attribution, now))
-        }
+        """Takes one round trip at most. A hold that is not granted tells where things stand."""
+        assert min(request.amount) >= 0, "An amount is negative."
+        now = request.at or datetime.now(UTC)
+        counters = self.counters(request, now)
         amounts = {c: n for b, c in counters.items() if b.hard and (n := request.amount.of(b.unit))}
-        if behind := place.behind_on(amounts):
-            return await self._look(
-                Hold("", now, counters, {}, {}, blocked_on=behind), request, place
-            )
+        if behind := position.behind_on(amounts):
+            # It is not this call's turn. It takes nothing, and learns if waiting is any use.
+            hold = Hold("", now, counters, {}, {}, blocked_on=behind)
+            await self._ask_store(hold, request, position)
+            return HoldResult.REFUSED, hold
         hold = Hold(str(next(self._ids)), now, counters, amounts, request.wanted)
         is_limited = counters or request.wanted
-        answer = await self._ask_store(hold, request, place) if is_limited else HoldResult.GRANTED
+        result = (
+            await self._ask_store(hold, request, position) if is_limited else HoldResult.GRANTED
+        )
         # Only a hard budget is worth refusing a call for want of the store.
-        if answer in (HoldResult.NOT_READY, HoldResult.STORE_DOWN) and (
-            not amounts or (self._options.fail_open and answer is HoldResult.STORE_DOWN)
+        if result in (HoldResult.NOT_READY, HoldResult.STORE_DOWN) and (
+            not amounts or (self._options.fail_open and result is HoldResult.STORE_DOWN)
         ):
-            answer = HoldResult.GRANTED
-        if answer is HoldResult.GRANTED:
-            self._sync.live[hold.id] = hold
-        return answer, hold
+            result = HoldResult.GRANTED
+        if result is HoldResult.GRANTED:
+            self._sync.live[hold.id], hold.is_open = hold, True
+        return result, hold
 
-    def settle(self, row: Row, hold: Hold | None = None) -> None:
-        """Record a row and end its hold, with no await, so that no cancellation can split it."""
-        if numbered := self._journal.settle(row):
-            self._sync.add(Spend.of(numbered), hold)
+    def counters(self, request: HoldRequest, at: datetime) -> dict[Budget, BudgetCounter]:
+        return {
+            budget: counter
+            for budget in request.budgets
+            if (counter := Meter.of(budget, self._zone).counter(request.attribution, at))
+        }
+
+    def settle(self, journalled: Row | None, hold: Hold | None) -> None:
+        """Counts a row and ends its hold, in one step. A full journal may have given no row."""
+        if journalled:
+            self._sync.add(Spend.of(journalled), hold)
         elif hold:
-            self.let_go(hold)
+            self.release(hold)
 
-    def let_go(self, hold: Hold) -> None:
-        """End a hold that has no row."""
-        self._sync.let_go(hold)
+    def release(self, hold: Hold) -> None:
+        """Ends a hold that has no row."""
+        self._sync.release(hold)
 
     async def released(self, hold: Hold) -> None:
         """Wait for the store to know, so that the next attempt or call does not meet this hold."""
-        if (hold.counters or hold.wanted) and not self._sync.store_down:
+        if (hold.counters or hold.wanted) and not self._store.is_down:
             with suppress(TimeoutError):
                 async with asyncio.timeout(self._options.timeout):
                     await hold.released.wait()
 
-    def held_by_batches(self, counter: BudgetCounter) -> int:
-        generation = self._sync.joined.get(counter.meter, "")
-        return self._sync.batch_holds.held_on(counter.key(generation), self._sync.states)
+    def batches_block(self, refused: Hold, amount: Amount) -> bool:
+        """Returns whether the holds of batches alone leave too little for `amount`."""
+
+        def held(counter: BudgetCounter) -> int:
+            key = counter.key(self._sync.joined.get(counter.meter, ""))
+            return self._sync.batch_holds.held_on(key, self._sync.states)
+
+        return any(
+            each.left - held(refused.counters[each.budget]) < amount.of(each.budget.unit)
+            for each in refused.hard
+        )
+
+    async def levels(self, subjects: Sequence[tuple[Budget, Attribution]]) -> list[Level | None]:
+        """Reads where each budget stands. It is None while the store is down or rebuilding."""
+        now, found = datetime.now(UTC), dict[BudgetCounter, Level]()
+        counters = [Meter.of(each, self._zone).counter(whose, now) for each, whose in subjects]
+        with suppress(StoreUnavailable):
+            for start in range(0, 0 if self._store.is_down else len(counters), _READ_AT_ONCE):
+                found |= await self.read(
+                    list(filter(None, counters[start : start + _READ_AT_ONCE]))
+                )
+        return [found.get(counter) if counter else None for counter in counters]
 
     async def read(self, counters: Sequence[BudgetCounter]) -> dict[BudgetCounter, Level]:
-        """Those whose meter is not built are left out."""
+        """Reads counters. Those whose meter is not built are left out."""
         joined = self._sync.joined
         keys = {c: c.key(joined[c.meter]) for c in counters if c.meter in joined}
         levels = await self._store.read(list(keys.values())) if keys else []
         return dict(zip(keys, levels, strict=True))
 
-    async def _look(
-        self, hold: Hold, request: HoldRequest, place: QueuePosition
-    ) -> tuple[HoldResult, Hold]:
-        """It is not this call's turn. It takes nothing, and learns if waiting is any use."""
-        await self._ask_store(hold, request, place)
-        return HoldResult.REFUSED, hold
-
     async def _ask_store(
-        self, hold: Hold, request: HoldRequest, place: QueuePosition
+        self, hold: Hold, request: HoldRequest, position: QueuePosition
     ) -> HoldResult:
         sync, joined = self._sync, self._sync.joined
-        if sync.store_down:
+        if self._store.is_down:
             return HoldResult.STORE_DOWN
         generations = {counter.meter: joined.get(counter.meter, "") for counter in hold.amounts}
         if not all(generations.values()):
             return HoldResult.NOT_READY
-        claims = _claims(hold, joined, request.spare, place)
+        claims = _claims(hold, joined, request.spare, position)
         sync.reserving.add(hold.id)
         try:
             verdict = await self._store.reserve(
-                self._journal.gateway_id,
+                sync.gateway_id,
                 hold.id,
                 {meter.name: generation for meter, generation in generations.items()},
                 [*claims.values(), *hold.places()],
@@ -135,7 +157,7 @@ class BudgetEnforcer:
                 int(hold.started_at.timestamp() * 1000),
             )
         except StoreUnavailable:
-            sync.look_soon()
+            sync.poll_soon()
             return HoldResult.STORE_DOWN
         finally:
             sync.reserving.discard(hold.id)
@@ -151,12 +173,12 @@ class BudgetEnforcer:
             for (counter, claim), level in zip(claims.items(), verdict.levels, strict=False)
             if claim.amount and sum(level) + claim.need > claim.limit
         ]
-        hold.blocked_on = place.counter if place.counter in full else next(iter(full), None)
+        hold.blocked_on = position.counter if position.counter in full else next(iter(full), None)
         return HoldResult.REFUSED
 
 
 def _claims(
-    hold: Hold, joined: Mapping[Meter, str], spare: int, place: QueuePosition
+    hold: Hold, joined: Mapping[Meter, str], spare: int, position: QueuePosition
 ) -> dict[BudgetCounter, Claim]:
     """Budgets can share a counter. The tightest hard one then sets its limit."""
     claims = {}
@@ -167,8 +189,8 @@ def _claims(
             expires_s = counter.expires_s(hold.started_at)
             claims[counter] = Claim(
                 *(counter.key(generation), amount, need, budget.amount, expires_s),
-                arrived_ms=place.arrived_ms,
-                queues=bool(amount) and counter == place.counter,
+                arrived_ms=position.arrived_ms,
+                queues=bool(amount) and counter == position.counter,
             )
     return claims
 
@@ -177,7 +199,7 @@ def _note_statuses(hold: Hold, counters: list[BudgetCounter], verdict: ReserveRe
     levels = dict(zip(counters, verdict.levels, strict=False))
     for budget, counter in hold.counters.items():
         if (level := levels.get(counter)) is not None:
-            subject, spent = counter.subject, level.spent + level.doubt
+            subject, spent = counter.subject, level.counted
             hold.statuses.append(
                 BudgetStatus(budget, subject, counter.window, spent, level.held, level.doubt)
             )

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from gateway.budgets.budget import Budget, BudgetStatus
+from gateway.budgets.budget import Amount, Budget, BudgetStatus
 from gateway.budgets.meter import BudgetCounter, Meter
 from gateway.budgets.rate_limit import Rate, RateLimit, RateLimitStatus
 from gateway.budgets.stores.base import Claim, HoldEntry, MeterState, Take
@@ -26,6 +26,20 @@ class Hold:
     blocked_on: BudgetCounter | None = None
     """If it is refused, a counter that has no room for it, or an earlier call waiting."""
     released: asyncio.Event = field(default_factory=asyncio.Event)
+    is_open: bool = False
+    """It was granted, and has not yet ended."""
+
+    @property
+    def hard(self) -> list[BudgetStatus]:
+        return [status for status in self.statuses if status.budget.hard]
+
+    def too_small_for(self, amount: Amount) -> BudgetStatus | None:
+        """Returns a hard budget that could not cover `amount` even with no other hold on it."""
+        return next((each for each in self.hard if each.left < amount.of(each.budget.unit)), None)
+
+    def end(self) -> None:
+        assert self.is_open, "A hold ends once."
+        self.is_open = False
 
     def claims(self, states: Mapping[Meter, MeterState]) -> list[Claim]:
         """All that a store should have of it, bar its takes."""

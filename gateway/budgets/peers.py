@@ -66,13 +66,13 @@ class Peers:
         """
         async with self._polling:
             holds = self._sync.batch_holds
-            held = None if self._sync.store_down else await holds.in_store()
+            held = None if self._store.is_down else await holds.in_store()
             async with self._database.read() as connection:
                 gateways = await list_gateways(connection)
                 unsettled = await holds.unsettled(connection)
             self._note_progress(gateways)
             await recover_neighbours(self._database, self._folder.parent, gateways, self._alone)
-            if held is not None and not self._sync.store_down:
+            if held is not None and not self._store.is_down:
                 states = dict(self._sync.states)
                 await self._retire_ended(gateways, states)
                 await holds.put_right(held, unsettled, states)

@@ -22,7 +22,7 @@ class WaitQueue:
         self.lines: dict[BudgetCounter, list[QueuePosition]] = {}
         self._numbers = count()
 
-    def place(self) -> "QueuePosition":
+    def position(self) -> "QueuePosition":
         """For a call that has just come. It is in no line until it has to wait."""
         return QueuePosition(self.lines, next(self._numbers))
 
@@ -50,11 +50,13 @@ class QueuePosition:
         return None
 
     async def wait(self, counter: BudgetCounter | None, within_s: float) -> bool:
-        """Until it is time to ask again, in this line or in none. False if the line is full."""
+        """Waits for its turn to ask again. Returns False if time is up or the line is full."""
+        if within_s <= 0:
+            return False
         if counter is not None and counter != self.counter:
             if len(self._lines.get(counter, ())) >= MAX_IN_LINE:
                 return False
-            self.leave()
+            self.close()
             insort(self._lines.setdefault(counter, []), self, key=lambda place: place.number)
             self.counter = counter
         is_first = counter is None or self._lines[counter][0] is self
@@ -64,7 +66,7 @@ class QueuePosition:
         self.turn.clear()
         return True
 
-    def leave(self) -> None:
+    def close(self) -> None:
         if self.counter is not None:
             (line := self._lines[self.counter]).remove(self)
             if line:

@@ -7,7 +7,6 @@ return, they become rows in the ledger, and the loss of its journal goes on reco
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime, timedelta
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -21,15 +20,13 @@ from gateway.budgets.sums import Spend, amount_of
 from gateway.config.schema import RedisOptions
 from gateway.ledger.journal.open_attempts import unsettled_rows
 from gateway.ledger.row import JOURNAL_LOST, Row
-from gateway.ledger.storage import store_rows
+from gateway.ledger.storage import appending
 from gateway.ledger.writers import (
     ALIVE_WITHIN,
     Gateway,
-    check_in,
     close_gateway,
     list_gateways,
     mark_vanished,
-    stored_sequence,
 )
 from gateway.money import for_people, usd
 from gateway.periods import iso_utc
@@ -112,20 +109,15 @@ async def write_off(connection: AsyncConnection, gateway: Gateway, keep_doubt: b
 
     They are charged their estimates. With `keep_doubt`, the rest of their holds stays on budgets.
     """
-    writer = Path(f"lost-{gateway.id}")
-    await check_in(connection, writer)  # That also makes gateways that do this take turns.
-    rows: list[Row] = []
-    if not (await list_gateways(connection))[gateway.id].closed_at:
-        first = (await stored_sequence(connection, writer.name) or 0) + 1
-        for number, row in enumerate(await unsettled_rows(connection, gateway.id), first):
-            row = row if keep_doubt else replace(row, doubt_nanos=0, doubt_tokens=0)
-            rows.append(replace(row, error=JOURNAL_LOST, gateway_id=writer.name, sequence=number))
-        await store_rows(connection, rows)
-        await close_gateway(connection, gateway.id, lost=True)
-        charged = usd(sum(row.cost_nanos or 0 for row in rows))
-        details = {"last_seen": gateway.seen_at, "rows": len(rows), "estimate_usd": charged}
-        await record(connection, "ledger.forget", f"gateway {gateway.id}", **details)
-    await close_gateway(connection, writer.name)
+    async with appending(connection, f"lost-{gateway.id}") as rows:
+        if not (await list_gateways(connection))[gateway.id].closed_at:
+            for row in await unsettled_rows(connection, gateway.id):
+                row = row if keep_doubt else replace(row, doubt_nanos=0, doubt_tokens=0)
+                rows.append(replace(row, error=JOURNAL_LOST))
+            await close_gateway(connection, gateway.id, lost=True)
+            charged = usd(sum(row.cost_nanos or 0 for row in rows))
+            details = {"last_seen": gateway.seen_at, "rows": len(rows), "estimate_usd": charged}
+            await record(connection, "ledger.forget", f"gateway {gateway.id}", **details)
     return rows
 
 

@@ -56,7 +56,7 @@ def estimate(
     from gateway.dialects.body import Body
     from gateway.estimates.question import read_question
     from gateway.reports.formats import plain
-    from gateway.simulation.estimating import estimates
+    from gateway.simulation.dry_runs import estimates
 
     if request is None and input_tokens is None:
         raise typer.BadParameter("Give a request, or --input-tokens.")

@@ -58,8 +58,9 @@ def explain(
     from gateway.access.keys import Key
     from gateway.access.roles import Role
     from gateway.providers.base import RequestMetadata
-    from gateway.proxy.call import Call, read_tags
-    from gateway.simulation import explanation
+    from gateway.proxy.call import Call
+    from gateway.proxy.parse import read_tags
+    from gateway.simulation import dry_runs
 
     if request is None and model is None:
         raise typer.BadParameter("Give a request's body, or a model.", param_hint="--model")
@@ -77,7 +78,7 @@ def explain(
         budget_used = _from_the_ledger(simulator, call)
     known = {"at_s": int(moment.timestamp()), "steps": steps, "budget_used": budget_used}
     call.traits = msgspec.structs.replace(call.traits, **known)
-    result = msgspec.to_builtins(asyncio.run(explanation.explain(simulator, call)))
+    result = msgspec.to_builtins(asyncio.run(dry_runs.explain(simulator, call)))
     (print_json if form is ListFormat.JSON else _print)(result)
 
 

@@ -116,7 +116,7 @@ async def _serve(
             loop.add_signal_handler(
                 number, lambda: (server.hurry if server.stop.is_set() else server.stop).set()
             )
-        loop.add_signal_handler(signal.SIGHUP, server.reload)
+        loop.add_signal_handler(signal.SIGHUP, server.reloader.ask)
         await _welcome(server, config, listener.url)
         gc.freeze()  # What is loaded by now stays, so no collection need look at it again.
         gc.enable()

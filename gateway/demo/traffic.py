@@ -9,7 +9,7 @@ from gateway.catalog.models import Catalog
 from gateway.catalog.usage import Tokens, Usage
 from gateway.config.loader import Target
 from gateway.demo.story import Workload
-from gateway.ledger.row import Row, usage_fields
+from gateway.ledger.row import Cost, Row, with_cost
 
 _RUNAWAY_STEPS = 140
 _WEEKEND = 0.35
@@ -86,11 +86,11 @@ class Traffic:
                 model=model,
                 status="error" if has_failed else "ok",
                 error="provider_timeout" if has_failed else None,
-                estimated=has_failed,
                 ttft_ms=(first_ms := 300 + (size - read) // 90),
                 latency_ms=first_ms + tokens.output * 9,
-                **usage_fields(tokens, self._catalog.price(model_info, Usage(tokens), at).bill),
             )
+            bill = self._catalog.price(model_info, Usage(tokens), at).bill
+            row = with_cost(row, Cost(tokens, bill, estimated=has_failed))
             if is_broken:
                 self.broken.append((row, cacheable))
             yield row

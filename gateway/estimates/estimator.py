@@ -1,26 +1,28 @@
 """Answers a question for each deployment, with the counter and the prices that serve calls."""
 
-from collections.abc import Awaitable, Callable, Mapping
+import asyncio
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
 import msgspec
 
-from gateway.catalog.counting import TokenCounter
-from gateway.catalog.models import Catalog, ModelInfo
+from gateway.catalog.models import ModelInfo
 from gateway.catalog.usage import Tokens, Usage
 from gateway.config.loader import Target
-from gateway.cpu import in_thread
 from gateway.dialects.base import Request
 from gateway.errors import CallError
-from gateway.estimates.history import LatencyHistory
+from gateway.estimates.history import LatencyHistory, history_of
 from gateway.estimates.latency import Curve, Size
 from gateway.estimates.question import Question
 from gateway.money import Usd
-from gateway.providers.base import Outbound, Provider, RequestMetadata
+from gateway.proxy.call import AuthorizedCall
+from gateway.proxy.prepare import Preparer
+from gateway.storage.limited import LimitedDatabase
 
 ASSUMED_OUTPUT_TOKENS = 500
+HISTORY_WITHIN_S = 3
 
 _T = TypeVar("_T")
 
@@ -62,36 +64,29 @@ class Refusal(msgspec.Struct):
     refused: str
 
 
-class _Input(NamedTuple):
-    tokens: int
-    estimated: bool = False
-
-
 @dataclass(frozen=True)
 class Estimator:
-    catalog: Catalog
-    providers: Mapping[str, Provider]
-    counter: TokenCounter
-    history: Callable[[Target], Awaitable[LatencyHistory]]
+    preparer: Preparer
+    database: LimitedDatabase | None
 
     async def estimate(
-        self, question: Question, request: Request, target: Target, metadata: RequestMetadata
+        self, question: Question, call: AuthorizedCall, target: Target
     ) -> Estimate | Refusal:
         """No hosted provider is called. A local model is loaded, for its count and its window."""
-        model = self.catalog.model(target)
         try:
-            outbound = await self.providers[target.provider].prepare(request, model, metadata)
+            prepared = await self.preparer.prepare(call, target)
         except CallError as error:
-            return Refusal(request.model, str(target), error.code, error.message)
-        request, notes = outbound.request, list[str]()
-        tokens, estimated = await self._input(question, outbound, model, metadata.team)
+            return Refusal(call.request.model, str(target), error.code, error.message)
+        request, sizing, notes = prepared.outbound.request, prepared.sizing, list[str]()
+        if estimated := question.input_tokens is None and not sizing.counted:
+            await sizing.count()
+        tokens = sizing.size.likely if question.input_tokens is None else question.input_tokens
+        model = sizing.model
         size = Size(
             tokens,
             _cached(question, request, model, tokens, notes),
             _output(question, request, notes),
         )
-        windows = model.context_window, outbound.size.context_window if outbound.size else None
-        window = min(filter(None, windows), default=None)
         cost, calls = self._cost(request, model, size, notes), question.calls_per_month
         monthly = None
         if cost and calls is not None:
@@ -103,29 +98,22 @@ class Estimator:
             input_estimated=estimated,
             cached_tokens=size.cached,
             output_tokens=size.output,
-            context_window=window,
+            context_window=model.context_window,
             max_output_tokens=model.max_output_tokens,
-            fits=_fits(request, size, window, model.max_output_tokens),
+            fits=_fits(request, size, model.context_window, model.max_output_tokens),
             needs_cache_marker=_needs_marker(model),
             cost_usd=cost,
             monthly_usd=monthly,
-            latency=_latency(await self.history(target), size),
+            latency=_latency(await self._history(target), size),
             notes=notes,
         )
 
-    async def _input(
-        self, question: Question, outbound: Outbound, model: ModelInfo, team: str
-    ) -> _Input:
-        if question.input_tokens is not None:
-            return _Input(question.input_tokens)
-        if outbound.size:
-            return _Input(outbound.size.input_tokens)
-        request = outbound.request
-        counting = self.counter.counting(
-            lambda: request.dialect.prompt(request.body), request.features, model
-        )
-        size = await in_thread(team, request.body.weight, counting)
-        return _Input(size.likely, estimated=True)
+    async def _history(self, target: Target) -> LatencyHistory:
+        if self.database:
+            with suppress(CallError, TimeoutError):
+                async with asyncio.timeout(HISTORY_WITHIN_S):
+                    return await history_of(self.database, target)
+        return LatencyHistory()
 
     def _cost(
         self, request: Request, model: ModelInfo, size: Size, notes: list[str]
@@ -136,7 +124,7 @@ class Estimator:
             tokens = Tokens(
                 input=size.input, output=size.output * request.answers, fees=(), **cached
             )
-            return self.catalog.price(
+            return self.preparer.catalog.price(
                 model, Usage(tokens, terms=features.terms), now
             ).bill.cost_nanos
 
@@ -155,7 +143,7 @@ class Estimator:
 
 
 def _output(question: Question, request: Request, notes: list[str]) -> int:
-    """Of each answer."""
+    """Returns the output of each answer."""
     if not request.answers:
         return 0
     if question.output_tokens is not None:
@@ -172,7 +160,7 @@ def _needs_marker(model: ModelInfo) -> bool:
 def _cached(
     question: Question, request: Request, model: ModelInfo, tokens: int, notes: list[str]
 ) -> int:
-    """The part that a cold call writes and a warm one reads. By default, all that can be."""
+    """Returns what a cold call writes and a warm one reads. By default, all that can be."""
     cache, given = model.cache, question.cached_tokens
     repeated = tokens if given is None else min(given, tokens)
     if cache is None or not repeated or not request.answers:

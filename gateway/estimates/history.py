@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from gateway.config.loader import Target
 from gateway.estimates.latency import Curve, Size
 from gateway.ledger.rollups import QUARTER_S
-from gateway.storage.database import Database
+from gateway.storage.limited import LimitedDatabase
 from gateway.storage.tables import ledger_rows, rollups
 
 MOST_CALLS = 1_000
@@ -23,7 +23,7 @@ class LatencyHistory(NamedTuple):
     first_token: Curve | None = None
 
 
-async def history_of(database: Database, target: Target) -> LatencyHistory:
+async def history_of(database: LimitedDatabase, target: Target) -> LatencyHistory:
     """Rollups say when it was last used, so a rare model costs no search through other rows."""
     row, own = ledger_rows.c, target._asdict() | {"status": "ok"}
     since_s = int((datetime.now(UTC) - REMEMBERED).timestamp())

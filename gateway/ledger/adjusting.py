@@ -3,15 +3,12 @@
 import secrets
 from collections.abc import AsyncIterator, Sequence
 from itertools import groupby
-from pathlib import Path
 from typing import NamedTuple
 
 import sqlalchemy as sa
-from msgspec.structs import replace
 
 from gateway.ledger.row import Row, stored_row
-from gateway.ledger.storage import store_rows
-from gateway.ledger.writers import check_in, close_gateway
+from gateway.ledger.storage import appending
 from gateway.money import usd
 from gateway.periods import Window
 from gateway.storage.audit_log import Actor, acting_as, record
@@ -68,14 +65,13 @@ def cost_of(history: Sequence[Row]) -> int:
 
 
 class AdjustmentWriter:
-    """It numbers its rows as a gateway would, so that running gateways count them."""
+    """Stores adjustments, each with an entry in the audit log."""
 
     def __init__(self, database: Database, actor: Actor, action: str) -> None:
         self._database = database
         self._actor = actor
         self._action = action
-        self._name = Path(f"{action}-{secrets.token_hex(6)}")
-        self._sequence = 0
+        self._name = f"{action}-{secrets.token_hex(6)}"
 
     async def store(self, rows: Sequence[Row]) -> set[str]:
         """Returns the ids of those that were new. Someone else may be adjusting the same rows."""
@@ -89,16 +85,10 @@ class AdjustmentWriter:
                 made.update(await connection.scalars(sa.select(ids).where(ids.in_(page))))
             if not (rows := [row for row in rows if row.id not in made]):
                 return set()
-            await check_in(connection, self._name)
-            numbered = enumerate(rows, self._sequence + 1)
-            await store_rows(
-                connection,
-                [replace(r, gateway_id=self._name.name, sequence=n) for n, r in numbered],
-            )
-            await close_gateway(connection, self._name.name)
+            async with appending(connection, self._name) as appended:
+                appended += rows
             times = sorted(row.started_at for row in rows)
             subject = f"{times[0]:%Y-%m-%d} to {times[-1]:%Y-%m-%d}"
             details = {"rows": len(rows), "change_usd": usd(cost_of(rows))}
             await record(connection, f"ledger.{self._action}", subject, **details)
-        self._sequence += len(rows)
         return {row.id for row in rows}

@@ -7,8 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from gateway.catalog.pricing import BILLED, Bill, Charge, lump_sum
-from gateway.catalog.usage import Tokens
-from gateway.ledger.row import Row, usage_fields
+from gateway.ledger.row import Row
 from gateway.money import to_nanos, usd
 from gateway.storage.tables import DOUBTS, TOKEN_COUNTS
 
@@ -21,28 +20,19 @@ _NO_DIFFERENCE: dict[str, Any] = {
 }
 
 
-def to_usage(row: Row, tokens: Tokens, bill: Bill, price_version: str) -> Row:
-    """What brings an estimate to this usage. Its lines take back the old ones, and add the new."""
-    true = usage_fields(tokens, bill)
-    unpriced = bill.cost_nanos is None and row.cost_nanos is None
-    return replace(
-        _correction(row),
-        **{name: true[name] - getattr(row, name) for name in TOKEN_COUNTS},
-        response_id=row.response_id,
-        cost_nanos=None if unpriced else (bill.cost_nanos or 0) - (row.cost_nanos or 0),
-        charges=[*map(_taken_back, row.charges), *bill.charges],
-        price_version=price_version,
-    )
+def to_row(estimate: Row, true: Row) -> Row:
+    """Returns the adjustment that brings an estimate to the attempt's true row.
 
-
-def to_row(stand_in: Row, true: Row) -> Row:
-    """What brings the estimate for an attempt of a lost journal to the row that has turned up."""
+    Its charges take back the old ones, and add the new.
+    """
     differing = (*TOKEN_COUNTS, *DOUBTS)
+    unpriced = true.cost_nanos is None and estimate.cost_nanos is None
     return replace(
-        _correction(stand_in),
-        **{name: getattr(true, name) - getattr(stand_in, name) for name in differing},
-        cost_nanos=(true.cost_nanos or 0) - (stand_in.cost_nanos or 0),
-        charges=[*map(_taken_back, stand_in.charges), *true.charges],
+        _correction(estimate),
+        **{name: getattr(true, name) - getattr(estimate, name) for name in differing},
+        cost_nanos=None if unpriced else (true.cost_nanos or 0) - (estimate.cost_nanos or 0),
+        charges=[*map(_taken_back, estimate.charges), *true.charges],
+        price_version=true.price_version,
         ends_estimate=not true.estimated,
         response_id=true.response_id,
         gateway_id=true.gateway_id,
@@ -51,7 +41,7 @@ def to_row(stand_in: Row, true: Row) -> Row:
 
 
 def to_amount(row: Row, change_nanos: int) -> Row:
-    """What brings an estimate to its share of a bill. A bill has no tokens, so those stand."""
+    """Returns the adjustment that brings an estimate to its share of a bill. Its tokens stand."""
     line = lump_sum(row.model, BILLED, change_nanos)
     return replace(_correction(row), cost_nanos=change_nanos, charges=[line], price_version=None)
 
@@ -64,7 +54,7 @@ def repricing(
     bill: Bill,
     price_version: str,
 ) -> Row:
-    """What brings `row` from these lines and this cost to another bill for the same usage."""
+    """Returns the adjustment from these lines and this cost to another bill for the same usage."""
     return replace(
         _adjustment(row, f"-repriced-{number}"),
         cost_nanos=(bill.cost_nanos or 0) - (cost_nanos or 0),

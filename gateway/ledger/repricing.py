@@ -65,7 +65,7 @@ def _adjustment(catalog: Catalog, history: Sequence[Row]) -> Row | None:
         return None
     if _was_waived(row, lines) or (bill := _bill(catalog, row, lines, row.region)) is None:
         return None
-    # A row from before regions were recorded shows its region only by its price.
+    # A row that a crash left under the first release shows its region only by its price.
     same = [bill, *(_bill(catalog, row, lines, each) for each in _REGIONS if row.region is None)]
     if costs and any(each and each.cost_nanos == sum(costs) for each in same):
         return None

@@ -2,12 +2,16 @@
 
 from collections.abc import Mapping
 from datetime import datetime
-from typing import Any, Literal
+from decimal import Decimal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from gateway.catalog.pricing import Bill, Charge
-from gateway.catalog.usage import Tokens
+from gateway.catalog.usage import Terms, Tokens
+from gateway.money import NANOS_PER_USD
+from gateway.text import as_label
 from policies.facts import Traits
 from policies.rules import Decision
 
@@ -64,7 +68,7 @@ class Row(msgspec.Struct, frozen=True, kw_only=True):
     """It is the adjustment that gives an unpriced row its price."""
     service_tier: str | None = None
     region: str | None = None
-    """Where the provider says that it ran. None on rows from before this was recorded."""
+    """Where the provider says that it ran. None if the row does not say."""
     provider_request_id: str | None = None
     response_id: str | None = None
     """Of a response that the provider stores. The row is the record of whose it is."""
@@ -99,17 +103,39 @@ def stored_row(columns: Mapping[Any, Any]) -> Row:
     return msgspec.convert({name: columns[name] for name in COLUMNS}, Row)
 
 
-def overrun(held_nanos: int | None, bill: Bill) -> int:
-    return 0 if held_nanos is None else max(0, (bill.cost_nanos or 0) - held_nanos)
+class Cost(NamedTuple):
+    """What an attempt used, and what it is charged for that. The default is nothing."""
+
+    tokens: Tokens = Tokens()
+    bill: Bill = Bill(0, [])
+    terms: Terms | None = None
+    """None leaves the row's tier and region as they are."""
+    estimated: bool = False
+    overrun_nanos: int = 0
+    doubt_nanos: int = 0
+    doubt_tokens: int = 0
 
 
-def usage_fields(tokens: Tokens, bill: Bill) -> dict[str, Any]:
-    return {
-        "input_tokens": tokens.input,
-        "cache_read_tokens": tokens.cache_read,
-        "cache_write_tokens": tokens.cache_write,
-        "output_tokens": tokens.output,
-        "reasoning_tokens": tokens.reasoning,
-        "cost_nanos": bill.cost_nanos,
-        "charges": bill.charges,
-    }
+def with_cost(row: Row, cost: Cost) -> Row:
+    """Puts usage and money on an attempt's row. Nothing else does, so this checks them."""
+    tokens, (nanos, charges), terms = cost.tokens, cost.bill, cost.terms
+    amounts = tokens.input, tokens.output, cost.overrun_nanos, cost.doubt_nanos, cost.doubt_tokens
+    assert min(nanos or 0, *amounts) >= 0, "An amount is negative."
+    lines = sum(Decimal(line.cost_usd or 0) for line in charges)
+    assert lines * NANOS_PER_USD == (nanos or 0), "The charges do not add up to the cost."
+    return replace(
+        row,
+        input_tokens=tokens.input,
+        cache_read_tokens=tokens.cache_read,
+        cache_write_tokens=tokens.cache_write,
+        output_tokens=tokens.output,
+        reasoning_tokens=tokens.reasoning,
+        cost_nanos=nanos,
+        charges=charges,
+        service_tier=(terms.tier and as_label(terms.tier)) if terms else row.service_tier,
+        region=as_label(terms.region or "") if terms else row.region,
+        estimated=cost.estimated,
+        overrun_nanos=cost.overrun_nanos,
+        doubt_nanos=cost.doubt_nanos,
+        doubt_tokens=cost.doubt_tokens,
+    )

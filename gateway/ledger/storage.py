@@ -1,9 +1,12 @@
-"""Stores rows in the database. Storing one twice is harmless, so any step can be repeated."""
+"""The one way for rows into the database. Storing one twice is harmless, so it can be retried."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
 from datetime import UTC, datetime
+from pathlib import Path
 
 import sqlalchemy as sa
+from msgspec.structs import replace
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from gateway.ledger.adjustments import to_row
@@ -13,6 +16,7 @@ from gateway.ledger.lever_sums import add_to_lever_sums
 from gateway.ledger.owners import add_made, made_by
 from gateway.ledger.rollups import add_to_rollups
 from gateway.ledger.row import JOURNAL_LOST, Row, stored_row
+from gateway.ledger.writers import check_in, close_gateway, stored_sequence
 from gateway.storage.tables import gateways, ledger_rows
 
 _ADVANCE = (
@@ -39,6 +43,21 @@ async def store_rows(connection: AsyncConnection, rows: Sequence[Row]) -> int:
     await add_made(connection, [each for row in rows if row.made for each in made_by(row)])
     await connection.execute(_ADVANCE, {"gateway": last.gateway_id, "sequence": last.sequence})
     return len(new)
+
+
+@asynccontextmanager
+async def appending(connection: AsyncConnection, writer: str) -> AsyncIterator[list[Row]]:
+    """Stores the rows that the block adds to the list, for a writer that has no journal.
+
+    They are numbered as those of a gateway that has ended, so running gateways add them to their
+    counters. Blocks with the same `writer` take turns.
+    """
+    await check_in(connection, Path(writer))
+    rows: list[Row] = []
+    yield rows
+    numbered = enumerate(rows, (await stored_sequence(connection, writer) or 0) + 1)
+    await store_rows(connection, [replace(r, gateway_id=writer, sequence=n) for n, r in numbered])
+    await close_gateway(connection, writer)
 
 
 async def _for_stand_ins(connection: AsyncConnection, rows: Mapping[str, Row]) -> dict[str, Row]:

@@ -94,8 +94,8 @@ class Provider(ABC):
     ) -> Outbound:
         """Raises Untranslatable if the model cannot take the request."""
 
-    @abstractmethod
-    async def list_models(self) -> list[str]: ...
+    async def list_models(self) -> list[str]:
+        return []
 
-    @abstractmethod
-    async def close(self) -> None: ...
+    async def close(self) -> None:  # noqa: B027
+        """Lets go of any connection or process."""

@@ -28,7 +28,7 @@ class Targets(NamedTuple):
 Order = Callable[[ModelRoute], list[Target]]
 
 
-def _as_written(route: ModelRoute) -> list[Target]:
+def as_written(route: ModelRoute) -> list[Target]:
     return route.deployments
 
 
@@ -44,7 +44,7 @@ class Router:
         self._without_a_choice = lru_cache(maxsize=4096)(self._targets)
 
     def targets(
-        self, name: str, dialect: Dialect, decision: Decision, order: Order = _as_written
+        self, name: str, dialect: Dialect, decision: Decision, order: Order = as_written
     ) -> Targets:
         """The targets that serve this API and that the rules allow."""
         route, allow = self.route(name), tuple(decision.allow)
@@ -53,7 +53,7 @@ class Router:
         return self._targets(name, dialect, allow, order)
 
     def _targets(
-        self, name: str, dialect: Dialect, allow: tuple[str, ...], order: Order = _as_written
+        self, name: str, dialect: Dialect, allow: tuple[str, ...], order: Order = as_written
     ) -> Targets:
         route, policy = self.route(name), self._config.policies.policy
         decision = Decision(allow=list(allow))

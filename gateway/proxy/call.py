@@ -1,38 +1,72 @@
 """One call as it came in: who makes it, what for, and what it asks."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from typing import TypeVar
+from typing import NamedTuple, NewType, TypeVar
 
 import msgspec
-from aiohttp import web
 
 from gateway.access.keys import Key
 from gateway.budgets.scope import Attribution, attribution_in
 from gateway.catalog.counting import BYTES_PER_TOKEN, guess
 from gateway.catalog.prompt import Prompt
+from gateway.catalog.usage import Usage
 from gateway.config.loader import Target
 from gateway.cpu import QUICK_BYTES, unless_quick
-from gateway.dialects.base import Request
+from gateway.dialects.base import Request, UsageTracker
 from gateway.dialects.prompts import has_images
-from gateway.errors import CallError, invalid_request
+from gateway.errors import CallError
 from gateway.ledger.owners import Stored
-from gateway.ledger.row import Row, Status
+from gateway.ledger.row import LeverName, Row, Status
 from gateway.providers.base import RequestMetadata
-from gateway.proxy.trail import Lever, Trail
-from gateway.text import MAX_LABEL_CHARS, TAG_NAME, as_label, is_label
+from gateway.text import as_label
 from policies.facts import EFFORTS, Facts, Traits
 from policies.rules import Decision
 
 _T = TypeVar("_T")
 
-MAX_TAGS = 16
 FEATURE_TAG = "tallygate.feature"
 _MAX_COUNT = 10**9
-_AGENT_SESSIONS = ("x-claude-code-session-id", "session-id", "session_id")  # The last two: Codex.
+
+
+class Settled(NamedTuple):
+    row: Row
+    target: Target
+    tracker: UsageTracker
+
+
+@dataclass(slots=True)
+class CallHistory:
+    """What the attempts of one call share."""
+
+    attempts: int = 0
+    rate_counted: bool = False
+    """Whether rate limits have counted the call as a request."""
+    extra_nanos: int = 0
+    """What levers have spent on attempts whose answers the client does not get."""
+    last: Settled | None = None
+
+    def set_aside(self) -> None:
+        """Notes that the last attempt, if there was one, is not the call's answer."""
+        if self.last:
+            self.extra_nanos += self.last.row.cost_nanos or 0
+        self.last = None
+
+
+class Lever:
+    """A lever's say in the attempts that it causes. By default they count as its cost."""
+
+    def __init__(self, name: LeverName) -> None:
+        self.name = name
+
+    async def review(self, reply: bytes) -> None:
+        """Sees an unstreamed reply before the attempt's row is written."""
+
+    def mark(self, row: Row, usage: Usage) -> Row:
+        return msgspec.structs.replace(row, lever=self.name)
 
 
 @dataclass
@@ -40,13 +74,13 @@ class Call:
     metadata: RequestMetadata
     key: Key
     request: Request
-    user: str
-    feature: str
-    run: str
-    tags: dict[str, str]
+    user: str = ""
+    feature: str = ""
+    run: str = ""
+    tags: dict[str, str] = field(default_factory=dict)
     traits: Traits = field(init=False)
     decision: Decision = field(default_factory=Decision)
-    trail: Trail = field(default_factory=Trail)
+    history: CallHistory = field(default_factory=CallHistory)
     lever: Lever | None = None
     detour: str | None = None
     """A lever's own model, to go to in place of the call's."""
@@ -89,7 +123,7 @@ class Call:
 
     @property
     def route(self) -> str:
-        """The model that it is to go to."""
+        """The name of the model that the call goes to, after any rule or lever."""
         return self.detour or self.decision.destination(self.traits) or self.request.model
 
     @property
@@ -98,37 +132,31 @@ class Call:
 
     @property
     def prompt(self) -> Prompt:
-        """A second copy of its text, which is kept only while it is small and still of use."""
+        """A second copy of the request's text, kept only while it is small and still of use."""
         body = self.request.body
         prompt = self._prompt or self.request.dialect.prompt(body)
         self._prompt = prompt if body.weight <= QUICK_BYTES else None
         return prompt
 
     async def off_loop(self, work: Callable[[], _T]) -> _T:
-        """For work that reads or copies the body. For a small one it is done in place."""
+        """Runs work that reads or copies the body in a thread, unless the body is small."""
         return await unless_quick(self.team, self.request.body.weight, work)
 
     def forget_prompt(self) -> None:
         self._prompt = None
 
-    def for_lever(self, lever: Lever, request: Request, detour: str | None = None) -> "Call":
-        """A part of this call, whose attempts are numbered among its own."""
-        part = replace(self, request=request, lever=lever, detour=detour)
-        part.traits = msgspec.structs.replace(self.traits, aside=detour is not None)
-        return part
-
     def attribution(self, target: Target) -> Attribution:
-        """What decides which budgets apply to an attempt at `target`."""
+        """Returns the values that decide which budgets apply to an attempt at `target`."""
         who, what = (self.team, self.key.id), (self.booked_feature or self.feature, *target)
         return attribution_in(*who, *what, self.request.model, self.user, self.run)
 
     def next_row(self, status: Status, target: Target | None, started_at: datetime) -> Row:
-        """The ledger row of the next attempt, with no usage yet."""
-        self.trail.attempts += 1
+        """Numbers the next attempt, and returns its row with no usage yet."""
+        self.history.attempts += 1
         return Row(
-            id=f"{self.metadata.request_id}-{self.trail.attempts}",
+            id=f"{self.metadata.request_id}-{self.history.attempts}",
             request_id=self.metadata.request_id,
-            attempt=self.trail.attempts,
+            attempt=self.history.attempts,
             started_at=started_at,
             team=self.team,
             key=self.key.label,
@@ -147,51 +175,14 @@ class Call:
         )
 
 
-def call_of(http: web.Request, request_id: str, key: Key, request: Request) -> Call:
-    headers = http.headers
-    return Call(
-        RequestMetadata(request_id, headers, http.query, key.team or ""),
-        key,
-        request,
-        user=_label(headers, "x-tallygate-user") or as_label(request.user),
-        feature=_label(headers, "x-tallygate-feature"),
-        run=_label(headers, "x-tallygate-run") or _agent_session(headers),
-        tags=read_tags(",".join(headers.getall("x-tallygate-tags", []))),
-    )
+AuthorizedCall = NewType("AuthorizedCall", Call)
+"""A call that has passed the authorize phase."""
 
 
-def _label(headers: Mapping[str, str], name: str) -> str:
-    return _checked(value, name) if (value := headers.get(name)) else ""
-
-
-def _agent_session(headers: Mapping[str, str]) -> str:
-    """These headers are not the gateway's own, so an odd value is no reason to refuse a call."""
-    return as_label(next(filter(None, map(headers.get, _AGENT_SESSIONS)), "").strip())
-
-
-def _checked(value: str, header: str) -> str:
-    if not value.isascii():
-        sent = value.encode(errors="surrogateescape")
-        try:
-            value = sent.decode()
-        except UnicodeDecodeError:
-            value = sent.decode("latin-1")  # As JavaScript's fetch sends it.
-    if not is_label(value := value.strip()):
-        limit = f"at most {MAX_LABEL_CHARS} characters, and no control character"
-        raise invalid_request(f"A value in the {header} header may have {limit}.")
-    return value
-
-
-def read_tags(header: str) -> dict[str, str]:
-    tags = {}
-    for pair in filter(str.strip, header.split(",")):
-        name, equals, value = pair.partition("=")
-        if not equals or not TAG_NAME.fullmatch(name := name.strip()):
-            raise invalid_request(
-                "Write the x-tallygate-tags header as name=value,name=value. "
-                "A name has up to 64 letters, digits and _.:/- characters."
-            )
-        tags[name] = _checked(value, "x-tallygate-tags")
-    if len(tags) > MAX_TAGS:
-        raise invalid_request(f"The x-tallygate-tags header may have at most {MAX_TAGS} tags.")
-    return tags
+def part_of(
+    call: AuthorizedCall, lever: Lever, request: Request, detour: str | None = None
+) -> AuthorizedCall:
+    """Returns a call that a lever makes. Its attempts are numbered among those of `call`."""
+    part = replace(call, request=request, lever=lever, detour=detour)
+    part.traits = msgspec.structs.replace(call.traits, aside=detour is not None)
+    return part

@@ -1,10 +1,13 @@
 """Tries a rule's cheap models before the call's own, and returns the first answer that passes."""
 
 import asyncio
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from gateway.catalog.models import Catalog
 from gateway.catalog.usage import Usage
+from gateway.config.loader import Target
 from gateway.cpu import in_thread
 from gateway.dialects.answers import followed_by, read_answer
 from gateway.dialects.base import Request
@@ -12,12 +15,10 @@ from gateway.dialects.expectations import expected_of
 from gateway.errors import FINAL, CallError
 from gateway.ledger.row import Row
 from gateway.money import usd
-from gateway.proxy.call import Call
-from gateway.proxy.dispatch import dispatch, try_route
+from gateway.providers.router import Router
+from gateway.proxy.call import AuthorizedCall, Lever, part_of
 from gateway.proxy.downstream import BufferedDownstream, Downstream
-from gateway.proxy.levers.delivery import deliver
-from gateway.proxy.services import Services
-from gateway.proxy.trail import Lever
+from gateway.proxy.failover import Forward
 from policies.checks import AnswerRequirements, CheckFailure, ModelAnswer, first_failure
 from policies.levers import Cascade
 
@@ -25,33 +26,39 @@ _HEADER = "x-tallygate-cascade"
 _UNSTREAMED = dict.fromkeys(("stream", "stream_options"))
 
 
-async def through_cascade(services: Services, call: Call, downstream: Downstream) -> None:
-    assert call.decision.cascade
-    expected = await in_thread(
-        call.team, call.request.body.weight, lambda: expected_of(call.request)
-    )
-    if expected is None or not services.router.deployments(call.route):
-        downstream.call_headers[_HEADER] = "skipped"
-        await dispatch(services, call, downstream)
-    else:
-        await _Cascading(services, call, downstream, call.decision.cascade, expected).run()
+@dataclass(frozen=True)
+class CascadeLever:
+    router: Router
+    catalog: Catalog
+
+    async def serve(self, call: AuthorizedCall, downstream: Downstream, forward: Forward) -> None:
+        if (cascade := call.decision.cascade) is None:
+            return await forward(call, downstream)
+        expected = await in_thread(
+            call.team, call.request.body.weight, lambda: expected_of(call.request)
+        )
+        if expected is None or not (own := self.router.deployments(call.route)):
+            downstream.call_headers[_HEADER] = "skipped"
+            return await forward(call, downstream)
+        cascading = _Cascading(call, downstream, forward, cascade, expected, self.catalog, own[0])
+        return await cascading.run()
 
 
 class _Cascading(Lever):
     def __init__(
         self,
-        services: Services,
-        call: Call,
+        call: AuthorizedCall,
         downstream: Downstream,
+        forward: Forward,
         cascade: Cascade,
         expected: AnswerRequirements,
+        catalog: Catalog,
+        own_model: Target,
     ) -> None:
         super().__init__("cascade")
-        self._services = services
-        self._call = call
-        self._downstream = downstream
-        self._cascade = cascade
-        self._expected = expected
+        self._call, self._downstream, self._forward = call, downstream, forward
+        self._cascade, self._expected = cascade, expected
+        self._catalog, self._own_model = catalog, catalog.model(own_model)
         self._request = call.request
         self._answer = ModelAnswer()
         self._failure: CheckFailure | None = None
@@ -72,11 +79,11 @@ class _Cascading(Lever):
             except CallError as error:
                 if error.code == "rate_limit_exceeded":
                     raise
-                call.trail.set_aside()
+                call.history.set_aside()
         downstream.call_headers[_HEADER] = "escalated"
         if not self._cascade.check_last:
             self._request = call.request  # The copy is of no more use.
-            return await dispatch(self._services, call, downstream)
+            return await self._forward(call, downstream)
         if passed := await self._ask(None):
             return await self._deliver(passed, "escalated")
         raise self._no_answer_passed()
@@ -97,7 +104,7 @@ class _Cascading(Lever):
         return replace(row, lever=self.name, failed_check=failed, baseline_nanos=baseline)
 
     async def _ask(self, model: str | None) -> BufferedDownstream | None:
-        """None for the call's own model. Returns the reply, if it passes."""
+        """Asks a model, or with None the call's own. Returns the reply if it passes."""
         self._is_the_calls_own = model is None
         passed = await self._ask_once(self._request, model)
         if not passed and self._cascade.retry and self._failure and self._failure.complaint:
@@ -107,10 +114,9 @@ class _Cascading(Lever):
 
     async def _ask_once(self, request: Request, model: str | None) -> BufferedDownstream | None:
         buffered, self._failure = BufferedDownstream(self._downstream), CheckFailure("complete")
-        part = self._call.for_lever(self, request, model)
-        await (try_route if model else dispatch)(self._services, part, buffered)
+        await self._forward(part_of(self._call, self, request, model), buffered)
         if self._failure:
-            self._call.trail.set_aside()
+            self._call.history.set_aside()
         return None if self._failure else buffered
 
     def _with_feedback(self, complaint: str) -> Request:
@@ -122,16 +128,12 @@ class _Cascading(Lever):
     async def _deliver(self, passed: BufferedDownstream, how: str) -> None:
         self._downstream.call_headers[_HEADER] = how
         self._downstream.headers = passed.headers
-        await deliver(self._downstream, self._call.request, passed.content)
+        await self._downstream.replay(self._call.request, passed.content)
 
     def _baseline(self, row: Row, usage: Usage) -> int:
-        """The same tokens at the call's own model. With no price for either, nothing is saved."""
-        catalog, [target, *_] = (
-            self._services.catalog,
-            self._services.router.deployments(self._call.route),
-        )
+        """Prices the same tokens at the call's own model. With no price, nothing is saved."""
         tokens = replace(usage.tokens, input=min(usage.tokens.input, self._input_tokens))
-        cost = catalog.price(catalog.model(target), Usage(tokens), row.started_at).bill.cost_nanos
+        cost = self._catalog.price(self._own_model, Usage(tokens), row.started_at).bill.cost_nanos
         return (row.cost_nanos or 0) if cost is None or row.cost_nanos is None else cost
 
     def _no_answer_passed(self) -> CallError:
@@ -142,5 +144,5 @@ class _Cascading(Lever):
             f"No model's answer passed the checks of the rule {rule!r}. "
             f"The last failed `{check}`. {hint}"
         )
-        spent = {"x-tallygate-cost-usd": usd(self._call.trail.extra_nanos)}
+        spent = {"x-tallygate-cost-usd": usd(self._call.history.extra_nanos)}
         return CallError(502, "no_answer_passed", message.strip(), headers=FINAL | spent)

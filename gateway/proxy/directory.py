@@ -1,4 +1,7 @@
-"""The keys, budgets, limits and grants in force, kept in memory so that no call waits for them."""
+"""The authenticate phase, and the copy in memory of keys, budgets, limits and grants.
+
+The copy is polled from the database, so that no call waits for a query.
+"""
 
 import asyncio
 from collections.abc import Mapping, Sequence
@@ -20,7 +23,7 @@ REFRESH_EVERY_S = 0.25
 
 
 def key_attribution(key: Key) -> Attribution:
-    """All that is known of a call before its body is read. Rate limits go by no more."""
+    """Returns what is known of a call before its body is read. Rate limits go by no more."""
     return attribution_of({"team": key.team or "", "key_id": key.id})
 
 
@@ -32,9 +35,9 @@ class Directory:
         self.budgets: ScopeIndex[Budget] = ScopeIndex()
         self.limits: ScopeIndex[RateLimit] = ScopeIndex()
         self.features: set[str] = set()
-        """Those that a budget names."""
+        """The features that a budget names."""
         self.grants: dict[tuple[str, str], str] = {}
-        """The provider of each, by team and id."""
+        """The provider of each granted object, by team and id."""
         self.task = PeriodicTask("Reading keys and budgets", self.refresh, REFRESH_EVERY_S)
         self._next_refresh = asyncio.Event()
 

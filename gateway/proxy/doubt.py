@@ -7,22 +7,19 @@ can have cost stays on their budgets, as doubt, until the provider's bill settle
 """
 
 import math
-from typing import Any
 
 from msgspec.structs import replace
 
-from gateway.budgets.budget import Unit
+from gateway.budgets.budget import Unit, any_hard
 from gateway.catalog.counting import ESTIMATE_MARGIN
-from gateway.catalog.models import Catalog, Priced
 from gateway.catalog.pricing import Bill
 from gateway.catalog.usage import Terms, Tokens, Usage
-from gateway.dialects.base import Request, UsageTracker
+from gateway.dialects.base import UsageTracker
 from gateway.errors import Work
-from gateway.ledger.row import usage_fields
-from gateway.proxy.call import Call
-from gateway.proxy.reserve import Quoter, Reservation
-from gateway.proxy.services import Services
-from gateway.text import as_label
+from gateway.ledger.row import Cost
+from gateway.proxy.quote import Quote
+from gateway.proxy.reserve import Reservation
+from gateway.proxy.sizing import Sizing
 
 TOKENS_PER_S = 300
 """How fast a model is taken to write while nothing shows."""
@@ -35,88 +32,66 @@ _HIDE_REASONING = ("openai", "anthropic", "gemini")
 
 
 class Doubt:
-    def __init__(
-        self,
-        services: Services,
-        call: Call,
-        request: Request,
-        quoter: Quoter,
-        reservation: Reservation,
-        tracker: UsageTracker,
-    ) -> None:
-        self._services = services
-        self._call = call
-        self._request = request
-        self._quoter = quoter
-        self._reservation = reservation
+    def __init__(self, reservation: Reservation, tracker: UsageTracker) -> None:
+        prepared, self._quote, self._cap, self._hold = reservation
+        self._request, self._sizing = prepared.outbound.request, prepared.sizing
+        self._usual, self._guessed_input = prepared.usual, prepared.call.traits.input_tokens
         self._tracker = tracker
-        self._model = reservation.sizing.model
-        self._most_output = reservation.cap * request.answers
-        self._usual = services.recent.usual(call.team, self._model.target)
+        self._most_output = self._cap * self._request.answers
+        self._holds_dollars = any_hard(self._hold.counters, Unit.USD)
 
-    def most(self, work: Work, elapsed_s: float, all_shown: bool) -> dict[str, Any]:
-        """The row's usage. `all_shown` says that the answer's text came as it was written."""
-        tracker, request, model = self._tracker, self._request, self._model
+    def most(self, work: Work, elapsed_s: float, all_shown: bool) -> Cost:
+        """`all_shown` says that the answer's text reached the gateway as it was written."""
+        request, quote, model = self._request, self._quote, self._quote.model
         output = self._most_output if work is Work.MAY_GO_ON else 0
         if work is Work.STOPPED:
-            output = math.ceil(tracker.output_seen * ESTIMATE_MARGIN * model.family.token_ratio)
+            output = math.ceil(
+                self._tracker.output_seen * ESTIMATE_MARGIN * model.family.token_ratio
+            )
             reasons = request.reasoning or model.reasoning
             if not all_shown or (reasons and model.family.vendor in _HIDE_REASONING):
                 output += math.ceil(elapsed_s * TOKENS_PER_S)
         output = min(output, self._most_output)
-        if output and not self._reservation.quote.is_one_pass:
-            at, tokens = self._reservation.hold.started_at, self._reservation.sizing.high_estimate()
-            quote = self._quoter.quote(self._reservation.quote.features, at, tokens)
-            worst = quote.worst(-(-output // request.answers))
-            if worst[1].cost_nanos is not None:
-                return self._fields(*worst, quote.terms_in_doubt())
-        usage = self._reported(output) or self._unreported(
-            self._reservation.sizing.high_estimate(), 0, output
-        )
-        return self._fields(usage.total, self._price(usage), usage.terms)
+        if output and not quote.is_one_pass:
+            cost = unseen_cost(quote, self._sizing, -(-output // request.answers))
+            if cost.bill.cost_nanos is not None:
+                return cost
+        usage = self._reported(output) or self._unreported(self._sizing.high_estimate(), 0, output)
+        return Cost(usage.total, self._price(usage), usage.terms, estimated=True)
 
-    def at_shutdown(self) -> dict[str, Any]:
+    def at_shutdown(self) -> Cost:
         return self.if_killed() if self._usual else self.most(Work.MAY_GO_ON, 0, all_shown=False)
 
-    def if_killed(self) -> dict[str, Any]:
-        """It is worked out for every call, so it reads nothing of the prompt."""
-        tracker, reservation, usual = self._tracker, self._reservation, self._usual
-        output = self._most_output
+    def if_killed(self) -> Cost:
+        """This is worked out for every call, so it reads nothing of the prompt."""
+        tracker, quote, usual, output = self._tracker, self._quote, self._usual, self._most_output
         if usual or tracker.usage or tracker.output_seen:
             expected = 2 * usual.output if usual else UNKNOWN_ANSWER_TOKENS
             output = min(output, max(expected, GROWTH * tracker.output_seen))
         usage = self._reported(output) or self._unreported(*self._likely_input(), output)
-        if reservation.quote.added_tokens:  # As if its tools ran twice.
-            added = 2 * (usage.tokens.input + self._services.config.allowances.provider_tool)
+        if quote.added_tokens:  # As if its tools ran twice.
+            added = 2 * (usage.tokens.input + quote.allowances.provider_tool)
             usage = replace(usage, tokens=usage.tokens + Tokens(input=added))
-        tokens, bill = usage.total, self._price(usage)
-        if not reservation.hold.amounts:
-            return self._fields(tokens, bill, usage.terms)
-
-        most_tokens, most = reservation.quote.worst(reservation.cap)
-        if reservation.quote.is_one_pass and (whole := self._reported(self._most_output)):
-            most_tokens, most = whole.total, self._price(whole)
-        if (bill.cost_nanos or 0) > (most.cost_nanos or 0):
-            tokens, bill = most_tokens, most
-        fields = self._fields(tokens, bill, usage.terms)
-        if reservation.held(Unit.USD) is not None:
-            fields["doubt_nanos"] = (most.cost_nanos or 0) - (bill.cost_nanos or 0)
-        if reservation.held(Unit.TOKENS) is not None:
-            rest = most_tokens.input + most_tokens.output - tokens.input - tokens.output
-            fields["doubt_tokens"] = max(0, rest)
-        return fields
+        tokens, bill, nanos, rest = usage.total, self._price(usage), 0, 0
+        if self._hold.amounts:
+            most_tokens, most = quote.worst(self._cap)
+            if quote.is_one_pass and (whole := self._reported(self._most_output)):
+                most_tokens, most = whole.total, self._price(whole)
+            if (bill.cost_nanos or 0) > (most.cost_nanos or 0):
+                tokens, bill = most_tokens, most
+            if self._holds_dollars:
+                nanos = (most.cost_nanos or 0) - (bill.cost_nanos or 0)
+            if any_hard(self._hold.counters, Unit.TOKENS):
+                rest = max(0, most_tokens.input + most_tokens.output - tokens.input - tokens.output)
+        return Cost(tokens, bill, usage.terms, True, doubt_nanos=nanos, doubt_tokens=rest)
 
     def _likely_input(self) -> tuple[int, int]:
-        """Fresh and cached. Twice the usual share is taken to be fresh."""
-        sizing, usual, guessed = (
-            self._reservation.sizing,
-            self._usual,
-            self._call.traits.input_tokens,
-        )
+        """Returns fresh and cached tokens. Twice the usual share is taken to be fresh."""
+        sizing, usual, guessed = self._sizing, self._usual, self._guessed_input
         if sizing.size.precise:
             tokens = sizing.size.likely
         else:
-            ratio = usual.input_ratio if usual else self._model.family.token_ratio
+            ratio = usual.input_ratio if usual else sizing.model.family.token_ratio
             tokens = min(math.ceil(guessed * ratio * ESTIMATE_MARGIN), sizing.most)
         cached = int(tokens * max(0, 2 * usual.cached_share - 1)) if usual else 0
         return tokens - cached, cached
@@ -124,14 +99,14 @@ class Doubt:
     def _reported(self, output: int) -> Usage | None:
         if (usage := self._tracker.usage) is None or not usage.tokens.input:
             return None
-        quote, terms = self._reservation.quote, usage.terms
+        quote, terms = self._quote, usage.terms
         if terms.tier is None or (quote.features.terms.normal().tier and not terms.normal().tier):
             terms = Terms(quote.terms_in_doubt().tier, terms.region)  # It may yet have said so.
         more = quote.in_highest_classes(0, max(0, output - usage.tokens.output))
         return replace(usage, tokens=usage.tokens + more, terms=terms)
 
     def _unreported(self, fresh: int, cached: int, output: int) -> Usage:
-        quote, partial = self._reservation.quote, self._tracker.usage
+        quote, partial = self._quote, self._tracker.usage
         tokens = quote.in_highest_classes(
             fresh, max(output, partial.tokens.output if partial else 0)
         )
@@ -141,23 +116,10 @@ class Doubt:
         return Usage(tokens, terms=Terms(self._tracker.tier or terms.tier, terms.region))
 
     def _price(self, usage: Usage) -> Bill:
-        return price_attempt(self._services.catalog, self._reservation, usage).bill
-
-    def _fields(self, tokens: Tokens, bill: Bill, terms: Terms) -> dict[str, Any]:
-        return {**usage_fields(tokens, bill), **terms_fields(terms), "estimated": True}
+        return self._quote.price(usage, self._holds_dollars).bill
 
 
-def price_attempt(catalog: Catalog, reservation: Reservation, usage: Usage) -> Priced:
-    """Under a hard dollar budget, what has no rate is charged the highest that it could have."""
-    model, at = reservation.sizing.model, reservation.hold.started_at
-    priced = catalog.price(model, usage, at)
-    if priced.bill.cost_nanos is None and reservation.held(Unit.USD) is not None:
-        return catalog.price(model, usage, at, reservation.quote.stand_in(usage.tokens.input))
-    return priced
-
-
-def terms_fields(terms: Terms) -> dict[str, Any]:
-    return {
-        "service_tier": terms.tier and as_label(terms.tier),
-        "region": as_label(terms.region or ""),
-    }
+def unseen_cost(quote: Quote, sizing: Sizing, cap: int) -> Cost:
+    """Returns the worst case of an attempt whose end was not seen, at its prompt's likely size."""
+    quote = quote.again(quote.features, sizing.high_estimate())
+    return Cost(*quote.worst(cap), quote.terms_in_doubt(), estimated=True)

@@ -1,4 +1,4 @@
-"""The client's side of a call: a reply that commits late, and stays alive once it has."""
+"""The client's side of a request: a reply that commits late, and is then kept alive."""
 
 import asyncio
 import math
@@ -6,22 +6,21 @@ import random
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import lru_cache
-from urllib.parse import quote
 
 import msgspec
 from aiohttp import web
 
 from gateway.config.schema import Timeouts
-from gateway.dialects.base import Dialect, StreamProgress
+from gateway.dialects.answers import as_stream
+from gateway.dialects.base import Dialect, Request, StreamProgress
 from gateway.errors import CallError, ProviderError
 from gateway.providers.base import Reply
 from gateway.proxy.byte_budget import Share
+from gateway.proxy.headers import header_safe
 
 _CHANCE = random.Random()
 _CHANGED = "x-tallygate-changed"
 _MAX_CHANGED_CHARS = 1_024
-_MAX_RULES_CHARS = 1_024
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache",
@@ -30,18 +29,8 @@ _STREAM_HEADERS = {
 
 
 def new_request_id() -> str:
-    """Time first, so that ids sort by age and an index grows at its end."""
+    """The time comes first, so that ids sort by age and an index grows at its end."""
     return f"req_{time.time_ns() // 1_000_000:011x}{_CHANCE.getrandbits(72):018x}"
-
-
-@lru_cache(maxsize=1024)
-def header_safe(text: str) -> str:
-    return quote(text, safe="/:@+[]")
-
-
-def rules_header(rules: list[str]) -> dict[str, str]:
-    named = ",".join(map(header_safe, rules))[:_MAX_RULES_CHARS]
-    return {"x-tallygate-rules": named} if named else {}
 
 
 class ReplyRecording:
@@ -77,36 +66,28 @@ class Downstream:
         self.progress = StreamProgress()
         self.linger_s = 0.0
         """How long the work goes on after a hang-up."""
-        self._http = http
+        self.http = http
         self.dialect = dialect
         self._writing = False
         self._active_at = time.monotonic()
 
     @property
     def committed(self) -> bool:
-        """Once it is, nothing can be retried, and a failure has to travel as an event."""
+        """Whether the reply has begun. Then nothing can be retried, and an error is an event."""
         return self.response is not None
 
     def detached(self) -> "Downstream":
-        """One that has gone, for an attempt that goes on after the call has given up on it."""
-        nobody = Downstream(self._http, self.dialect)
+        """Returns a client that has gone, for an attempt that the call has given up on."""
+        nobody = Downstream(self.http, self.dialect)
         nobody.gone = True
         return nobody
 
     def report(self, changed: list[str]) -> None:
-        """Add to the fields that the reply names as changed."""
+        """Adds to the fields that the reply names as changed."""
         if changed:
-            earlier = filter(None, self.headers.get(_CHANGED, "").split(","))
-            names = dict.fromkeys(
-                [
-                    *earlier,
-                    *(
-                        header_safe(name[:_MAX_CHANGED_CHARS])
-                        for name in changed[:_MAX_CHANGED_CHARS]
-                    ),
-                ]
-            )
-            self.headers[_CHANGED] = ",".join(names)[:_MAX_CHANGED_CHARS]
+            most, earlier = _MAX_CHANGED_CHARS, self.headers.get(_CHANGED, "").split(",")
+            names = [*earlier, *(header_safe(name[:most]) for name in changed[:most])]
+            self.headers[_CHANGED] = ",".join(dict.fromkeys(filter(None, names)))[:most]
 
     def reply(self, content: bytes, status: int = 200) -> web.StreamResponse:
         if self.recording:
@@ -115,6 +96,9 @@ class Downstream:
             body=content, status=status, headers=self._headers(), content_type="application/json"
         )
         return self.response
+
+    def reply_json(self, value: object, status: int = 200) -> None:
+        self.reply(msgspec.json.encode(value), status)
 
     async def send(self, events: bytes) -> None:
         """Write whole events. This waits while the client is behind, which slows the provider."""
@@ -126,7 +110,7 @@ class Downstream:
         try:
             if self.response is None:
                 self.response = web.StreamResponse(headers=self._headers() | _STREAM_HEADERS)
-                await self.response.prepare(self._http)
+                await self.response.prepare(self.http)
             await self.response.write(events)
         except ConnectionError:
             self.gone = True
@@ -140,12 +124,20 @@ class Downstream:
             with suppress(ConnectionError):
                 await self.response.write_eof()
 
+    async def replay(self, request: Request, reply: bytes) -> None:
+        """Sends a reply that is already whole, as a stream if the request asked for one."""
+        if request.stream:
+            await self.send(as_stream(request, reply))
+            await self.end_stream()
+        else:
+            self.reply(reply)
+
     async def download(self, reply: Reply, idle_s: float) -> None:
         """Pass a file on. If either side fails, the connection is cut, so half is never whole."""
         headers = self._headers() | {"content-type": "application/octet-stream"}
         self.response = web.StreamResponse(headers=headers)
         try:
-            await self.response.prepare(self._http)
+            await self.response.prepare(self.http)
             while part := await reply.read():
                 async with asyncio.timeout(idle_s):
                     await self.response.write(part)
@@ -164,16 +156,17 @@ class Downstream:
             self.reply(error.content, error.status)
         else:
             self.headers["x-tallygate-error"] = error.code
-            body = self.dialect.error_body(error, self.request_id)
-            self.reply(msgspec.json.encode(body), error.status)
+            self.reply_json(self.dialect.error_body(error, self.request_id), error.status)
 
     @contextmanager
-    def kept_alive(self, timeouts: Timeouts) -> Iterator[None]:
-        heartbeat = asyncio.create_task(self._beat(timeouts))
+    def kept_alive(self, timeouts: Timeouts, is_a_stream: bool = True) -> Iterator[None]:
+        """Sends a silent stream keep-alive events while the block runs."""
+        heartbeat = asyncio.create_task(self._beat(timeouts)) if is_a_stream else None
         try:
             yield
         finally:
-            heartbeat.cancel()
+            if heartbeat:
+                heartbeat.cancel()
 
     @contextmanager
     def outlived(self) -> Iterator[None]:
@@ -200,8 +193,8 @@ class Downstream:
 
     def _drop(self) -> None:
         """A client that has stopped reading would keep its hold for ever."""
-        if self._http.transport:
-            self._http.transport.abort()
+        if self.http.transport:
+            self.http.transport.abort()
 
     def _headers(self) -> dict[str, str]:
         return {"x-tallygate-request-id": self.request_id, **self.call_headers, **self.headers}
@@ -211,7 +204,7 @@ class BufferedDownstream(Downstream):
     """Takes an unstreamed reply that the client is not to see, or not yet."""
 
     def __init__(self, downstream: Downstream) -> None:
-        super().__init__(downstream._http, downstream.dialect)
+        super().__init__(downstream.http, downstream.dialect)
         self.request_id = downstream.request_id
         self.content = b""
         self._downstream = downstream

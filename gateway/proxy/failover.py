@@ -1,59 +1,87 @@
-"""Tries a plan's models until one answers: deployments, then fallbacks, then any at rest."""
+"""Tries a plan's models until one answers: deployments, fallbacks, then open circuits."""
 
 import asyncio
 import logging
 import random
 import time
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Awaitable, Callable, Sequence
 
-from gateway.config.loader import Target
-from gateway.dialects.overrides import apply_overrides
+from msgspec.structs import replace
+
+from gateway.config.loader import Config, Target
 from gateway.errors import CallError, ProviderError, Untranslatable
 from gateway.providers.rejections import lower_cap
 from gateway.proxy.attempt import Attempt
-from gateway.proxy.call import Call
+from gateway.proxy.call import AuthorizedCall
 from gateway.proxy.downstream import Downstream
-from gateway.proxy.linting import linted
-from gateway.proxy.reserve import Admission
-from gateway.proxy.route import Plan, note_home
-from gateway.proxy.services import Services
+from gateway.proxy.route import Plan, Planner
+from gateway.proxy.settle import Settler
 from policies.health import Health, backoff_s
 
 log = logging.getLogger(__name__)
 
 _ABOUT_ONE_MODEL = ("budget_exceeded", "model_unpriced")  # Another deployment may have room.
 
+Forward = Callable[[AuthorizedCall, Downstream], Awaitable[None]]
+MakeAttempt = Callable[[Plan, Target, Downstream, int | None], Awaitable[Attempt]]
 
-class Chain:
-    def __init__(self, services: Services, call: Call, downstream: Downstream, plan: Plan) -> None:
-        self._services = services
-        self._call = call
-        self._downstream = downstream
+
+def with_budget_fallback(forward: Forward) -> Forward:
+    """Sends a call whose budget is spent to the cheaper model that a rule names for that."""
+
+    async def forward_or_fall_back(call: AuthorizedCall, downstream: Downstream) -> None:
+        try:
+            await forward(call, downstream)
+        except CallError as spent:
+            if spent.code != "budget_exceeded" or not call.decision.on_budget_spent or call.detour:
+                raise
+            call.traits = replace(call.traits, spent=True)
+            try:
+                await forward(call, downstream)
+            except CallError as error:
+                # If that model cannot take it either, the budget is still why the call failed.
+                is_its_own = downstream.committed or error.status in (429, 502, 503, 504)
+                raise error if is_its_own else spent from None
+
+    return forward_or_fall_back
+
+
+class Failover:
+    def __init__(
+        self, config: Config, planner: Planner, settler: Settler, plan: Plan, downstream: Downstream
+    ) -> None:
+        self._config = config
+        self._planner = planner
+        self._settler = settler
         self._plan = plan
-        self._has_a_choice = sum(map(len, plan.targets)) > 1
+        self._call = plan.call
+        self._downstream = downstream
         self._failure: ProviderError | None = None
         self._refusals: dict[Target, CallError] = {}
-        self._resting: list[Target] = []
+        self._circuit_open: list[Target] = []
         self._overflow: CallError | None = None
         self._too_small = 0
         """The longest window that the prompt has overflowed."""
 
-    async def run(self) -> None:
+    async def run(self, attempt: MakeAttempt) -> None:
         deployments, fallbacks = self._plan.targets
-        if await self._try(deployments):
+        if await self._try(attempt, deployments):
             return
         # A fallback is for a failure, not for a request that no deployment can take.
-        if (self._failure or self._resting or self._overflow) and await self._try(fallbacks):
+        if (self._failure or self._circuit_open or self._overflow) and await self._try(
+            attempt, fallbacks
+        ):
             return
-        if await self._try(self._resting, as_last_resort=True):
+        if await self._try(attempt, self._circuit_open, as_last_resort=True):
             return
         for target, refusal in self._refusals.items():
-            self._services.record_refusal(self._call, target, refusal)
+            self._settler.record_refusal(self._call, target, refusal)
         raise self._failure or self._overflow or next(iter(self._refusals.values()))
 
-    async def _try(self, targets: Sequence[Target], as_last_resort: bool = False) -> bool:
-        """Each once, and then again those that failed, as often as the config allows."""
+    async def _try(
+        self, attempt: MakeAttempt, targets: Sequence[Target], as_last_resort: bool = False
+    ) -> bool:
+        """Tries each target once, and then retries those that failed, as the config allows."""
         due = dict.fromkeys(targets, 0.0)
         for retry in range(self._plan.route.retries + 1):
             waiting, due = due, {}
@@ -62,18 +90,18 @@ class Chain:
                     await asyncio.sleep(waiting[target] - time.monotonic())
                 if not self._may_fit(target):
                     continue
-                health = self._services.health[target] if self._has_a_choice else Health()
+                health = self._planner.health[target] if self._plan.has_a_choice else Health()
                 if not health.admit(began := time.monotonic()) and not (retry or as_last_resort):
-                    self._resting.append(target)
+                    self._circuit_open.append(target)
                     continue
                 try:
-                    await self._ask(target, health)
+                    await self._attempt_at(attempt, target, health)
                 except CallError as error:
                     if (wait_s := self._after(error, target, health, began, retry)) is not None:
                         due[target] = time.monotonic() + wait_s
                     error.forget_frames()
                 else:
-                    await note_home(self._services, self._plan, target)
+                    await self._planner.stick(self._plan, target)
                     return True
         return False
 
@@ -84,9 +112,9 @@ class Chain:
         if not isinstance(error, ProviderError):
             self._refused(error, target)
             return None
-        config, asked_s = self._services.config, error.retry_after_s
+        config, asked_s = self._config, error.retry_after_s
         # That a model is missing is the config's fault, where the config chose it.
-        failed = error.falls_back or (self._has_a_choice and error.model_missing)
+        failed = error.falls_back or (self._plan.has_a_choice and error.model_missing)
         if failed and health.failed(began, time.monotonic(), config.breaker, asked_s):
             log.warning("%s keeps failing (%s), and is tried last.", target, error.code)
         if self._downstream.committed or self._downstream.gone or not (failed or error.overflow):
@@ -105,7 +133,7 @@ class Chain:
         return min(wait_s, config.retry.max_wait)
 
     def _refused(self, error: CallError, target: Target) -> None:
-        """The gateway itself turned the call away from this model."""
+        """Notes that the gateway itself refused the call at this model."""
         self._downstream.headers = {}
         deployments = self._plan.targets.deployments
         if error.overflow:
@@ -116,10 +144,12 @@ class Chain:
             if all(error.code != earlier.code for earlier in self._refusals.values()):
                 self._refusals[target] = error
         else:
-            self._services.record_refusal(self._call, target, error)
+            self._settler.record_refusal(self._call, target, error)
             # That a fallback cannot take the call is not why the call failed.
             if not (
-                self._failure or self._overflow or (self._resting and target not in deployments)
+                self._failure
+                or self._overflow
+                or (self._circuit_open and target not in deployments)
             ):
                 raise error
 
@@ -134,40 +164,23 @@ class Chain:
         return window > self._too_small if window else target in self._plan.targets.deployments
 
     def _window(self, target: Target) -> int | None:
-        return self._services.catalog.model(target).context_window
+        return self._planner.catalog.model(target).context_window
 
-    async def _ask(self, target: Target, health: Health) -> None:
-        """One attempt, and a second if the provider turns down a cap that the gateway chose."""
-        services, call, downstream = self._services, self._call, self._downstream
-        provider, model = services.providers[target.provider], services.catalog.model(target)
-        edits = await call.off_loop(
-            lambda: apply_overrides(call.request, call.decision, model, call.metadata.headers)
-        )
-        request = (edited := linted(services, call, model, *edits)).request
-        outlives = not provider.stops_on_hangup or request.background
+    async def _attempt_at(self, attempt: MakeAttempt, target: Target, health: Health) -> None:
+        """Makes one attempt, and a second if the provider refuses a cap that the gateway chose."""
+        plan, downstream, ceiling = self._plan, self._downstream, None
         health.in_flight += 1
         try:
-            ceiling = None
             while True:
-                outbound = await provider.prepare(request, model, call.metadata)
-                admission = Admission(services, call, model, outbound)
-                reservation = await admission.reserve(ceiling)
-                attempt = Attempt(
-                    services, call, downstream, outbound, admission.quoter, reservation, edited
-                )
                 try:
-                    with downstream.outlived() if outlives else nullcontext():
-                        await attempt.run(self._plan.route.first_byte_s, self._has_a_choice)
+                    first_byte_s = (await attempt(plan, target, downstream, ceiling)).first_byte_s
                     break
                 except ProviderError as error:
-                    may_retry = (
-                        ceiling is None
-                        and attempt.own_cap
-                        and not (downstream.committed or downstream.gone)
-                    )
-                    if not may_retry or (ceiling := lower_cap(error, reservation.cap)) is None:
+                    if ceiling or not error.own_cap or downstream.committed or downstream.gone:
+                        raise
+                    if (ceiling := lower_cap(error, error.own_cap)) is None:
                         raise
         finally:
             health.in_flight -= 1
-        if health.succeeded(request.stream, attempt.first_byte_s):
+        if health.succeeded(self._call.request.stream, first_byte_s):
             log.info("%s works again.", target)

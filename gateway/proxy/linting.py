@@ -4,14 +4,14 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from gateway.catalog.models import ModelInfo
-from gateway.config.endpoints import HostedEndpoint
+from gateway.config.endpoints import Endpoint, HostedEndpoint
 from gateway.config.vendors import UNKNOWN_VENDOR
 from gateway.dialects.base import Request
 from gateway.errors import FINAL, CallError
+from gateway.lint.inspector import Inspector
 from gateway.lint.subjects import Subject, is_worth_a_look, lint_model
 from gateway.money import usd
 from gateway.proxy.call import Call
-from gateway.proxy.services import Services
 from policies.lint.findings import Finding
 from policies.lint.fixes import fix_for
 
@@ -28,17 +28,17 @@ class Linted(NamedTuple):
 
 
 def linted(
-    services: Services, call: Call, model: ModelInfo, request: Request, changed: list[str]
+    inspector: Inspector, endpoint: Endpoint, call: Call, model: ModelInfo, edited: Linted
 ) -> Linted:
-    """Raises if a rule denies calls that break the cache, and this one is shown to."""
-    decision, endpoint = call.decision, services.config.providers[model.target.provider]
+    """Repairs a request, or warns of it. Raises if it breaks the cache and a rule denies that."""
+    decision, request, changed = call.decision, edited.request, edited.changed
     repairs = bool(decision.repair or decision.drop) and bool(request.answers)
     # A short first turn gets the same repairs as the long turns that follow it.
     if not repairs and (decision.lint == "off" or not is_worth_a_look(request)):
-        return Linted(request, changed)
+        return edited
     if (cached := lint_model(model)) is None:
-        return Linted(request, changed)
-    inspector, now = services.inspector, datetime.now(UTC)
+        return edited
+    now = datetime.now(UTC)
     who, digests = (call.team, call.booked_feature or call.feature), inspector.digests(call.team)
     subject = Subject(*who, call.request, request, model, cached, decision, now, digests)
     if not repairs and decision.lint not in ("warn", "deny"):
@@ -60,7 +60,7 @@ def _is_deniable(finding: Finding) -> bool:
 
 
 def _header(findings: list[Finding]) -> str:
-    """A structured field list. No part of it comes from the prompt."""
+    """Returns a structured field list. No part of it comes from the prompt."""
     members = []
     for finding in findings:
         miss, where = finding.miss, finding.miss.where

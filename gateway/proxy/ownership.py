@@ -7,36 +7,33 @@ record of who made what, and memory has the recent ones.
 import asyncio
 import shlex
 from collections import OrderedDict, defaultdict
-from collections.abc import AsyncIterator, Iterable, Sequence
-from contextlib import asynccontextmanager, suppress
-
-from sqlalchemy.ext.asyncio import AsyncConnection
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 from gateway.dialects.references import Reference
-from gateway.errors import CallError, ledger_unavailable
+from gateway.errors import CallError
 from gateway.ledger.owners import DETAILED, Stored, add_made, find_stored, made_by, response_of
 from gateway.ledger.responses import awaits_its_cost
 from gateway.ledger.row import Row
 from gateway.proxy.directory import Directory
-from gateway.storage.database import Database, DatabaseUnavailable
+from gateway.storage.database import Database
+from gateway.storage.limited import LimitedDatabase
 from gateway.text import as_label, is_label
 
 MAX_RECENT = 50_000
 
 _PAUSES_S = (0.25, 0.25, 0.5)  # Another gateway's row reaches the database within a second.
-_LOOKUP_S = 5
 _NOUNS = {"previous_response_id": "previous_response", "thread.previous_message_id": "thread"}
 
 
 class Ownership:
     def __init__(self, database: Database, directory: Directory) -> None:
-        self._database = database
+        self._database = LimitedDatabase(database, connections=2, within_s=5)
         self._directory = directory
         self._recent: OrderedDict[tuple[str, str, str], Stored] = OrderedDict()
-        self._readers = asyncio.Semaphore(2)  # The ledger needs the other connections.
 
     async def require(self, team: str, references: Iterable[Reference]) -> dict[Reference, Stored]:
-        """What each names. Raises a 404 for the first that is not the team's.
+        """Returns what each id names. Raises a 404 for the first that is not the team's.
 
         An optional id that no team is known to have is left out of the result, and must be left
         out of the request.
@@ -65,17 +62,17 @@ class Ownership:
         return stored
 
     def note(self, row: Row) -> None:
-        """Its objects can be used here at once. The database learns of them with the row."""
+        """Makes a row's objects usable here at once. The database learns of them with the row."""
         for stored in [*made_by(row), *([response_of(row)] if row.response_id else [])]:
             self._remember(stored)
 
     async def add(self, made: Sequence[Stored]) -> None:
-        """For objects that no row tells of. If this fails, fetching them again mends it."""
+        """Records objects that no row tells of. If this fails, fetching them again mends it."""
         made = [each for each in made if (each.team, each.kind, each.id) not in self._recent]
         if not made:
             return
         with suppress(CallError):
-            async with self._connected(writes=True) as connection:
+            async with self._database.write() as connection:
                 await add_made(connection, made)
             for stored in made:
                 self._remember(stored)
@@ -83,7 +80,7 @@ class Ownership:
     async def awaits_its_cost(self, response: Stored) -> bool:
         if response.tokens is not None:
             return False  # Its row may not have reached the database yet.
-        async with self._connected() as connection:
+        async with self._database.read() as connection:
             return await awaits_its_cost(connection, response.id, response.team)
 
     def _remember(self, stored: Stored) -> None:
@@ -110,10 +107,10 @@ class Ownership:
     async def _look_up(
         self, references: Sequence[Reference]
     ) -> defaultdict[tuple[str, str], list[Stored]]:
-        """Every team's records, by kind and id."""
+        """Returns every team's records, by kind and id."""
         records: defaultdict[tuple[str, str], list[Stored]] = defaultdict(list)
         try:
-            async with self._connected() as connection:
+            async with self._database.read() as connection:
                 for kind in {each.kind for each in references}:
                     ids = {each.id for each in references if each.kind == kind}
                     for stored in await find_stored(connection, kind, list(filter(is_label, ids))):
@@ -123,19 +120,9 @@ class Ownership:
                 raise
         return records
 
-    @asynccontextmanager
-    async def _connected(self, writes: bool = False) -> AsyncIterator[AsyncConnection]:
-        connect = self._database.write if writes else self._database.read
-        try:
-            async with asyncio.timeout(_LOOKUP_S), self._readers, connect() as connection:
-                yield connection
-        except (DatabaseUnavailable, TimeoutError):
-            message = "The gateway cannot look up whose an id is just now. Try again."
-            raise ledger_unavailable(message) from None
-
 
 def not_found(team: str, reference: Reference) -> CallError:
-    """It is the same for another team's id as for one that was never seen."""
+    """The error is the same for another team's id as for one that was never seen."""
     noun, shown = _NOUNS.get(reference.path, reference.kind), as_label(reference.id)
     command = shlex.join(["tallygate", "grant", "add", "--team", team, "--provider", "NAME", shown])
     message = (

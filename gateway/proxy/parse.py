@@ -1,77 +1,96 @@
-"""Reads a request's body, once its key is known, within the limits on size, memory and time."""
+"""The parse phase: reads a request within the limits on size, memory and time."""
 
 import asyncio
 import io
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from gateway.access.keys import Key
 from gateway.budgets.rate_limit import Rate
+from gateway.config.loader import Config
 from gateway.config.schema import Timeouts
 from gateway.cpu import QUICK_BYTES, unless_quick
-from gateway.dialects.base import Dialect
+from gateway.dialects.base import Request
 from gateway.dialects.body import Body
 from gateway.errors import CallError, invalid_request
+from gateway.providers.base import RequestMetadata
 from gateway.proxy import refusals
-from gateway.proxy.byte_budget import Share
-from gateway.proxy.call import Call, call_of
-from gateway.proxy.directory import key_attribution
+from gateway.proxy.byte_budget import ByteBudget, Share
+from gateway.proxy.call import Call
+from gateway.proxy.directory import Directory, key_attribution
 from gateway.proxy.downstream import Downstream
-from gateway.proxy.services import Services
+from gateway.text import MAX_LABEL_CHARS, TAG_NAME, as_label, is_label
 
 LEAST_BYTES_PER_S = 16 * 2**10
+MAX_TAGS = 16
+_AGENT_SESSIONS = ("x-claude-code-session-id", "session-id", "session_id")  # The last two: Codex.
 
 
-async def read_call(
-    services: Services, http: web.Request, downstream: Downstream, key: Key, dialect: Dialect
-) -> Call:
-    body = await read_body(services, http, downstream, key)
+@dataclass(frozen=True)
+class Parser:
+    config: Config
+    directory: Directory
+    memory: ByteBudget
+    arriving: Counter[str]
+    """How many large bodies are being read under each limit on calls in flight."""
 
-    def parse() -> Call:
-        return call_of(http, downstream.request_id, key, dialect.read(body, http.headers))
+    async def parse(self, key: Key, downstream: Downstream) -> Call:
+        body, http = await self.read_body(key, downstream), downstream.http
 
-    return await unless_quick(key.team or "", body.weight, parse)
+        def read() -> Call:
+            request = downstream.dialect.read(body, http.headers)
+            return call_of(http, downstream.request_id, key, request)
 
+        return await unless_quick(key.team or "", body.weight, read)
 
-async def read_body(
-    services: Services,
-    http: web.Request,
-    downstream: Downstream,
-    key: Key,
-    most_bytes: int | None = None,
-) -> Body:
-    """The limit applies after any decompression. The body counts as memory until the call ends."""
-    most_bytes = most_bytes or services.config.limits.body
-    share, length = memory_of(services, downstream, key), known_length(http, most_bytes)
-    if length and http.content.is_eof() and not http.content.exception():
-        await share.resize(length)
-        content = http.content.read_nowait()
-    else:
-        with _arriving(services, key, is_large=length is None or length > QUICK_BYTES):
-            await share.resize(length or 0)
-            buffer = io.BytesIO()
-            async for part in parts(http.content.readany, services.config.timeouts, most_bytes):
-                await share.grow(buffer.tell() + len(part), most_bytes)
-                buffer.write(part)
-            content = buffer.getvalue()  # This makes no copy.
-    body = await unless_quick(share.team, len(content), lambda: Body(content))
-    if body.weight != share.size_bytes:
-        await share.resize(body.weight)
-    return body
+    async def read_body(self, key: Key, downstream: Downstream, most_bytes: int = 0) -> Body:
+        """The limit applies after decompression. The body counts as memory until the call ends."""
+        http, most_bytes = downstream.http, most_bytes or self.config.limits.body
+        share, length = self.memory_of(key, downstream), known_length(http, most_bytes)
+        if length and http.content.is_eof() and not http.content.exception():
+            await share.resize(length)
+            content = http.content.read_nowait()
+        else:
+            with self._arriving(key, is_large=length is None or length > QUICK_BYTES):
+                await share.resize(length or 0)
+                buffer = io.BytesIO()
+                async for part in parts(http.content.readany, self.config.timeouts, most_bytes):
+                    await share.grow(buffer.tell() + len(part), most_bytes)
+                    buffer.write(part)
+                content = buffer.getvalue()  # This makes no copy.
+        body = await unless_quick(share.team, len(content), lambda: Body(content))
+        if body.weight != share.size_bytes:
+            await share.resize(body.weight)
+        return body
 
+    def memory_of(self, key: Key, downstream: Downstream) -> Share:
+        if downstream.memory is None:
+            downstream.memory = Share(self.memory, key.team or "", self.config.timeouts.request)
+        return downstream.memory
 
-def memory_of(services: Services, downstream: Downstream, key: Key) -> Share:
-    if downstream.memory is None:
-        downstream.memory = Share(services.memory, key.team or "", services.config.timeouts.request)
-    return downstream.memory
+    @contextmanager
+    def _arriving(self, key: Key, is_large: bool) -> Iterator[None]:
+        """A limit on calls in flight also limits the large bodies that are on their way in."""
+        limits = self.directory.limits_for(key_attribution(key)) if is_large else []
+        limits = [limit for limit in limits if limit.rate is Rate.IN_FLIGHT]
+        for limit in limits:
+            if self.arriving[limit.key] >= limit.amount:
+                raise refusals.limit_reached(limit, wait_s=1)
+        self.arriving.update(limit.key for limit in limits)
+        try:
+            yield
+        finally:
+            self.arriving.subtract(limit.key for limit in limits)
 
 
 def known_length(http: web.Request, most_bytes: int) -> int | None:
-    """None if the body is compressed or comes in chunks."""
+    """Returns the body's size, or None if it is compressed or comes in chunks."""
     if (http.content_length or 0) > most_bytes:
         raise _too_large(most_bytes)
     return None if "content-encoding" in http.headers else http.content_length
@@ -80,7 +99,7 @@ def known_length(http: web.Request, most_bytes: int) -> int | None:
 async def parts(
     read: Callable[[], Awaitable[bytes]], timeouts: Timeouts, most_bytes: int
 ) -> AsyncIterator[bytes]:
-    """A sender may pause, but one that only drips its bytes runs out of time too."""
+    """Yields a body's parts. A sender may pause, but one that only drips bytes times out."""
     patience_s = left_s = min(timeouts.request, timeouts.idle)
     size = 0
     while True:
@@ -104,19 +123,55 @@ async def parts(
         await asyncio.sleep(0)  # A compressed body inflates without ever having to wait.
 
 
-@contextmanager
-def _arriving(services: Services, key: Key, is_large: bool) -> Iterator[None]:
-    """A limit on calls in flight also limits the large bodies that are on their way in."""
-    limits = services.directory.limits_for(key_attribution(key)) if is_large else []
-    limits = [limit for limit in limits if limit.rate is Rate.IN_FLIGHT]
-    for limit in limits:
-        if services.arriving[limit.key] >= limit.amount:
-            raise refusals.limit_reached(limit, wait_s=1)
-    services.arriving.update(limit.key for limit in limits)
-    try:
-        yield
-    finally:
-        services.arriving.subtract(limit.key for limit in limits)
+def call_of(http: web.Request, request_id: str, key: Key, request: Request) -> Call:
+    """Adds who makes a request and what for, from its headers."""
+    headers = http.headers
+    return Call(
+        RequestMetadata(request_id, headers, http.query, key.team or ""),
+        key,
+        request,
+        user=_label(headers, "x-tallygate-user") or as_label(request.user),
+        feature=_label(headers, "x-tallygate-feature"),
+        run=_label(headers, "x-tallygate-run") or _agent_session(headers),
+        tags=read_tags(",".join(headers.getall("x-tallygate-tags", []))),
+    )
+
+
+def _label(headers: Mapping[str, str], name: str) -> str:
+    return _checked(value, name) if (value := headers.get(name)) else ""
+
+
+def _agent_session(headers: Mapping[str, str]) -> str:
+    """These headers are not the gateway's own, so an odd value is no reason to refuse a call."""
+    return as_label(next(filter(None, map(headers.get, _AGENT_SESSIONS)), "").strip())
+
+
+def _checked(value: str, header: str) -> str:
+    if not value.isascii():
+        sent = value.encode(errors="surrogateescape")
+        try:
+            value = sent.decode()
+        except UnicodeDecodeError:
+            value = sent.decode("latin-1")  # As JavaScript's fetch sends it.
+    if not is_label(value := value.strip()):
+        limit = f"at most {MAX_LABEL_CHARS} characters, and no control character"
+        raise invalid_request(f"A value in the {header} header may have {limit}.")
+    return value
+
+
+def read_tags(header: str) -> dict[str, str]:
+    tags = {}
+    for pair in filter(str.strip, header.split(",")):
+        name, equals, value = pair.partition("=")
+        if not equals or not TAG_NAME.fullmatch(name := name.strip()):
+            raise invalid_request(
+                "Write the x-tallygate-tags header as name=value,name=value. "
+                "A name has up to 64 letters, digits and _.:/- characters."
+            )
+        tags[name] = _checked(value, "x-tallygate-tags")
+    if len(tags) > MAX_TAGS:
+        raise invalid_request(f"The x-tallygate-tags header may have at most {MAX_TAGS} tags.")
+    return tags
 
 
 def _too_large(most_bytes: int) -> CallError:

@@ -1,30 +1,104 @@
-"""A call's way through the gateway."""
+"""The phases of a request, in order.
 
+    authenticate -> parse -> authorize -> route
+        -> [ prepare -> reserve -> send -> relay -> settle ] -> inspect
+
+The part in brackets is one attempt, which a retry or a fallback repeats. Each phase takes the
+type that the one before it returns, so nothing reaches a provider unauthorized or unreserved.
+Token counts, estimates, batches and dry runs use the same phases, and stop early.
+"""
+
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from aiohttp import web
-
+from gateway.access.keys import Key
+from gateway.access.roles import Role
+from gateway.config.loader import Config, Target
 from gateway.dialects.base import Dialect
-from gateway.proxy.authorize import authorize
-from gateway.proxy.cached import through_cache
-from gateway.proxy.cascade import through_cascade
-from gateway.proxy.dispatch import dispatch
+from gateway.proxy.attempt import Attempt
+from gateway.proxy.authorize import Authorizer
+from gateway.proxy.cached import CacheLever
+from gateway.proxy.call import AuthorizedCall
+from gateway.proxy.cascade import CascadeLever
+from gateway.proxy.directory import Directory
 from gateway.proxy.downstream import Downstream
-from gateway.proxy.parse import read_call
-from gateway.proxy.services import Services
+from gateway.proxy.failover import Failover, with_budget_fallback
+from gateway.proxy.in_flight import InFlight
+from gateway.proxy.inspection import Inspection
+from gateway.proxy.parse import Parser
+from gateway.proxy.prepare import Preparer
+from gateway.proxy.reserve import Admission
+from gateway.proxy.route import Plan, Planner
+from gateway.proxy.settle import Settler
 
 
-async def answer(
-    services: Services, dialect: Dialect, http: web.Request, downstream: Downstream
-) -> None:
-    """Authenticate, read, authorize, and then attempt each model until one answers."""
-    key = await services.directory.authenticate(http.headers)
-    call = await read_call(services, http, downstream, key, dialect)
-    with downstream.kept_alive(services.config.timeouts) if call.request.stream else nullcontext():
-        with services.recording_refusal(call):
-            await authorize(services, call)
-        serve = through_cascade if call.decision.cascade else dispatch
-        if call.decision.cache:
-            await through_cache(services, call, downstream, serve)
-        else:
-            await serve(services, call, downstream)
+class Route(NamedTuple):
+    """An HTTP route that takes a team's key."""
+
+    method: str
+    path: str
+    handler: Callable[[Key, Downstream], Awaitable[None]]
+    dialect: Dialect | None = None
+    """None for a route that every SDK uses. The request's headers then choose."""
+    roles: Sequence[Role] = (Role.MEMBER,)
+    is_free: bool = False
+    """It reaches a provider and costs nothing, so only rate limits apply."""
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    config: Config
+    directory: Directory
+    parser: Parser
+    authorizer: Authorizer
+    planner: Planner
+    preparer: Preparer
+    admission: Admission
+    settler: Settler
+    inspection: Inspection
+    cache: CacheLever
+    cascade: CascadeLever
+    calls: InFlight
+
+    async def serve(self, route: Route, downstream: Downstream) -> None:
+        """Authenticates a request, and runs its route's handler."""
+        key = await self.directory.authenticate(downstream.http.headers, route.roles)
+        limits = self.admission.rate_limited(key, downstream.dialect) if route.is_free else None
+        async with limits or nullcontext():
+            await route.handler(key, downstream)
+
+    async def call_model(self, key: Key, downstream: Downstream) -> None:
+        """The handler of every route that a model answers."""
+        parsed = await self.parser.parse(key, downstream)
+        with downstream.kept_alive(self.config.timeouts, parsed.request.stream):
+            with self.settler.recording_refusal(parsed):
+                call = await self.authorizer.authorize(parsed)
+            await self.cache.serve(call, downstream, on_miss=self._answer)
+
+    async def _answer(self, call: AuthorizedCall, downstream: Downstream) -> None:
+        await self.cascade.serve(call, downstream, with_budget_fallback(self._forward))
+
+    async def _forward(self, call: AuthorizedCall, downstream: Downstream) -> None:
+        with self.settler.recording_refusal(call):
+            plan = await self.planner.route(call)
+        await Failover(self.config, self.planner, self.settler, plan, downstream).run(self._attempt)
+
+    async def _attempt(
+        self, plan: Plan, target: Target, downstream: Downstream, ceiling: int | None
+    ) -> Attempt:
+        prepared = await self.preparer.prepare(plan.call, target)
+        reservation = await self.admission.reserve(prepared, ceiling)
+        attempt = Attempt(
+            reservation, downstream, self.settler, self.calls, on_settled=self.inspection.inspect
+        )
+        await attempt.run(self._exchange(attempt, plan), plan.route.first_byte_s)
+        return attempt
+
+    async def _exchange(self, attempt: Attempt, plan: Plan) -> None:
+        async with attempt:  # If this block fails or is cancelled, its exit settles the attempt.
+            reply = await attempt.send()
+            await attempt.relay.all_but_the_end(reply, attempt, may_fail_over=plan.has_a_choice)
+            await attempt.settle()  # The journal has the row before the client has its last byte.
+            await attempt.relay.finish(reply)

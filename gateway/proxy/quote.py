@@ -7,12 +7,12 @@ from datetime import datetime
 from typing import NamedTuple
 
 from gateway.budgets.budget import Amount
-from gateway.catalog.models import Catalog, ModelInfo
+from gateway.catalog.models import Catalog, ModelInfo, Priced
 from gateway.catalog.price_rules import HIGHEST_TIER_MULTIPLE, RESELLER_MULTIPLE
 from gateway.catalog.pricing import SEARCH_FEES, Bill, Item, Rates, is_fee, price
 from gateway.catalog.prompt import LOOP_LIMIT, HostedTool, RequestFeatures
 from gateway.catalog.tariff import highest_of
-from gateway.catalog.usage import BACKGROUND, BATCH, STANDARD, TOOL, Terms, Tokens
+from gateway.catalog.usage import BACKGROUND, BATCH, STANDARD, TOOL, Terms, Tokens, Usage
 from gateway.config.schema import Allowances
 from gateway.text import as_label
 from policies.caps import CEILING_WHEN_UNKNOWN
@@ -29,7 +29,7 @@ class Unpriced(NamedTuple):
 
 
 class Quote:
-    """Every pass of every model that it can reach, each token in its most expensive class."""
+    """Counts every pass of every model that a call can reach, in the most expensive classes."""
 
     def __init__(
         self,
@@ -43,8 +43,9 @@ class Quote:
     ) -> None:
         """`input_tokens` is the most that the prompt can be, before any tool adds to it."""
         self.features = features
-        self._catalog, self._allowances = catalog, allowances
-        self._model, self._answers, self._now = model, answers, now
+        self.catalog, self.allowances = catalog, allowances
+        self.model, self._answers, self.now = model, answers, now
+        self._input_tokens = input_tokens
         self._tools = features.tools or ((_OWN_SEARCH,) if model.family.searches else ())
         self._passes = self._inputs(input_tokens) if self._tools else [input_tokens]
         self.added_tokens = sum(self._passes) - input_tokens
@@ -66,13 +67,29 @@ class Quote:
         self._side_items = self._other_models() if features.has_passes else []
         self._worst: dict[int, tuple[Tokens, Bill]] = {}
 
+    def again(self, features: RequestFeatures, input_tokens: int | None = None) -> "Quote":
+        """Quotes the same attempt with other limits, or with another size of prompt."""
+        tokens = self._input_tokens if input_tokens is None else input_tokens
+        return Quote(
+            self.catalog, self.allowances, self.model, features, self._answers, tokens, self.now
+        )
+
+    def price(self, usage: Usage, is_held: bool) -> Priced:
+        """Prices real usage. If it `is_held`, what has no rate gets the highest that it could."""
+        priced = self.catalog.price(self.model, usage, self.now)
+        if priced.bill.cost_nanos is None and is_held:
+            return self.catalog.price(
+                self.model, usage, self.now, self._stand_in(usage.tokens.input)
+            )
+        return priced
+
     @property
     def is_one_pass(self) -> bool:
         return not (self._tools or self.features.has_passes)
 
     def worst(self, cap: int) -> tuple[Tokens, Bill]:
         if cap not in self._worst:
-            items = [self._answer(self._model.target.model, self._rates, cap), *self._side_items]
+            items = [self._answer(self.model.target.model, self._rates, cap), *self._side_items]
             items += (self._answer(f.models[0], r, f.cap or cap) for r, f in self._fallbacks)
             tokens = sum((item.tokens for item in items[1:]), items[0].tokens)
             self._worst[cap] = tokens, price(items)
@@ -105,18 +122,18 @@ class Quote:
         return Tokens(**counts, fees=())
 
     def terms_in_doubt(self) -> Terms:
-        """The most expensive on which it may have been served, going by the account's past."""
+        """Returns the most expensive terms that may have applied, going by the account's past."""
         choices = self._terms
         if len(choices) == 1:
             return choices[0]
         if self.features.terms.normal() == STANDARD:
-            choices = [t for t in self._catalog.served(self._model) if t in choices] or choices
-        tariff = self._model.tariff
-        return max(choices, key=lambda terms: tariff.rates(self._now, terms, 0).get("input", 0))
+            choices = [t for t in self.catalog.served(self.model) if t in choices] or choices
+        tariff = self.model.tariff
+        return max(choices, key=lambda terms: tariff.rates(self.now, terms, 0).get("input", 0))
 
-    def stand_in(self, input_tokens: int) -> Rates:
-        """For whatever a reply turns out to have that nothing prices."""
-        standard = dict(self._model.tariff.rates(self._now, STANDARD, input_tokens))
+    def _stand_in(self, input_tokens: int) -> Rates:
+        """Returns rates for whatever a reply turns out to have that nothing prices."""
+        standard = dict(self.model.tariff.rates(self.now, STANDARD, input_tokens))
         made = dict.fromkeys(("output_audio", "output_image"), standard.get("output", 0))
         own = {
             name: rate if is_fee(name) else rate * HIGHEST_TIER_MULTIPLE
@@ -125,15 +142,15 @@ class Quote:
         return highest_of([own, *(item.rates for item in self._side_items)])
 
     def unpriced(self, cap: int) -> Unpriced | None:
-        """The first thing that can change its price and has no rate."""
+        """Returns the first thing that can change the price and has no rate."""
         line = next((each for each in self.worst(cap or 1)[1].charges if each.rate is None), None)
         if line is None:
             return None
         for model, possible in self._rated:
             for terms in (STANDARD, *possible):
-                if not model.tariff.rates(self._now, terms, 0):
-                    return _unpriced_terms(model, terms, self._now)
-        target = self._catalog.beside(self._model, line.model).target
+                if not model.tariff.rates(self.now, terms, 0):
+                    return _unpriced_terms(model, terms, self.now)
+        target = self.catalog.beside(self.model, line.model).target
         if line.class_.startswith(TOOL):
             name = line.class_.removeprefix(TOOL)
             setting = f"{target.provider}: {{tool_fees: {{{json.dumps(name)}: 10}}}}"
@@ -145,11 +162,11 @@ class Quote:
 
     def _possible_terms(self) -> list[Terms]:
         """A call may be served in the standard tier whatever it asks, or as its account is set."""
-        features, tariff = self.features, self._model.tariff
+        features, tariff = self.features, self.model.tariff
         given, asked = features.terms, features.terms.normal()
         account = tariff.rules.account_terms
-        served = [*self._catalog.served(self._model)]
-        possible = [account] if tariff.rates(self._now, account, 0) else []
+        served = [*self.catalog.served(self.model)]
+        possible = [account] if tariff.rates(self.now, account, 0) else []
         unasked = [None, *(terms.tier for terms in served + possible)]
         tiers = unasked if given.tier in (None, "auto") else [None, asked.tier]
         if features.in_batch or (asked.tier or "").startswith(BACKGROUND):
@@ -161,19 +178,19 @@ class Quote:
         return [Terms(t, r) for t in dict.fromkeys(tiers) for r in dict.fromkeys(regions)]
 
     def _beside(self, names: Iterable[str]) -> list[ModelInfo]:
-        return [self._catalog.beside(self._model, name) for name in names]
+        return [self.catalog.beside(self.model, name) for name in names]
 
     def _highest(self, models: list[ModelInfo], possible: list[Terms]) -> Rates:
         self._rated += ((model, possible) for model in models)
         most = sum(self._passes)
-        rates = highest_of([model.tariff.highest(self._now, possible, most) for model in models])
+        rates = highest_of([model.tariff.highest(self.now, possible, most) for model in models])
         if self.features.max_price:
             return {name: rate * RESELLER_MULTIPLE for name, rate in rates.items()}
         return rates
 
     def _inputs(self, prompt: int) -> list[int]:
-        """Of each pass. It reads the prompt and every result so far, up to the model's window."""
-        allowed, window = self._allowances.provider_tool, self._model.overflows_past
+        """Returns each pass's input: the prompt and every result so far, up to the window."""
+        allowed, window = self.allowances.provider_tool, self.model.overflows_past
         prompt += allowed * sum(tool.runs_first for tool in self._tools)
         if not (looping := [tool for tool in self._tools if not tool.runs_first]):
             return [prompt]
@@ -213,11 +230,11 @@ class Quote:
         items = []
         if self.features.compacts:
             tokens = self.in_highest_classes(self._passes[-1], _SUMMARY_TOKENS)
-            items.append(Item(as_label(self._model.target.model), tokens, self._rates))
+            items.append(Item(as_label(self.model.target.model), tokens, self._rates))
         for tool in self._tools:
             if tool.model and tool.kind != "other":
                 [model], uses = self._beside([tool.model]), _uses(tool)
-                possible = [self._catalog.side_terms(model, t, self._now) for t in self._terms]
+                possible = [self.catalog.side_terms(model, t, self.now) for t in self._terms]
                 rates = self._highest([model], possible)
                 output = uses * (tool.cap or model.max_output_tokens or CEILING_WHEN_UNKNOWN)
                 if tool.kind == "picture":

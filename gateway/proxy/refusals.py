@@ -11,7 +11,7 @@ from gateway.budgets.rate_limit import RateLimit
 from gateway.dialects.base import Dialect
 from gateway.errors import FINAL, CallError
 from gateway.periods import Period, iso_utc
-from gateway.proxy.limit_headers import budget_headers, rate_headers
+from gateway.proxy.headers import budget_headers, rate_headers
 from gateway.proxy.quote import Unpriced
 
 MAX_RETRY_AFTER_S = 60
@@ -48,7 +48,7 @@ def batch_too_expensive(hold: Hold, status: BudgetStatus, needed: int) -> CallEr
 
 
 def budget_busy(hold: Hold, amount: Amount) -> CallError:
-    if not (hard := [each for each in hold.statuses if each.budget.hard]):
+    if not (hard := hold.hard):
         return store_down()
     status = min(hard, key=lambda each: each.left - each.held - amount.of(each.budget.unit))
     held = _if_own(status, status.budget.unit.show(status.held)) or "part"

@@ -1,202 +1,243 @@
-"""Decides an attempt's output cap, and holds its worst case against every budget that applies."""
+"""The reserve phase: holds a worst case against every budget and rate limit that applies.
 
-from collections.abc import Iterator, Sequence
+`Admission.hold` is the one way to take a hold. Attempts, cache hits, batches and free calls
+differ only in the `Demand` that they give it.
+"""
+
+import math
+import time
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, closing
+from dataclasses import dataclass
 from datetime import UTC, datetime
+from typing import NamedTuple, Protocol
 
-import msgspec
 from msgspec.structs import replace
 
+from gateway.access.keys import Key
+from gateway.budgets.alerts import BudgetMonitor
 from gateway.budgets.budget import Amount, Budget, BudgetStatus, Unit, share_used
-from gateway.budgets.enforcer import HoldRequest
+from gateway.budgets.enforcer import BudgetEnforcer, HoldRequest, HoldResult
 from gateway.budgets.hold import Hold
-from gateway.budgets.rate_limit import Rate, RateLimit, one_request
-from gateway.catalog.models import Catalog, ModelInfo
-from gateway.catalog.prompt import RequestFeatures
+from gateway.budgets.queue import QueuePosition
+from gateway.budgets.rate_limit import Rate, one_request
 from gateway.config.loader import Target
-from gateway.config.schema import Allowances
-from gateway.dialects.base import Request
-from gateway.providers.base import Outbound
+from gateway.dialects.base import Dialect
+from gateway.errors import CallError, shutting_down
 from gateway.proxy import refusals, request_limits
-from gateway.proxy.call import Call
+from gateway.proxy.call import AuthorizedCall
+from gateway.proxy.directory import Directory, key_attribution
+from gateway.proxy.in_flight import InFlight
+from gateway.proxy.prepare import Prepared
 from gateway.proxy.quote import Quote
-from gateway.proxy.services import Services
-from gateway.proxy.sizing import Sizing
-from gateway.proxy.waiting import Waiter
 from policies.caps import DEFAULT_CAP, Cap, fit_cap
 
+SHORT_WAIT_S = 5
+"""The wait for what does not end with the calls under way: a rebuild of counters, or a batch."""
 _SPARE = 10
 """A byte bound is good enough while this many such holds would fit in what is free."""
 
 
-class Reservation(msgspec.Struct, frozen=True):
-    """A granted reservation for one attempt. Whoever has it must settle its hold."""
+class Reservation(NamedTuple):
+    """A granted hold for one attempt. Whoever has it must settle it."""
 
-    hold: Hold
-    cap: int
-    sizing: Sizing
+    prepared: Prepared
     quote: Quote
-
-    def held(self, unit: Unit) -> int | None:
-        """None if no hard budget counts in this unit."""
-        is_held = any(budget.hard and budget.unit is unit for budget in self.hold.counters)
-        return self.quote.amount(self.cap).of(unit) if is_held else None
+    cap: int
+    hold: Hold
 
 
-async def admit_for_nothing(services: Services, call: Call, target: Target) -> Hold:
-    """An answer that costs nothing is still a request, and a step of its run."""
-    attribution, directory = call.attribution(target), services.directory
-    limits = [] if call.trail.rate_counted else directory.limits_for(attribution)
-    ask = HoldRequest(
-        attribution, directory.budgets_for(attribution), Amount(steps=1), one_request(limits)
-    )
-    with Waiter(services, call.request.dialect) as waiter:
+class Demand(Protocol):
+    def request(self) -> HoldRequest:
+        """Returns what to ask for now. Raises if that can never be granted."""
+
+    async def should_wait(self, refused: Hold) -> bool:
+        """Takes in a refusal. Returns True if only other holds are in the way."""
+
+
+@dataclass(frozen=True)
+class FixedDemand:
+    """A demand that cannot shrink. `check` raises if a budget has too little left for it."""
+
+    fixed: HoldRequest
+    check: Callable[[Hold, BudgetStatus], None] = lambda hold, status: None
+
+    def request(self) -> HoldRequest:
+        return self.fixed
+
+    async def should_wait(self, refused: Hold) -> bool:
+        for status in refused.hard:
+            self.check(refused, status)
+        return bool(refused.hard)
+
+
+@dataclass(frozen=True)
+class Admission:
+    directory: Directory
+    enforcer: BudgetEnforcer
+    monitor: BudgetMonitor
+    calls: InFlight
+    patience_s: float
+
+    async def reserve(self, prepared: Prepared, ceiling: int | None) -> Reservation:
+        """Holds an attempt's worst case. The provider has turned down a cap above `ceiling`."""
+        call, demand = prepared.call, _AttemptDemand(self, prepared, ceiling)
+        await prepared.sizing.check_window(ceiling)
+        hold = await self.hold(demand, call.request.dialect)
+        call.history.rate_counted = True
+        # The policy in use may not ask for this fact, but one that is replayed later may.
+        if call.traits.budget_used is None and not call.traits.outage:
+            used = share_used((status.budget, status.spent) for status in hold.statuses)
+            call.traits = replace(call.traits, budget_used=used)
+        return Reservation(prepared, demand.quote, demand.cap, hold)
+
+    async def reserve_step(self, call: AuthorizedCall, target: Target) -> Hold:
+        """Holds for an answer that costs nothing. It is still a request, and a step of its run."""
+        attribution, step = call.attribution(target), Amount(steps=1)
+        limits = [] if call.history.rate_counted else self.directory.limits_for(attribution)
+        budgets = self.directory.budgets_for(attribution)
+
+        def check(hold: Hold, status: BudgetStatus) -> None:
+            if status.left < step.of(status.budget.unit):
+                raise self.exceeded(hold, status, 1)
+
+        request = HoldRequest(attribution, budgets, step, one_request(limits))
+        return await self.hold(FixedDemand(request, check), call.request.dialect)
+
+    @asynccontextmanager
+    async def rate_limited(self, key: Key, dialect: Dialect) -> AsyncIterator[None]:
+        """Counts the block as one request and one call in flight."""
+        attribution = key_attribution(key)
+        limits = self.directory.limits_for(attribution)
+        if not (wanted := {each: 1 for each in limits if each.rate is not Rate.TOKENS}):
+            yield
+            return
+        hold = await self.hold(FixedDemand(HoldRequest(attribution, [], Amount(), wanted)), dialect)
+        try:
+            yield
+        finally:
+            self.enforcer.release(hold)
+            await self.enforcer.released(hold)
+
+    async def hold(self, demand: Demand, dialect: Dialect, most_s: float = math.inf) -> Hold:
+        """Asks until the hold is granted, and waits in line while other holds are in the way.
+
+        Far from any limit that is one round trip. Near one, each refusal says where the budgets
+        stand, and the demand may shrink to fit.
+        """
+        began, patience_s = time.monotonic(), min(self.patience_s, most_s)
+        with closing(self.enforcer.queue.position()) as position:
+            while True:
+                request = demand.request()
+                granted, hold = await self._ask(request, position, dialect, patience_s)
+                if granted:
+                    return hold
+                if not await demand.should_wait(hold):
+                    continue
+                is_stuck = self.enforcer.batches_block(hold, request.amount)
+                until = began + (min(patience_s, SHORT_WAIT_S) if is_stuck else patience_s)
+                if not await position.wait(hold.blocked_on, until - time.monotonic()):
+                    raise refusals.budget_busy(hold, request.amount)
+                if self.calls.draining:
+                    raise shutting_down()
+
+    def exceeded(
+        self, hold: Hold, status: BudgetStatus, needed: int, allowed: int = 0
+    ) -> CallError:
+        self.monitor.refused(hold, status, needed)
+        return refusals.budget_exceeded(hold, status, needed, allowed)
+
+    async def _ask(
+        self, request: HoldRequest, position: QueuePosition, dialect: Dialect, patience_s: float
+    ) -> tuple[bool, Hold]:
+        """Raises for a refusal that no smaller hold and no wait in line can mend."""
+        until = time.monotonic() + min(patience_s, SHORT_WAIT_S)
         while True:
-            granted, hold = await waiter.ask(ask, datetime.now(UTC))
-            if granted:
-                return hold
-            for status in hold.statuses:
-                if status.budget.hard and status.left < ask.amount.of(status.budget.unit):
-                    services.accounting.monitor.refused(hold, status, 1)
-                    raise refusals.budget_exceeded(hold, status, 1, 0)
-            await waiter.wait(hold, ask.amount)
+            result, hold = await self.enforcer.reserve(request, position)
+            if result is HoldResult.STORE_DOWN:
+                raise refusals.store_down()
+            if result is HoldResult.REFUSED and any(each.wait_s for each in hold.rate_statuses):
+                raise refusals.rate_limited(hold, dialect)
+            if result is not HoldResult.NOT_READY:
+                return result is HoldResult.GRANTED, hold
+            if not await position.wait(None, until - time.monotonic()):
+                raise refusals.rebuilding()
 
 
-class Quoter:
-    """Makes the quotes of one request at one model. Calls, batches and dry runs all use it."""
-
-    def __init__(
-        self, catalog: Catalog, allowances: Allowances, request: Request, sizing: Sizing
-    ) -> None:
-        self._catalog = catalog
-        self._allowances = allowances
-        self._request = request
-        self._sizing = sizing
-
-    def limited(self, is_held: bool, now: datetime) -> RequestFeatures:
-        """The request's survey, with the limits that go with it."""
-        model = self._sizing.model
-        features = request_limits.within_cap(self._request.features, self._sizing.rule.limit)
-        if not is_held:
-            return features
-        if model.resold and not model.tariff.is_configured(now) and self._request.answers:
-            others = (self._catalog.beside(model, name) for name in features.other_models)
-            features = request_limits.with_max_price(features, [model, *others], now)
-        return request_limits.bounded(features, self._allowances)
-
-    def quote(
-        self, features: RequestFeatures, now: datetime, input_tokens: int | None = None
-    ) -> Quote:
-        tokens = self._sizing.most if input_tokens is None else input_tokens
-        model, answers = self._sizing.model, self._request.answers
-        return Quote(self._catalog, self._allowances, model, features, answers, tokens, now)
-
-
-def require_price(quote: Quote, cap: int, budgets: Sequence[Budget]) -> None:
-    in_dollars = next((each for each in budgets if each.hard and each.unit is Unit.USD), None)
+def priced_quote(
+    prepared: Prepared, budgets: Sequence[Budget], cap: int, now: datetime, in_batch: bool = False
+) -> Quote:
+    """Quotes a worst case. Raises if a hard dollar budget applies and a part has no price."""
+    hard = [budget for budget in budgets if budget.hard and budget.unit is not Unit.STEPS]
+    quote = prepared.quote(now, bool(hard), in_batch)
+    in_dollars = next((budget for budget in hard if budget.unit is Unit.USD), None)
     if in_dollars and (unpriced := quote.unpriced(cap)):
         raise refusals.model_unpriced(unpriced, in_dollars)
+    return quote
 
 
-class Admission:
-    def __init__(self, services: Services, call: Call, model: ModelInfo, outbound: Outbound):
-        self._services = services
-        self._call = call
-        self._attribution = call.attribution(model.target)
-        self._request = request = outbound.request
-        accounting, config = services.accounting, services.config
-        kv = None if accounting.store_down else accounting.kv
-        self._sizing = Sizing(
-            services.counter, config.max_tokens, call, model, request, outbound.size, kv
-        )
-        self.quoter = Quoter(services.catalog, config.allowances, request, self._sizing)
+class _AttemptDemand:
+    """After a refusal it counts the prompt, and then lowers the limits and the cap to fit."""
 
-    async def reserve(self, ceiling: int | None = None) -> Reservation:
-        """`ceiling` is a cap that the provider has turned down anything above.
+    quote: Quote
+    cap: int
 
-        Far from any limit this asks the store once. Near one, each refusal says where the budgets
-        stand, and the next try has a counted prompt, lower limits, or fewer holds in its way.
-        """
-        sizing, refused = self._sizing, None
-        with Waiter(self._services, self._call.request.dialect) as waiter:
-            await sizing.check_window(ceiling)
-            while True:
-                now, budgets = (
-                    datetime.now(UTC),
-                    self._services.directory.budgets_for(self._attribution),
-                )
-                quote, cap = self._fit(sizing.cap(ceiling), budgets, now, refused)
-                amount, spare = quote.amount(cap), 1 if sizing.counted else _SPARE
-                ask = HoldRequest(self._attribution, budgets, amount, self._wanted(), spare)
-                granted, hold = await waiter.ask(ask, now)
-                if granted:
-                    self._call.trail.rate_counted = True
-                    self._note_budget_used(hold)
-                    return Reservation(hold, cap, sizing, quote)
-                refused = hold
-                if not sizing.counted:
-                    await sizing.count()
-                elif not any(each.left < amount.of(each.budget.unit) for each in _hard(hold)):
-                    await waiter.wait(hold, amount)
+    def __init__(self, admission: Admission, prepared: Prepared, ceiling: int | None) -> None:
+        self._admission = admission
+        self._prepared = prepared
+        self._ceiling = ceiling
+        self._attribution = prepared.call.attribution(prepared.sizing.model.target)
+        self._refused: Hold | None = None
 
-    def _note_budget_used(self, hold: Hold) -> None:
-        """The policy in force may not ask for it, but one that is replayed later may."""
-        traits = self._call.traits
-        if traits.budget_used is None and not traits.outage:
-            used = share_used((status.budget, status.spent) for status in hold.statuses)
-            self._call.traits = replace(traits, budget_used=used)
-
-    def _wanted(self) -> dict[RateLimit, int]:
-        """A retry or a fallback is not a second request."""
-        wanted = {
-            Rate.REQUESTS: int(not self._call.trail.rate_counted),
-            Rate.TOKENS: self._sizing.size.likely,
+    def request(self) -> HoldRequest:
+        sizing, directory, now = self._prepared.sizing, self._admission.directory, datetime.now(UTC)
+        budgets, cap = directory.budgets_for(self._attribution), sizing.cap(self._ceiling)
+        self.quote, self.cap = priced_quote(self._prepared, budgets, cap.tokens, now), cap.tokens
+        if self._refused and _fitted(self.quote, cap, self._refused) != cap.tokens:
+            self.quote, self.cap = self._shrunk(cap, self._refused)
+        # A retry or a fallback is not a second request.
+        takes = {
+            Rate.REQUESTS: int(not self._prepared.call.history.rate_counted),
+            Rate.TOKENS: sizing.size.likely,
             Rate.IN_FLIGHT: 1,
         }
-        limits = self._services.directory.limits_for(self._attribution)
-        return {limit: wanted[limit.rate] for limit in limits if wanted[limit.rate]}
+        limits = directory.limits_for(self._attribution)
+        wanted = {limit: takes[limit.rate] for limit in limits if takes[limit.rate]}
+        amount, spare = self.quote.amount(self.cap), 1 if sizing.counted else _SPARE
+        return HoldRequest(self._attribution, budgets, amount, wanted, now, spare)
 
-    def _fit(
-        self, cap: Cap, budgets: Sequence[Budget], now: datetime, refused: Hold | None
-    ) -> tuple[Quote, int]:
-        """Against settled spend only: one caller's load never shortens another's answer."""
-        is_held = any(budget.hard and budget.unit is not Unit.STEPS for budget in budgets)
-        quote = self.quoter.quote(self.quoter.limited(is_held, now), now)
-        require_price(quote, cap.tokens, budgets)
-        if refused is None or _fitted(quote, cap, refused) == cap.tokens:
-            return quote, cap.tokens
-        for quote in self._cheaper(quote, cap, now):  # noqa: B020
+    async def should_wait(self, refused: Hold) -> bool:
+        self._refused = refused
+        if not self._prepared.sizing.counted:
+            await self._prepared.sizing.count()
+            return False
+        return refused.too_small_for(self.quote.amount(self.cap)) is None
+
+    def _shrunk(self, cap: Cap, refused: Hold) -> tuple[Quote, int]:
+        """Fits to settled spend only, so that one caller's load never shortens another's answer."""
+        for quote in self._cheaper_quotes(cap):
             fitted = _fitted(quote, cap, refused)
             if fitted is not None and fitted >= min(cap.tokens, DEFAULT_CAP):
                 break
         if fitted is not None:
             return quote, fitted
-        least = quote.amount(cap.floor)
-        status = next(each for each in _hard(refused) if each.left < least.of(each.budget.unit))
-        needed, allowed = (
-            least.of(status.budget.unit),
-            quote.added_tokens + self._sizing.size.allowed,
-        )
-        self._services.accounting.monitor.refused(refused, status, needed)
-        raise refusals.budget_exceeded(refused, status, needed, allowed)
+        status = refused.too_small_for(least := quote.amount(cap.floor))
+        assert status is not None
+        allowed = quote.added_tokens + self._prepared.sizing.size.allowed
+        raise self._admission.exceeded(refused, status, least.of(status.budget.unit), allowed)
 
-    def _cheaper(self, quote: Quote, cap: Cap, now: datetime) -> Iterator[Quote]:
-        model = self._sizing.model
-        standard = self.quoter.quote(request_limits.in_standard_tier(quote.features, model), now)
-        yield (
-            quote := standard if standard.amount(cap.tokens) < quote.amount(cap.tokens) else quote
-        )
-        for features in request_limits.tighter(quote.features, self._request, model):
-            yield self.quoter.quote(features, now)
-
-
-def _hard(hold: Hold) -> list[BudgetStatus]:
-    return [status for status in hold.statuses if status.budget.hard]
+    def _cheaper_quotes(self, cap: Cap) -> Iterator[Quote]:
+        quote, request = self.quote, self._prepared.outbound.request
+        standard = quote.again(request_limits.in_standard_tier(quote.features, quote.model))
+        quote = standard if standard.amount(cap.tokens) < quote.amount(cap.tokens) else quote
+        yield quote
+        yield from map(quote.again, request_limits.tighter(quote.features, request, quote.model))
 
 
 def _fitted(quote: Quote, cap: Cap, refused: Hold) -> int | None:
-    """None if not even the floor fits one of the budgets."""
+    """Returns the highest cap that fits every hard budget, or None if not even the floor does."""
     fitted = cap.tokens
-    for status in _hard(refused):
+    for status in refused.hard:
 
         def cost(tokens: int, unit: Unit = status.budget.unit) -> int:
             return quote.amount(tokens).of(unit)

@@ -1,22 +1,25 @@
-"""The models to try for a call, in order: by strategy, and then by where its conversation is."""
+"""The route phase: which models to try for a call, and in what order."""
 
 import random
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
 
+from gateway.catalog.models import Catalog
 from gateway.catalog.pricing import Item, price
 from gateway.catalog.usage import Terms, Tokens
 from gateway.config.loader import ModelRoute, Target
 from gateway.dialects.openings import read_opening
 from gateway.errors import FINAL, CallError, StoreUnavailable
-from gateway.providers.router import Targets
-from gateway.proxy.call import Call
-from gateway.proxy.deciding import key_of
-from gateway.proxy.services import Services
+from gateway.providers.router import Order, Router, Targets, as_written
+from gateway.proxy.call import AuthorizedCall, Call
+from gateway.storage.key_value import KeyValueStore, key_of
 from gateway.text import as_label
 from policies.choice import Candidate, order
+from policies.health import Health
+from policies.rules import Policy
 
 AFFINITY_S = 3_600
 CACHED_FROM_TOKENS = 1_024
@@ -27,106 +30,111 @@ _CHANCE = random.Random()
 
 @dataclass
 class Plan:
+    call: AuthorizedCall
     route: ModelRoute
     targets: Targets
     conversation: str | None = None
-    """The key under which its deployment is remembered."""
-    home: str | None = None
+    """The key under which sticky routing remembers the conversation's deployment."""
+    sticky: str | None = None
+    """That deployment."""
+
+    @property
+    def has_a_choice(self) -> bool:
+        return sum(map(len, self.targets)) > 1
 
 
-async def plan_call(services: Services, call: Call) -> Plan:
-    name = call.route
-    if name != call.request.model and not services.router.deployments(name):
-        message = (
-            f"A rule sends this call to {name!r}, which is no model. Tell the gateway's operator."
-        )
-        raise CallError(503, "model_unavailable", message, headers=FINAL)
-    plan = Plan(services.router.route(name), _targets(services, call, name))
-    if call.request.previous and (origin := call.continues):
-        plan.targets = _where_stored(
-            services, call, plan.targets, Target(origin.provider, origin.model)
-        )
-    elif plan.route.affinity and len(plan.targets.deployments) > 1 and call.request.answers:
-        await _bring_home(services, call, plan, name)
-    if call.decision.allow:
-        check_side_models(services, call, plan.targets)
-    return plan
+@dataclass(frozen=True)
+class Planner:
+    policy: Policy
+    router: Router
+    catalog: Catalog
+    health: defaultdict[Target, Health]
+    kv: KeyValueStore
 
+    async def route(self, call: AuthorizedCall) -> Plan:
+        """Orders a call's targets by its route's strategy, and then by sticky routing."""
+        targets = self.targets(call, partial(self._by_strategy, call))
+        plan = Plan(call, self.router.route(call.route), targets)
+        if plan.route.affinity and len(targets.deployments) > 1 and call.request.answers:
+            with suppress(StoreUnavailable):
+                await self._prefer_sticky(plan)
+        return plan
 
-async def note_home(services: Services, plan: Plan, target: Target) -> None:
-    """Its cache is now warm at the deployment that answered."""
-    if plan.conversation and str(target) != plan.home and target in plan.targets.deployments:
-        with suppress(StoreUnavailable):
-            await services.accounting.kv.replace(plan.conversation, str(target), AFFINITY_S)
+    def targets(self, call: AuthorizedCall, ordered: Order = as_written) -> Targets:
+        """Returns the models that may answer a call. Raises if there is none."""
+        name = call.route
+        if name != call.request.model and not self.router.deployments(name):
+            message = f"A rule sends this call to {name!r}, which is no model."
+            message += " Tell the gateway's operator."
+            raise CallError(503, "model_unavailable", message, headers=FINAL)
+        targets = self._able(call, name, ordered)
+        if call.request.previous and (origin := call.continues):
+            targets = self._where_stored(call, targets, Target(origin.provider, origin.model))
+        if call.decision.allow:
+            self._check_side_models(call, targets)
+        return targets
 
+    async def stick(self, plan: Plan, target: Target) -> None:
+        """Keeps a conversation at the deployment that answered, where its cache is now warm."""
+        if plan.conversation and str(target) != plan.sticky and target in plan.targets.deployments:
+            with suppress(StoreUnavailable):
+                await self.kv.replace(plan.conversation, str(target), AFFINITY_S)
 
-def _targets(services: Services, call: Call, name: str) -> Targets:
-    dialect, ordered = call.request.dialect, partial(_ordered, services, call)
-    found = services.router.targets(name, dialect, call.decision, ordered)
-    if call.traits.images:  # If none is known to see, the provider or the translation says so.
-        sees = [t for t in found.deployments if services.catalog.model(t).abilities.images]
-        return Targets(sees or found.deployments, found.fallbacks)
-    return found
+    def _able(self, call: Call, name: str, ordered: Order = as_written) -> Targets:
+        found = self.router.targets(name, call.request.dialect, call.decision, ordered)
+        if call.traits.images:  # If none is known to see, the provider or the translation says so.
+            sees = [t for t in found.deployments if self.catalog.model(t).abilities.images]
+            return Targets(sees or found.deployments, found.fallbacks)
+        return found
 
+    def _check_side_models(self, call: Call, targets: Targets) -> None:
+        for name in call.request.features.other_models:
+            for target in (*targets.deployments, *targets.fallbacks):
+                if rule := self.policy.forbids(call.decision, target.provider, name):
+                    message = f"The rule {rule!r} does not allow {as_label(name)!r}"
+                    message += ", which the request names."
+                    raise CallError(403, "model_not_allowed", message, headers=FINAL)
 
-def check_side_models(services: Services, call: Call, targets: Targets) -> None:
-    policy = services.config.policies.policy
-    for name in call.request.features.other_models:
-        for target in (*targets.deployments, *targets.fallbacks):
-            if rule := policy.forbids(call.decision, target.provider, name):
-                message = (
-                    f"The rule {rule!r} does not allow {as_label(name)!r}, which the request names."
-                )
-                raise CallError(403, "model_not_allowed", message, headers=FINAL)
+    def _by_strategy(self, call: Call, route: ModelRoute) -> list[Target]:
+        if len(route.deployments) == 1:
+            return route.deployments
+        candidates = []
+        for target, weight in zip(route.deployments, route.weights, strict=True):
+            health = self.health[target]
+            cost = self._likely_cost(call, target) if route.strategy == "cost" else None
+            latency_s = health.latency_s.get(call.request.stream)
+            candidates.append(Candidate(weight, cost, latency_s, health.in_flight))
+        return [route.deployments[index] for index in order(candidates, route.strategy, _CHANCE)]
 
+    def _likely_cost(self, call: Call, target: Target) -> int | None:
+        output = min(call.request.cap or LIKELY_OUTPUT_TOKENS, LIKELY_OUTPUT_TOKENS)
+        tokens = Tokens(input=call.traits.input_tokens, output=output * call.request.answers)
+        rates = self.catalog.model(target).tariff.rates(datetime.now(UTC), Terms(), tokens.input)
+        return price([Item(target.model, tokens, rates)]).cost_nanos
 
-def _ordered(services: Services, call: Call, route: ModelRoute) -> list[Target]:
-    if len(route.deployments) == 1:
-        return route.deployments
-    candidates = []
-    for target, weight in zip(route.deployments, route.weights, strict=True):
-        health = services.health[target]
-        cost = _likely_cost(services, call, target) if route.strategy == "cost" else None
-        latency_s = health.latency_s.get(call.request.stream)
-        candidates.append(Candidate(weight, cost, latency_s, health.in_flight))
-    return [route.deployments[index] for index in order(candidates, route.strategy, _CHANCE)]
+    def _where_stored(self, call: Call, routed: Targets, origin: Target) -> Targets:
+        """A stored reply is continued where it is, even if a rule now routes the call elsewhere."""
+        assert call.request.previous is not None
 
+        def at_origin(targets: Targets) -> list[Target]:
+            return [t for each in targets for t in each if t.provider == origin.provider]
 
-def _likely_cost(services: Services, call: Call, target: Target) -> int | None:
-    output = min(call.request.cap or LIKELY_OUTPUT_TOKENS, LIKELY_OUTPUT_TOKENS)
-    tokens = Tokens(input=call.traits.input_tokens, output=output * call.request.answers)
-    rates = services.catalog.model(target).tariff.rates(datetime.now(UTC), Terms(), tokens.input)
-    return price([Item(target.model, tokens, rates)]).cost_nanos
+        if not (there := at_origin(routed)) and call.decision.route:
+            with suppress(CallError):
+                there = at_origin(self._able(call, call.request.model))
+        if not there:
+            raise call.request.previous.elsewhere
+        there.sort(key=lambda target: target != origin)
+        return Targets(there[:1], there[1:])
 
-
-def _where_stored(services: Services, call: Call, routed: Targets, origin: Target) -> Targets:
-    """A stored reply is continued where it is, even if a rule would now send the call elsewhere."""
-    assert call.request.previous is not None
-    provider = origin.provider
-    there = [t for t in (*routed.deployments, *routed.fallbacks) if t.provider == provider]
-    if not there and call.decision.route:
-        with suppress(CallError):
-            asked = _targets(services, call, call.request.model)
-            there = [t for t in (*asked.deployments, *asked.fallbacks) if t.provider == provider]
-    if not there:
-        raise call.request.previous.elsewhere
-    there.sort(key=lambda target: target != origin)
-    return Targets(there[:1], there[1:])
-
-
-async def _bring_home(services: Services, call: Call, plan: Plan, name: str) -> None:
-    """The first call of a conversation claims its deployment, so two replicas cannot disagree."""
-    if services.accounting.store_down:
-        return
-    request, deployments = call.request, plan.targets.deployments
-    opening = None if call.run else await call.off_loop(lambda: read_opening(request))
-    identity = ("opening", call.user, opening.text) if opening else ("run", call.run)
-    key = f"home:{key_of(call.team, name.lower(), *identity)}"
-    try:
-        home = await services.accounting.kv.claim(key, str(deployments[0]), AFFINITY_S)
-    except StoreUnavailable:
-        return
-    # A short first turn has nothing to keep warm, so many that are alike still spread out.
-    if not opening or opening.goes_on or call.traits.input_tokens >= CACHED_FROM_TOKENS:
-        plan.conversation, plan.home = key, home
-        deployments.sort(key=lambda target: str(target) != home)
+    async def _prefer_sticky(self, plan: Plan) -> None:
+        """A conversation's first call claims its deployment, so two replicas cannot disagree."""
+        call, deployments = plan.call, plan.targets.deployments
+        opening = None if call.run else await call.off_loop(lambda: read_opening(call.request))
+        identity = ("opening", call.user, opening.text) if opening else ("run", call.run)
+        key = key_of("sticky", call.team, call.route.lower(), *identity)
+        sticky = await self.kv.claim(key, str(deployments[0]), AFFINITY_S)
+        # A short first turn has nothing to keep warm, so many that are alike still spread out.
+        if not opening or opening.goes_on or call.traits.input_tokens >= CACHED_FROM_TOKENS:
+            plan.conversation, plan.sticky = key, sticky
+            deployments.sort(key=lambda target: str(target) != sticky)

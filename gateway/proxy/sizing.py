@@ -7,9 +7,8 @@ from gateway.catalog.counting import PromptSize, TokenCounter
 from gateway.catalog.models import ModelInfo
 from gateway.catalog.usage import Tokens
 from gateway.cpu import in_thread
-from gateway.dialects.base import Request
 from gateway.errors import CallError
-from gateway.providers.base import ExactSize
+from gateway.providers.base import Outbound
 from gateway.proxy.call import Call
 from gateway.proxy.earlier_turns import find_earlier, remember, turn_keys
 from gateway.storage.key_value import KeyValueStore
@@ -19,23 +18,23 @@ _CREDIBLE_ROOM = 1_024
 
 
 class Sizing:
-    """It starts from the body's bytes, and counts tokens only when asked to."""
+    """Bounds a prompt by its bytes at first, and counts its tokens only when asked to."""
 
     def __init__(
         self,
-        counter: TokenCounter,
+        token_counter: TokenCounter,
         everyone: CapRule,
         call: Call,
         model: ModelInfo,
-        request: Request,
-        exact: ExactSize | None,
+        outbound: Outbound,
         kv: KeyValueStore | None = None,
     ):
         """With `kv`, a later turn of a conversation is sized from the turn before it."""
+        request, exact = outbound.request, outbound.size
         self._kv = kv
         self._turn_key = ""
         self._estimate: int | None = None
-        self._counter = counter
+        self._token_counter = token_counter
         self.rule = call.decision.cap_rule(everyone)
         self._call = call
         self._request = request
@@ -48,7 +47,7 @@ class Sizing:
         else:
             if request.may_outgrow_window:
                 self.model = replace(model, context_window=None, overflows_past=None)
-            self.size = counter.bound(request.features, self.model)
+            self.size = token_counter.bound(request.features, self.model)
 
     @property
     def counted(self) -> bool:
@@ -61,17 +60,22 @@ class Sizing:
         return min(self.size.most, limit or self.size.most)
 
     def high_estimate(self) -> int:
-        """For a call whose input is never reported. It reads the whole prompt, once."""
+        """Estimates the input of a call that never reports it. This reads the whole prompt."""
         if self.counted:
             return self.most
         if self._estimate is None and self._call.request.body.has_prompt:
             with suppress(CallError):  # The body is malformed below its top level.
                 prompt, features = self._call.prompt, self._request.features
-                self._estimate = self._counter.estimate(prompt, features, self.model)
+                self._estimate = self._token_counter.estimate(prompt, features, self.model)
         return min(self._estimate or self.most, self.most)
 
     async def count(self) -> None:
-        features, call, counter, earlier = self._request.features, self._call, self._counter, None
+        features, call, token_counter, earlier = (
+            self._request.features,
+            self._call,
+            self._token_counter,
+            None,
+        )
         weight = call.request.body.weight
         is_whole = not (
             features.stored_context or features.history_is_edited or features.has_passes
@@ -82,11 +86,13 @@ class Sizing:
             self._turn_key = next(reversed(keys.values()), "")
             earlier = await find_earlier(self._kv, keys)
         self.size = await in_thread(
-            call.team, weight, counter.counting(lambda: call.prompt, features, self.model, earlier)
+            call.team,
+            weight,
+            token_counter.counting(lambda: call.prompt, features, self.model, earlier),
         )
 
     async def reported(self, tokens: Tokens) -> None:
-        """Some servers leave cached tokens out of their count, which then bounds nothing."""
+        """Remembers the provider's count for the next turn, unless it leaves out cached tokens."""
         if self._kv and self._turn_key and tokens.input >= self.size.least:
             await remember(self._kv, self._turn_key, tokens.input, tokens.output)
 

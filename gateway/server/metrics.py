@@ -4,77 +4,75 @@ import asyncio
 import hmac
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
-
-from aiohttp import web
+from dataclasses import dataclass, field
+from functools import partial
 
 from gateway.access.roles import Role
 from gateway.config.settings import Settings
 from gateway.errors import CallError
 from gateway.periodic import PeriodicTask, running
+from gateway.proxy.directory import Directory
 from gateway.proxy.downstream import Downstream
-from gateway.proxy.services import Services
-from gateway.server.gauges import budget_gauges, process_gauges
-from gateway.server.reloading import Reloader
+from gateway.server.health import HealthCheck
 from gateway.telemetry.metrics import Sample
-from gateway.telemetry.recorder import export_every_s
+from gateway.telemetry.recorder import Recorder, export_every_s, vendor_of
 from gateway.telemetry.shared_metrics import SharedMetrics
 
 POST_EVERY_S = 2
 
 
-class Publisher:
-    def __init__(
-        self, settings: Settings, reloader: Reloader, shared_metrics: SharedMetrics | None
-    ) -> None:
-        self._settings = settings
-        self._reloader = reloader
-        self._shared_metrics = shared_metrics
-        self._collector = reloader.services.recorder.collector
-        self._scraping = asyncio.Lock()
+@dataclass(frozen=True)
+class MetricsPublisher:
+    settings: Settings
+    directory: Directory
+    recorder: Recorder
+    health: HealthCheck
+    shared_metrics: SharedMetrics | None
+    scraping: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        collector = self._collector
-        periodic_tasks = (
+        collector = self.recorder.collector
+        tasks = (
             [PeriodicTask("Posting metrics", self._post, POST_EVERY_S)]
-            if self._shared_metrics
+            if self.shared_metrics
             else []
         )
         if collector and collector.traces:
-            periodic_tasks.append(PeriodicTask("Making spans", collector.traces.catch_up, 0.1))
+            tasks.append(PeriodicTask("Making spans", collector.traces.catch_up, 0.1))
         if collector and collector.takes_metrics:
-            periodic_tasks.append(PeriodicTask("Sending metrics", self._send, export_every_s()))
+            tasks.append(PeriodicTask("Sending metrics", self._send, export_every_s()))
         try:
-            async with running(periodic_tasks):
+            async with running(tasks):
                 yield
         finally:
             if collector:
                 await collector.close()
 
-    async def scrape(self, services: Services, http: web.Request, downstream: Downstream) -> None:
+    async def scrape(self, downstream: Downstream) -> None:
         from gateway.telemetry.prometheus import CONTENT_TYPE, exposition
 
-        await self._admit(services, http.headers)
-        async with self._scraping:
+        await self._admit(downstream.http.headers)
+        async with self.scraping:
             await self._post()
             samples = (
-                list(self._shared_metrics.read()) if self._shared_metrics else self._own_samples()
+                list(self.shared_metrics.read()) if self.shared_metrics else self._own_samples()
             )
-            samples += await budget_gauges(services)
+            samples += await self.health.budget_gauges()
             text = await asyncio.to_thread(exposition, samples)
         downstream.reply(text).headers["content-type"] = CONTENT_TYPE
 
-    async def _admit(self, services: Services, headers: Mapping[str, str]) -> None:
+    async def _admit(self, headers: Mapping[str, str]) -> None:
         """Metrics name teams and say what they spend."""
-        if self._settings.public_metrics:
+        if self.settings.public_metrics:
             return
-        if token := self._settings.metrics_token:
+        if token := self.settings.metrics_token:
             offered = headers.get("authorization", "").partition(" ")[2].strip()
             expected = token.get_secret_value().strip()
             if hmac.compare_digest(offered.encode(errors="replace"), expected.encode()):
                 return
         try:
-            await services.directory.authenticate(headers, (Role.ADMIN, Role.FINANCE))
+            await self.directory.authenticate(headers, (Role.ADMIN, Role.FINANCE))
         except CallError as error:
             message = (
                 "To read metrics, send TALLYGATE_METRICS_TOKEN, or a key with the role admin or "
@@ -83,14 +81,15 @@ class Publisher:
             raise CallError(error.status, error.code, message) from None
 
     def _own_samples(self) -> list[Sample]:
-        services = self._reloader.services
-        counted = services.recorder.metrics.samples(services.system_of)
-        return [*counted, *process_gauges(self._reloader)]
+        counted = self.recorder.metrics.samples(
+            partial(vendor_of, self.health.reloader.current.config)
+        )
+        return [*counted, *self.health.process_gauges()]
 
     async def _post(self) -> None:
-        if self._shared_metrics:
-            self._shared_metrics.post(self._own_samples())
+        if self.shared_metrics:
+            self.shared_metrics.post(self._own_samples())
 
     async def _send(self) -> None:
-        assert self._collector is not None
-        self._collector.send(self._own_samples() + await budget_gauges(self._reloader.services))
+        assert self.recorder.collector is not None
+        self.recorder.collector.send(self._own_samples() + await self.health.budget_gauges())

@@ -13,8 +13,8 @@ from gateway.catalog.price_feed import PriceFeed, fetch_feed
 from gateway.catalog.shared_prices import PriceStatus
 from gateway.config.settings import Settings
 from gateway.errors import OperatorError
-from gateway.periodic import PeriodicTask
 from gateway.server.reloading import Reloader
+from gateway.storage.database import Database
 
 log = logging.getLogger(__name__)
 
@@ -24,18 +24,15 @@ _NEW_ADDRESS_AFTER_S = 5  # Replicas may differ on the address while a config is
 
 
 class PriceRefresher:
-    def __init__(self, settings: Settings, reloader: Reloader) -> None:
-        self.task = PeriodicTask("Refreshing prices", self._poll, 0.5)
+    def __init__(self, settings: Settings, database: Database, reloader: Reloader) -> None:
         self._settings = settings
         self._reloader = reloader
-        self._database = reloader.services.database
+        self._database = database
         self._fetching: Future[PriceFeed] | None = None
         self._saved: str | None = None
 
-    async def _poll(self) -> None:
+    async def poll(self) -> None:
         reloader = self._reloader
-        if reloader.services.calls.draining:
-            return
         async with self._database.read() as connection:
             reloader.price_status = status = await shared_prices.price_status(connection)
         if status.version_in_use not in (None, reloader.prices.version):
@@ -51,7 +48,7 @@ class PriceRefresher:
             await self._start_if_due(status)
 
     async def _start_if_due(self, status: PriceStatus) -> None:
-        config = self._reloader.services.config
+        config = self._reloader.current.config
         url, every_s = config.prices.url, self._settings.refresh_s(config.prices.refresh)
         if every_s is None or not config.vendors:
             return

@@ -1,4 +1,4 @@
-"""Puts a changed config and policy in force, whole or not at all. A call keeps its own."""
+"""Puts a changed config and policy into use, whole or not at all."""
 
 import asyncio
 import logging
@@ -13,60 +13,61 @@ from gateway.config.endpoints import HostedEndpoint
 from gateway.config.loader import Config, load_config, policy_files
 from gateway.config.settings import Settings
 from gateway.errors import OperatorError
-from gateway.periodic import PeriodicTask
 from gateway.providers.base import Provider
 from gateway.providers.hosted import HostedProvider
 from gateway.providers.local.provider import LocalProvider
-from gateway.providers.router import Router
-from gateway.proxy.services import Services
+from gateway.server.wiring import Runtime, Wiring
 
 log = logging.getLogger(__name__)
 
-LOOK_EVERY_S = 0.5
+POLL_EVERY_S = 0.5
 _NEED_A_RESTART = ("timezone", "redis", "alerts", "limits")
 
 _Stamp = dict[Path, tuple[int, int, int] | None]
 
 
 class Reloader:
-    def __init__(self, settings: Settings, services: Services, prices: PriceList) -> None:
-        self.services = services
-        """Those in force."""
+    def __init__(
+        self, settings: Settings, runtime: Runtime, config: Config, prices: PriceList
+    ) -> None:
+        self._runtime = runtime
+        self._retiring: set[asyncio.Task[None]] = set()
+        self.current = self._wire(config, Catalog(config, prices), None)
+        """The config and policies now in use, and all that is built from them."""
         self.prices = prices
         self.price_status: PriceStatus | None = None
         self._changing = asyncio.Lock()
         self.stale = False
-        """The files are not what is in force."""
-        self.task = PeriodicTask("Reloading the config", self._look, LOOK_EVERY_S)
+        """The files differ from what is in use."""
         self._settings = settings
         self._file = settings.config_file
-        self._watched = [self._file, *services.config.policies.files] if self._file else []
+        self._watched = [self._file, *config.policies.files] if self._file else []
         self._loaded = self._seen = _stamp(self._watched)
         self._asked = False
-        self._retiring: set[asyncio.Task[None]] = set()
 
     def ask(self) -> None:
         self._asked = True
 
     async def use_prices(self, prices: PriceList) -> None:
         async with self._changing:
-            config = self.services.config
+            config = self.current.config
             catalog = await asyncio.to_thread(Catalog, config, prices)
-            router, self.prices = Router(config, catalog.listed), prices
-            self.services = replace(self.services, catalog=catalog, router=router)
+            self.prices = prices
+            self.current = self._runtime.wire(config, catalog, self.current.providers)
 
     async def close(self) -> None:
+        await self._runtime.background.close()
         for task in self._retiring:
             task.cancel()
         await asyncio.gather(*self._retiring, return_exceptions=True)
-        for provider in self.services.providers.values():
+        for provider in self.current.providers.values():
             await provider.close()
 
-    async def _look(self) -> None:
-        """A file must stand still from one look to the next, or it may be half written."""
+    async def poll(self) -> None:
+        """A file must stand still from one poll to the next, or it may be half written."""
         before, self._seen = self._seen, _stamp(self._watched)
         changed = self._seen != self._loaded and self._seen == before
-        if self.services.calls.draining or not (changed or self._asked):
+        if not (changed or self._asked):
             return
         self._asked = False
         if self._file:
@@ -90,32 +91,30 @@ class Reloader:
         return config, Catalog(config, self.prices)
 
     def _install(self, config: Config, catalog: Catalog) -> None:
-        old = self.services
+        old = self.current
         kept = {
             n: v for n in _NEED_A_RESTART if (v := getattr(old.config, n)) != getattr(config, n)
         }
         if kept:
             log.warning("A change to %s takes effect only after a restart.", " or ".join(kept))
         config, self.stale = replace(config, **kept), bool(kept)
-        providers, router = make_providers(config, old), Router(config, catalog.listed)
-        old.counter.allowances = config.allowances
-        old.inspector.memory.limit_bytes = config.lint.memory
-        old.cache.backend.limit_bytes = config.cache.size
-        self.services = replace(
-            old, config=config, catalog=catalog, router=router, providers=providers
-        )
+        version = config.policies.policy.version or "empty"
+        self.current = self._wire(config, catalog, old)
+        log.info("Reloaded the config. The policy is %s.", version)
+        providers = self.current.providers
         if retired := [each for each in old.providers.values() if each not in providers.values()]:
             self._retiring.add(task := asyncio.create_task(self._retire(retired)))
             task.add_done_callback(self._retiring.discard)
-        log.info(
-            "Reloaded the config. The policy is %s.", config.policies.policy.version or "empty"
-        )
-        for warning in advice(config, catalog, router):
+
+    def _wire(self, config: Config, catalog: Catalog, old: Wiring | None) -> Wiring:
+        wiring = self._runtime.wire(config, catalog, _providers(config, old))
+        for warning in advice(config, catalog, wiring.router):
             log.warning("%s", warning)
+        return wiring
 
     async def _retire(self, providers: list[Provider]) -> None:
         try:
-            for work in (self.services.calls, self.services.background):
+            for work in (self._runtime.calls, self._runtime.background):
                 if tasks := work.tasks:
                     await asyncio.wait(tasks)
         finally:
@@ -123,8 +122,8 @@ class Reloader:
                 await provider.close()
 
 
-def make_providers(config: Config, old: Services | None = None) -> dict[str, Provider]:
-    """One that has not changed is kept. A gateway with hosted models loads no local one unasked."""
+def _providers(config: Config, old: Wiring | None) -> dict[str, Provider]:
+    """Keeps those that have not changed. Beside hosted models, no local one loads unasked."""
     only_local = not any(isinstance(e, HostedEndpoint) for e in config.providers.values())
     providers: dict[str, Provider] = {}
     for name, endpoint in config.providers.items():

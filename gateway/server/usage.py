@@ -1,92 +1,100 @@
-"""GET /v1/usage: a team's own spend this month, its budgets and its rate limits."""
+"""A team's own view of the ledger: its spend and budgets, and how each of its runs ended."""
 
-import asyncio
 from collections import defaultdict
-from contextlib import suppress
+from dataclasses import dataclass
 from datetime import UTC, datetime
 
-import msgspec
-from aiohttp import web
-
+from gateway.access.keys import Key
 from gateway.access.roles import Role
 from gateway.budgets.budget import Budget, BudgetStatus, in_force
-from gateway.budgets.meter import BudgetCounter, Meter
+from gateway.budgets.enforcer import BudgetEnforcer
 from gateway.budgets.statuses import ledger_statuses
 from gateway.budgets.stores.base import Level
-from gateway.errors import StoreUnavailable, invalid_request, ledger_unavailable
+from gateway.config.loader import Config
+from gateway.dialects import fields
+from gateway.errors import invalid_request
+from gateway.ledger.outcomes import set_outcome
 from gateway.periods import Period, window_at
+from gateway.proxy.directory import Directory
 from gateway.proxy.downstream import Downstream
-from gateway.proxy.services import Services
+from gateway.proxy.parse import Parser
+from gateway.proxy.pipeline import Route
 from gateway.reports.formats import as_json
 from gateway.reports.spend import parse_groupings, report
-from gateway.storage.database import DatabaseUnavailable
-from gateway.text import as_label
+from gateway.storage.limited import LimitedDatabase
+from gateway.text import MAX_LABEL_CHARS, as_label, is_label
 
-TIMEOUT_S = 10
+MAX_OUTCOME_BYTES = 4_096
+MAX_OUTCOME_CHARS = 64
 
 
-async def show_usage(services: Services, http: web.Request, downstream: Downstream) -> None:
-    """`by` groups the spend. `user` and `run` narrow the spend and the budgets to one of them."""
-    key = await services.directory.authenticate(http.headers, (Role.MEMBER, Role.VIEWER))
-    only = {"team": key.team or ""}
-    only |= {name: as_label(http.query[name]) for name in ("user", "run") if http.query.get(name)}
-    try:
-        by = parse_groupings(http.query.get("by", "model"))
-    except ValueError as error:
-        raise invalid_request(str(error), "by") from None
+@dataclass(frozen=True)
+class UsageRoutes:
+    config: Config
+    parser: Parser
+    directory: Directory
+    enforcer: BudgetEnforcer
+    database: LimitedDatabase
 
-    zone, directory = services.config.timezone, services.directory
-    month = window_at(datetime.now(UTC), Period.MONTH, zone)
-    budgets = [budget for budget in directory.budgets.all if _concerns(budget, only)]
-    try:
-        async with (
-            asyncio.timeout(TIMEOUT_S),
-            services.usage_readers,
-            services.database.read() as connection,
-        ):
+    def routes(self) -> list[Route]:
+        return [
+            Route("GET", "/v1/usage", self._usage, roles=(Role.MEMBER, Role.VIEWER)),
+            Route("POST", "/v1/runs/{id:.+}/outcome", self._outcome),
+        ]
+
+    async def _usage(self, key: Key, downstream: Downstream) -> None:
+        """`by` groups the spend. `user` and `run` narrow the spend and the budgets to one."""
+        query, zone, only = downstream.http.query, self.config.timezone, {"team": key.team or ""}
+        only |= {name: as_label(query[name]) for name in ("user", "run") if query.get(name)}
+        try:
+            by = parse_groupings(query.get("by", "model"))
+        except ValueError as error:
+            raise invalid_request(str(error), "by") from None
+        month = window_at(datetime.now(UTC), Period.MONTH, zone)
+        budgets = [budget for budget in self.directory.budgets.all if _concerns(budget, only)]
+        budgets = in_force(budgets) if len(only) > 1 else budgets
+        async with self.database.read() as connection:
             spend = await report(connection, by, month, zone, only)
-            statuses = await ledger_statuses(
-                connection, in_force(budgets) if len(only) > 1 else budgets, zone, only
+            statuses = await ledger_statuses(connection, budgets, zone, only)
+        subjects = [(each.budget, defaultdict(str, each.subject.fixed)) for each in statuses]
+        usage = {
+            "team": key.team,
+            "from": month.start,
+            "until": month.end,
+            "spend": as_json(spend),
+            "budgets": list(map(_as_enforced, statuses, await self.enforcer.levels(subjects))),
+            "rate_limits": [
+                {"scope": limit.scope.fixed, "rate": limit.rate, "limit": limit.amount}
+                for limit in self.directory.limits.all
+                if limit.scope.team == key.team
+            ],
+        }
+        downstream.reply_json(usage)
+
+    async def _outcome(self, key: Key, downstream: Downstream) -> None:
+        """The run need not be in the ledger yet, since its last call may be a moment old."""
+        body = await self.parser.read_body(key, downstream, MAX_OUTCOME_BYTES)
+        run = downstream.http.match_info["id"].strip()
+        outcome = body.require("outcome", fields.TEXT).strip().lower()
+        if not outcome or not is_label(outcome) or len(outcome) > MAX_OUTCOME_CHARS:
+            message = (
+                f"`outcome` is a word of up to {MAX_OUTCOME_CHARS} characters, such as resolved."
             )
-    except (DatabaseUnavailable, TimeoutError):
-        message = "The ledger cannot be read just now. Calls to models are not affected."
-        raise ledger_unavailable(message) from None
-    usage = {
-        "team": key.team,
-        "from": month.start,
-        "until": month.end,
-        "spend": as_json(spend),
-        "budgets": await _as_enforced(services, statuses),
-        "rate_limits": [
-            {"scope": limit.scope.fixed, "rate": limit.rate, "limit": limit.amount}
-            for limit in directory.limits.all
-            if limit.scope.team == key.team
-        ],
-    }
-    downstream.reply(msgspec.json.encode(usage))
+            raise invalid_request(message, "outcome")
+        if not run or not is_label(run):
+            raise invalid_request(f"A run's id is one line of up to {MAX_LABEL_CHARS} characters.")
+        async with self.database.write() as connection:
+            await set_outcome(connection, key.team or "", run, outcome)
+        downstream.reply_json({"run": run, "outcome": outcome})
 
 
-async def _as_enforced(services: Services, statuses: list[BudgetStatus]) -> list[dict[str, object]]:
+def _as_enforced(status: BudgetStatus, level: Level | None) -> dict[str, object]:
     """The counters know what is held, and what a dead gateway's calls have left in doubt."""
-    now, zone = datetime.now(UTC), services.config.timezone
-    counters = [
-        Meter.of(each.budget, zone).counter(defaultdict(str, each.subject.fixed), now)
-        for each in statuses
-    ]
-    levels: dict[BudgetCounter, Level] = {}
-    if not services.accounting.store_down:
-        with suppress(StoreUnavailable):
-            levels = await services.accounting.enforcer.read([each for each in counters if each])
-    shown = []
-    for status, counter in zip(statuses, counters, strict=True):
-        held = None
-        if counter and (level := levels.get(counter)) is not None:
-            more = max(0, level.spent + level.doubt - status.spent)
-            doubt = status.doubt + min(more, level.doubt)
-            status = status._replace(spent=status.spent + more, doubt=doubt)
-            held = counter.meter.unit.for_json(level.held)
-        shown.append(status.for_json() | {"held": held})
-    return shown
+    if level is None:
+        return status.for_json() | {"held": None}
+    more = max(0, level.counted - status.spent)
+    status = status._replace(spent=status.spent + more, doubt=status.doubt + min(more, level.doubt))
+    return status.for_json() | {"held": status.budget.unit.for_json(level.held)}
 
 
 def _concerns(budget: Budget, only: dict[str, str]) -> bool:

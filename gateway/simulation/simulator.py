@@ -9,7 +9,7 @@ from gateway.config.loader import Config, Target
 from gateway.dialects.known import DIALECTS
 from gateway.errors import CallError
 from gateway.providers.router import Router, Targets
-from gateway.proxy.deciding import denial
+from gateway.proxy.authorize import denial
 from policies.caps import CapAsk, choose_cap
 from policies.facts import Facts, Traits
 from policies.rules import Decision

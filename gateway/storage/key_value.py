@@ -1,20 +1,26 @@
-"""What gateways remember of conversations for a while: where each is served, its steps, its shape.
+"""A key-value store for what gateways remember of conversations, such as routes and step counts.
 
 Losing it costs a cache miss or a step count, and no money, so it needs no ledger behind it.
 """
 
+import hashlib
 import time
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
+from gateway.errors import StoreUnavailable
 from gateway.storage.secret import derived_key, hidden_name
 
 if TYPE_CHECKING:
     from gateway.storage.redis_script import Script
 
 MAX_IN_PROCESS = 100_000
+
+
+def key_of(kind: str, *parts: str) -> str:
+    return kind + ":" + hashlib.blake2b("\t".join(parts).encode(), digest_size=12).hexdigest()
 
 
 class KeyValueStore(ABC):
@@ -28,15 +34,15 @@ class KeyValueStore(ABC):
     async def claim(self, key: str, value: str, ttl_s: int) -> str:
         """The key's value, which is `value` if it had none."""
 
-    @abstractmethod
-    async def replace(self, key: str, value: str, ttl_s: int) -> None: ...
+    async def replace(self, key: str, value: str, ttl_s: int) -> None:
+        await self.put_all({key: value}, ttl_s)
 
     @abstractmethod
     async def put_all(self, values: Mapping[str, str], ttl_s: int) -> None: ...
 
     @abstractmethod
     async def get_all(self, keys: Sequence[str]) -> list[str | None]:
-        """This alone renews nothing."""
+        """Reads values without renewing them."""
 
 
 class MemoryKeyValueStore(KeyValueStore):
@@ -52,15 +58,12 @@ class MemoryKeyValueStore(KeyValueStore):
         await self.replace(key, value := self._get(key) or value, ttl_s)
         return value
 
-    async def replace(self, key: str, value: str, ttl_s: int) -> None:
-        self._kept[key] = value, time.monotonic() + ttl_s
-        self._kept.move_to_end(key)
-        if len(self._kept) > MAX_IN_PROCESS:
-            self._kept.popitem(last=False)
-
     async def put_all(self, values: Mapping[str, str], ttl_s: int) -> None:
         for key, value in values.items():
-            await self.replace(key, value, ttl_s)
+            self._kept[key] = value, time.monotonic() + ttl_s
+            self._kept.move_to_end(key)
+        while len(self._kept) > MAX_IN_PROCESS:
+            self._kept.popitem(last=False)
 
     async def get_all(self, keys: Sequence[str]) -> list[str | None]:
         return list(map(self._get, keys))
@@ -71,28 +74,30 @@ class MemoryKeyValueStore(KeyValueStore):
 
 
 class RedisKeyValueStore(KeyValueStore):
-    def __init__(self, script: "Script", secret: str) -> None:
+    def __init__(self, script: "Script", secret: str, is_down: Callable[[], bool]) -> None:
         self._key = derived_key(secret, "recall names")
-        self._send = script.send
-        self._send_each = script.send_each
+        self._script = script
+        self._is_down = is_down
 
     async def count(self, key: str, more: int, ttl_s: int) -> int:
-        after, _ = await self._send(self._name(key), ("INCRBY", more), ("EXPIRE", ttl_s))
+        after, _ = await self._send(("INCRBY", key, more), ("EXPIRE", key, ttl_s))
         return int(after) - more
 
     async def claim(self, key: str, value: str, ttl_s: int) -> str:
-        commands = ("SET", value, "NX", "EX", ttl_s), ("EXPIRE", ttl_s), ("GET",)
-        return str((await self._send(self._name(key), *commands))[-1])
-
-    async def replace(self, key: str, value: str, ttl_s: int) -> None:
-        await self._send(self._name(key), ("SET", value, "EX", ttl_s))
+        commands = ("SET", key, value, "NX", "EX", ttl_s), ("EXPIRE", key, ttl_s), ("GET", key)
+        return str((await self._send(*commands))[-1])
 
     async def put_all(self, values: Mapping[str, str], ttl_s: int) -> None:
-        await self._send_each(("SET", self._name(k), v, "EX", ttl_s) for k, v in values.items())
+        await self._send(*(("SET", key, value, "EX", ttl_s) for key, value in values.items()))
 
     async def get_all(self, keys: Sequence[str]) -> list[str | None]:
-        return await self._send_each(("GET", self._name(key)) for key in keys)
+        return await self._send(*(("GET", key) for key in keys))
+
+    async def _send(self, *commands: tuple[Any, ...]) -> list[Any]:
+        if self._is_down():
+            raise StoreUnavailable("Redis is down.")
+        return await self._script.send_each((n, self._name(k), *rest) for n, k, *rest in commands)
 
     def _name(self, key: str) -> str:
-        """Some keys are hashes of prompts."""
+        """Hides a key, since some are hashes of prompts."""
         return f"recall:{key.partition(':')[0]}:{hidden_name(self._key, key)}"

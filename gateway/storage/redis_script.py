@@ -55,10 +55,6 @@ class Script:
     async def run(self, operation: str, **arguments: object) -> Any:
         return await self._in_time(self._run(operation, msgspec.json.encode(arguments)))
 
-    async def send(self, key: str, *commands: tuple[str | int, ...]) -> list[Any]:
-        """Pipelines plain commands on one key, which is inserted as their first argument."""
-        return await self.send_each([(name, key, *arguments) for name, *arguments in commands])
-
     async def send_each(self, commands: Iterable[tuple[str | int, ...]]) -> list[Any]:
         """Pipelines plain commands, each with its key as its first argument."""
         pipeline = self._redis.pipeline(transaction=False)

@@ -6,10 +6,17 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from yarl import URL
+
+from gateway.config.endpoints import HostedEndpoint
+from gateway.config.loader import Config
+from gateway.dialects.base import UsageTracker
 from gateway.ledger.row import Row
+from gateway.telemetry.conventions import system_of
 from gateway.telemetry.logs import log_row
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.sources import Answered, Arrival, current_arrival
+from gateway.text import as_label
 
 if TYPE_CHECKING:
     from gateway.telemetry.otlp import Collector
@@ -34,6 +41,20 @@ class Recorder:
         self.metrics.count_request(arrival.route, status, seconds)
         if self._traces:
             self._traces.request_ended(arrival, status, error)
+
+
+def vendor_of(config: Config, provider: str) -> str:
+    """Returns OpenTelemetry's name for a provider's vendor."""
+    return system_of(config.vendors.get(provider) or provider or "tallygate")
+
+
+def provider_of(config: Config, row: Row, tracker: UsageTracker | None) -> Answered:
+    endpoint, address = config.providers.get(row.provider), ""
+    if isinstance(endpoint, HostedEndpoint) and row.status != "refused":
+        address = URL(endpoint.base_url).host or ""
+    model = tracker.usage.model if tracker and tracker.usage else ""
+    reply_id = tracker.reply_id if tracker else ""
+    return Answered(vendor_of(config, row.provider), address, as_label(model), as_label(reply_id))
 
 
 def export_every_s() -> float:

@@ -9,7 +9,7 @@ from pathlib import Path
 from gateway.catalog.pricing import Bill, Item, price, restate
 from gateway.catalog.usage import Tokens
 from gateway.ledger.adjustments import repricing
-from gateway.ledger.row import usage_fields
+from gateway.ledger.row import Cost, with_cost
 from tests.support.books import EARLIER, LATER, at, call
 from tests.support.rows import make_row, store
 
@@ -43,7 +43,7 @@ async def test_the_export_passes(gateway, tallygate):
     rates = {"input": 10**9, "output": 10**10, "web_search": 10**13, "list_input": 2 * 10**9}
     bill = price([Item("m", tokens, rates)])
     bills = bill, restate(bill, "m", 5)
-    rows = [make_row(started_at=at(EARLIER, 2), **usage_fields(tokens, each)) for each in bills]
+    rows = [with_cost(make_row(started_at=at(EARLIER, 2)), Cost(tokens, each)) for each in bills]
     rows += [
         call(at(LATER, 3), 777, 33, 5, rate=r, feature='=a,"b"', estimated=not r)
         for r in (0, 3, None)

@@ -2,9 +2,11 @@
 
 from datetime import UTC, datetime, time, timedelta
 
+from msgspec.structs import replace
+
 from gateway.catalog.pricing import Item, price
 from gateway.catalog.usage import Tokens
-from gateway.ledger.row import usage_fields
+from gateway.ledger.row import Cost, with_cost
 from gateway.periods import Month
 from tests.support.rows import make_row
 
@@ -23,7 +25,7 @@ def call(started_at, input=1_000_000, output=0, read=0, rate=1, reasoning=0, **f
     rates = {} if rate is None else {name: round(rate * n) for name, n in factors.items()}
     tokens = Tokens(input=input, cache_read=read, output=output, reasoning=reasoning)
     bill = price([Item(fields.get("model", "m"), tokens, rates)])
-    return make_row(started_at=started_at, **usage_fields(tokens, bill) | fields)
+    return replace(with_cost(make_row(started_at=started_at), Cost(tokens, bill)), **fields)
 
 
 def days_of(month):

@@ -178,7 +178,9 @@ class Harness:
         await self.prepare(**sections)
         settings, listener = Settings(data_dir=self.data_dir), Listener("127.0.0.1", 0)
         config = load_config(settings.config_file)
-        server = await self._running.enter_async_context(serving(settings, config, listener))
+        self.server = server = await self._running.enter_async_context(
+            serving(settings, config, listener)
+        )
         server.hurry.set()
         self.url = listener.url
 

@@ -50,6 +50,10 @@ class Level(NamedTuple):
     ahead: int = 0
     """What other gateways' calls need that have waited longer than the one that asks."""
 
+    @property
+    def counted(self) -> int:
+        return self.spent + self.doubt
+
 
 class ReserveStatus(StrEnum):
     GRANTED = "granted"
@@ -136,6 +140,8 @@ class Snapshot(NamedTuple):
 
 class Store(ABC):
     is_remote = False
+    is_down = False
+    """Set by the counter sync, so that calls do not each wait for a timeout."""
 
     @abstractmethod
     async def reserve(

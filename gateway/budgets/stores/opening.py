@@ -24,4 +24,5 @@ async def open_store(
     url = settings.redis_url.get_secret_value()
     async with open_script(url, database, timeout_s, LUA) as script:
         await script.warn_of_eviction()
-        yield RedisStore(script), RedisKeyValueStore(script, await read_secret(database))
+        store, secret = RedisStore(script), await read_secret(database)
+        yield store, RedisKeyValueStore(script, secret, lambda: store.is_down)

@@ -12,7 +12,6 @@ from openai.types.chat.completion_create_params import CompletionCreateParamsBas
 from openai.types.responses.response_create_params import ResponseCreateParamsBase
 from typing_extensions import get_type_hints, is_typeddict
 
-from gateway.server.routes import SERVED
 from tests.support.batch_clients import jsonl, line, requests, submit
 from tests.support.harness import CHAT, EMBEDDINGS, HELLO, MESSAGES, RESPONSES
 from tests.support.stored_objects import BODIES, ITEMS, naming_a_file
@@ -24,7 +23,7 @@ def upload(content):
     return form.encode()
 
 
-def tries(file_id, response_id, batch_id, message_batch_id):
+def tries(routes, file_id, response_id, batch_id, message_batch_id):
     """For each route, the id in its path and the body by which it could reach these objects."""
     named = {path: naming_a_file(path, file_id) for path in BODIES}
     order = {"input_file_id": file_id, "endpoint": CHAT, "completion_window": "24h"}
@@ -37,7 +36,7 @@ def tries(file_id, response_id, batch_id, message_batch_id):
     return {
         **{
             f"{method} {path}": (by_path[start], None)
-            for method, path, *_ in SERVED
+            for method, path, *_ in routes
             if (start := path.partition("{id}")[0] + "{id}") in by_path
         },
         **{f"POST {path}": (None, body) for path, body in named.items()},
@@ -64,9 +63,10 @@ async def test_every_route_refuses_another_teams_ids_and_unknown_ones_alike(
     theirs = await gateway.other_team() | {"content-type": "multipart/form-data; boundary=b"}
     file = await gateway.openai().files.create(file=jsonl([line(1)]), purpose="batch")
     batches = [(await submit(gateway, vendor, 1)).id for vendor in ("openai", "anthropic")]
-    made = tries(file.id, (await gateway.respond()).json["id"], *batches)
-    outside = tries(hosted.add_file(b"secret")["id"], "resp_2", "batch_0", "msgbatch_0")
-    served = {f"{method} {path}" for method, path, *_ in SERVED}
+    routes = gateway.server.reloader.current.routes
+    made = tries(routes, file.id, (await gateway.respond()).json["id"], *batches)
+    outside = tries(routes, hosted.add_file(b"secret")["id"], "resp_2", "batch_0", "msgbatch_0")
+    served = {f"{method} {path}" for method, path, *_ in routes}
     assert served == {*made, *LISTS, *NAME_NOTHING_STORED}, "Say how the new route takes ids."
 
     async def ask(route, path_id, body, headers):

@@ -1,11 +1,43 @@
-"""The response headers that tell a caller where its budgets and rate limits stand."""
+"""The response headers that tell a caller how its call went, and where its limits stand."""
+
+from functools import lru_cache
+from urllib.parse import quote
 
 from gateway.budgets.budget import Amount
 from gateway.budgets.hold import Hold
 from gateway.budgets.rate_limit import Rate
+from gateway.config.loader import Target
 from gateway.dialects.base import Dialect
+from gateway.money import usd
+from gateway.proxy.call import Call
 
+_MAX_RULES_CHARS = 1_024
 _NOTHING = Amount()
+
+
+@lru_cache(maxsize=1024)
+def header_safe(text: str) -> str:
+    return quote(text, safe="/:@+[]")
+
+
+def admitted_headers(call: Call, target: Target, hold: Hold) -> dict[str, str]:
+    """Returns the headers that are known once a call has its hold."""
+    headers = {"x-tallygate-model": header_safe(str(target))}
+    if rules := ",".join(map(header_safe, call.decision.rules))[:_MAX_RULES_CHARS]:
+        headers["x-tallygate-rules"] = rules
+    if call.request.stream or call.request.background:  # Any other is told after its own cost.
+        headers |= budget_headers(hold)
+    if hold.rate_statuses:
+        headers |= rate_headers(hold, call.request.dialect, granted=True)
+    return headers
+
+
+def cost_headers(
+    target: Target, cost_nanos: int | None, hold: Hold, spent: Amount = _NOTHING
+) -> dict[str, str]:
+    """Returns the headers that are known once a call is settled."""
+    headers = {"x-tallygate-model": header_safe(str(target)), **budget_headers(hold, spent)}
+    return headers if cost_nanos is None else headers | {"x-tallygate-cost-usd": usd(cost_nanos)}
 
 
 def budget_headers(hold: Hold, since: Amount = _NOTHING) -> dict[str, str]:

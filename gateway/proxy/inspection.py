@@ -1,0 +1,29 @@
+"""The inspect phase: what the gateway learns from a settled attempt, for the calls after it."""
+
+from dataclasses import dataclass
+
+from gateway.catalog.counting import TokenCounter
+from gateway.dialects.base import UsageTracker
+from gateway.ledger.row import Row
+from gateway.lint.inspector import Inspector
+from gateway.proxy.recent_calls import RecentCalls
+from gateway.proxy.reserve import Reservation
+from gateway.proxy.settle import reported_usage
+
+
+@dataclass(frozen=True)
+class Inspection:
+    token_counter: TokenCounter
+    recent: RecentCalls
+    inspector: Inspector
+
+    def inspect(self, reservation: Reservation, row: Row, tracker: UsageTracker) -> None:
+        prepared, quote = reservation.prepared, reservation.quote
+        call, model = prepared.call, quote.model
+        if (usage := reported_usage(row, tracker)) and quote.is_one_pass:
+            tokens = usage.tokens
+            self.token_counter.learn(quote.features, model, prepared.sizing.size, tokens.input)
+            self.recent.add(call.team, model.target, call.traits.input_tokens, tokens)
+            quote.catalog.note_served(model, quote.features.terms, usage.terms)
+        if prepared.linted.subject and row.input_tokens:
+            self.inspector.answered(prepared.linted.subject, tracker.usage)

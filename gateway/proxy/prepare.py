@@ -1,0 +1,96 @@
+"""The prepare phase: makes a call ready for one model, and sizes it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime
+
+from msgspec.structs import replace
+
+from gateway.catalog.counting import TokenCounter
+from gateway.catalog.models import Catalog
+from gateway.config.loader import Config, Target
+from gateway.config.schema import Allowances
+from gateway.dialects.overrides import apply_overrides
+from gateway.lint.inspector import Inspector
+from gateway.providers.base import Outbound, Provider
+from gateway.proxy import request_limits
+from gateway.proxy.call import AuthorizedCall
+from gateway.proxy.linting import Linted, linted
+from gateway.proxy.quote import Quote
+from gateway.proxy.recent_calls import RecentCalls, Usual
+from gateway.proxy.sizing import Sizing
+from gateway.storage.key_value import KeyValueStore
+
+
+@dataclass(slots=True)
+class Prepared:
+    """A call in the form in which one model will get it, but for its cap and other limits."""
+
+    call: AuthorizedCall
+    provider: Provider
+    outbound: Outbound
+    sizing: Sizing
+    linted: Linted
+    usual: Usual | None
+    catalog: Catalog
+    allowances: Allowances
+
+    def quote(self, now: datetime, is_held: bool, in_batch: bool = False) -> Quote:
+        """Prices the worst case. If that `is_held`, the request gets the limits that bound it."""
+        model, request = self.sizing.model, self.outbound.request
+        features = request_limits.within_cap(request.features, self.sizing.rule.limit)
+        if is_held:
+            if model.resold and not model.tariff.is_configured(now) and request.answers:
+                others = (self.catalog.beside(model, name) for name in features.other_models)
+                features = request_limits.with_max_price(features, [model, *others], now)
+            features = request_limits.bounded(features, self.allowances)
+        if in_batch:
+            features = replace(features, in_batch=True)
+        tokens = self.sizing.most
+        return Quote(self.catalog, self.allowances, model, features, request.answers, tokens, now)
+
+    def write(self, quote: Quote, cap: int) -> list[str]:
+        """Writes the quoted limits into the request. Returns every field that has changed."""
+        call, request = self.call, self.call.request
+        changed = [*call.dropped, *self.linted.changed]
+        changed += self.outbound.set_cap(cap if request.answers else None, quote.features)
+        if call.route.lower() != request.model.lower():
+            changed.insert(0, "model")
+        if request.cap_field and request.cap not in (None, cap):
+            changed.insert(0, request.cap_field)
+        return list(dict.fromkeys(changed))
+
+
+@dataclass(frozen=True)
+class Preparer:
+    """The last three parts know about earlier calls. Only live calls are prepared with them."""
+
+    config: Config
+    catalog: Catalog
+    providers: Mapping[str, Provider]
+    token_counter: TokenCounter
+    inspector: Inspector | None = None
+    kv: KeyValueStore | None = None
+    recent: RecentCalls | None = None
+
+    async def prepare(
+        self, call: AuthorizedCall, target: Target, to_count: bool = False
+    ) -> Prepared:
+        """A request that is only `to_count` gets no overrides, which counting APIs refuse."""
+        config, model, provider = (
+            self.config,
+            self.catalog.model(target),
+            self.providers[target.provider],
+        )
+        edited = Linted(call.request, [])
+        if not to_count:
+            overriding = call.request, call.decision, model, call.metadata.headers
+            edited = Linted(*await call.off_loop(lambda: apply_overrides(*overriding)))
+        if self.inspector:
+            edited = linted(self.inspector, config.providers[target.provider], call, model, edited)
+        outbound = await provider.prepare(edited.request, model, call.metadata)
+        sizing = Sizing(self.token_counter, config.max_tokens, call, model, outbound, self.kv)
+        usual = self.recent.usual(call.team, target) if self.recent else None
+        return Prepared(
+            call, provider, outbound, sizing, edited, usual, self.catalog, config.allowances
+        )

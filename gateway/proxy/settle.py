@@ -1,0 +1,150 @@
+"""The settle phase: builds an attempt's row from its usage, records it, and ends its hold.
+
+Live calls, batch lines and background responses all get their rows from `open_row` and
+`final_row`, and `Settler.settle` is the one way into the journal.
+"""
+
+import logging
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from msgspec.structs import replace
+
+from gateway.budgets.alerts import BudgetMonitor
+from gateway.budgets.budget import Budget, Unit, any_hard
+from gateway.budgets.enforcer import BudgetEnforcer
+from gateway.budgets.hold import Hold
+from gateway.catalog.models import Catalog, Priced
+from gateway.catalog.usage import Usage
+from gateway.config.loader import Config, Target
+from gateway.dialects.base import UsageTracker
+from gateway.errors import CallError
+from gateway.ledger.journal.writer import Journal
+from gateway.ledger.row import Cost, Row, Status, with_cost
+from gateway.money import usd
+from gateway.proxy.background import Background
+from gateway.proxy.call import Call
+from gateway.proxy.name_limit import OTHER, NameLimit
+from gateway.proxy.ownership import Ownership
+from gateway.proxy.quote import Quote
+from gateway.telemetry.recorder import Recorder, provider_of
+from gateway.text import as_label
+
+log = logging.getLogger(__name__)
+
+_NEGLIGIBLE_TOKENS = 32
+
+
+def open_row(call: Call, quote: Quote, cap: int, budgets: Iterable[Budget]) -> Row:
+    """Starts the row of an attempt that is about to be sent. It has no cost yet."""
+    return replace(
+        call.next_row("interrupted", quote.model.target, quote.now),
+        max_tokens=cap if call.request.answers else None,
+        held_nanos=quote.amount(cap).nanos if any_hard(budgets, Unit.USD) else None,
+        price_version=quote.catalog.price_version,
+    )
+
+
+def final_row(
+    row: Row, tracker: UsageTracker, cost: Cost | None, status: Status, error: str | None
+) -> Row:
+    """Completes an open row from its reply. With no `cost`, the row's estimate stands."""
+    return replace(
+        with_cost(row, cost) if cost else row,
+        status=status,
+        error=error,
+        provider_request_id=row.provider_request_id or as_label(tracker.reply_id) or None,
+        response_id=as_label(tracker.reply_id) if tracker.stored else row.response_id,
+        made=tracker.made,
+        cut_short=tracker.hit_cap and row.max_tokens != (row.facts and row.facts.max_tokens),
+    )
+
+
+def outcome(tracker: UsageTracker) -> tuple[Status, str | None]:
+    """Returns the status and the error of an attempt whose reply came to its end."""
+    if tracker.failed:
+        return "error", "provider_error"
+    return "cancelled" if tracker.cancelled else "ok", None
+
+
+def reported_usage(row: Row, tracker: UsageTracker) -> Usage | None:
+    """Returns the provider's final usage, unless that has a zero for a long prompt or answer."""
+    if (usage := tracker.usage) is None or not tracker.final:
+        return None
+    guessed_input = row.facts.input_tokens if row.facts else 0
+    has_input = usage.tokens.input or guessed_input <= _NEGLIGIBLE_TOKENS
+    is_whole = has_input and (usage.tokens.output or tracker.output_seen <= _NEGLIGIBLE_TOKENS)
+    return usage if is_whole or usage.sub_calls or usage.stated_nanos is not None else None
+
+
+def reported_cost(row: Row, usage: Usage, priced: Priced) -> Cost:
+    past_hold = 0 if row.held_nanos is None else (priced.bill.cost_nanos or 0) - row.held_nanos
+    return Cost(usage.total, priced.bill, usage.terms, priced.guessed, max(0, past_hold))
+
+
+def late_row(
+    catalog: Catalog, row: Row, tracker: UsageTracker, tier: str | None = None
+) -> Row | None:
+    """Completes a row from a reply that was fetched later, at the prices of when it was sent.
+
+    Returns None if the estimate must stand: the usage is missing, or is held and has no price.
+    """
+    if (usage := reported_usage(row, tracker)) is None:
+        return final_row(row, tracker, Cost(), *outcome(tracker)) if tracker.failed else None
+    usage = replace(usage, terms=replace(usage.terms, tier=tier or usage.terms.tier))
+    priced = catalog.price(catalog.model(Target(row.provider, row.model)), usage, row.started_at)
+    if priced.bill.cost_nanos is None and row.held_nanos:
+        return None
+    row = replace(row, price_version=catalog.price_version)
+    return final_row(row, tracker, reported_cost(row, usage, priced), *outcome(tracker))
+
+
+@dataclass(frozen=True)
+class Settler:
+    config: Config
+    journal: Journal
+    enforcer: BudgetEnforcer
+    monitor: BudgetMonitor
+    recorder: Recorder
+    ownership: Ownership
+    background: Background
+    failed_models: NameLimit
+
+    def open(self, row: Row) -> None:
+        """Journals the row that stands if the gateway dies. Raises a 503 if it cannot."""
+        try:
+            self.journal.open(row)
+        except OSError:
+            message = "The gateway cannot record calls just now, so it makes none. Try again."
+            retry = {"retry-after": "5"}
+            raise CallError(503, "journal_unavailable", message, headers=retry) from None
+
+    def settle(
+        self, row: Row, hold: Hold | None = None, tracker: UsageTracker | None = None
+    ) -> None:
+        """Records a row and ends its hold. It never awaits, so no cancellation can split it."""
+        is_free = row.status in ("refused", "error") and not (row.input_tokens or row.cost_nanos)
+        if is_free and not self.failed_models.admits(row.team, row.model):
+            row = replace(row, model=OTHER)
+        self.enforcer.settle(self.journal.settle(row), hold)
+        if hold:
+            self.monitor.spent(hold)
+        if row.overrun_nanos:
+            log.warning("Attempt %s was billed $%s past its hold.", row.id, usd(row.overrun_nanos))
+        if row.kind == "usage":
+            self.ownership.note(row)
+            self.recorder.row(row, lambda: provider_of(self.config, row, tracker))
+
+    def record_refusal(self, call: Call, target: Target | None, error: CallError) -> None:
+        self.settle(replace(call.next_row("refused", target, datetime.now(UTC)), error=error.code))
+
+    @contextmanager
+    def recording_refusal(self, call: Call, target: Target | None = None) -> Iterator[None]:
+        """Gives a call that is refused in this block its row in the ledger."""
+        try:
+            yield
+        except CallError as error:
+            self.record_refusal(call, target, error)
+            raise

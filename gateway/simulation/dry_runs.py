@@ -1,0 +1,161 @@
+"""Estimates and explains a request with no gateway running, by the phases that would serve it."""
+
+import asyncio
+import logging
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
+from datetime import UTC, datetime
+from typing import Any, NoReturn
+
+from gateway.access.keys import Key
+from gateway.access.roles import Role
+from gateway.catalog.counting import TokenCounter
+from gateway.catalog.models import ModelInfo
+from gateway.catalog.prompt import RequestFeatures
+from gateway.catalog.vocabularies import LOAD_WITHIN_S
+from gateway.config.endpoints import HostedEndpoint
+from gateway.config.loader import Target
+from gateway.config.settings import Settings
+from gateway.dialects.base import Request
+from gateway.errors import CallError, OperatorError
+from gateway.estimates.estimator import Estimate, Estimator, Refusal
+from gateway.estimates.question import Question
+from gateway.money import usd
+from gateway.providers.base import Outbound, Provider, RequestMetadata
+from gateway.providers.hosted import HostedProvider
+from gateway.providers.local.provider import LocalProvider
+from gateway.providers.router import Targets
+from gateway.proxy.call import AuthorizedCall, Call
+from gateway.proxy.prepare import Preparer
+from gateway.proxy.route import Planner
+from gateway.simulation.simulator import Simulator
+from gateway.storage.key_value import MemoryKeyValueStore
+from gateway.storage.limited import LimitedDatabase
+from gateway.storage.schema import open_database
+from policies.health import Health
+from policies.rules import Decision
+
+log = logging.getLogger(__name__)
+
+_RESULTS = {True: "matched", False: "failed", None: "not matched"}
+
+
+async def estimates(
+    settings: Settings, simulator: Simulator, question: Question
+) -> list[Estimate | Refusal]:
+    """These are for no team, so no rule applies."""
+    nobody = RequestMetadata("", {}, {}), Key("", "", "", "", Role.MEMBER, datetime.now(UTC))
+    calls = [AuthorizedCall(Call(*nobody, question.request(name, {}))) for name in question.models]
+    asked = [(call, each) for call in calls for each in _targets(simulator, call).deployments]
+    async with AsyncExitStack() as stack:
+        preparing = _preparer(simulator, (target for _, target in asked), loads_models=True)
+        preparer, database = await stack.enter_async_context(preparing), None
+        try:
+            database = LimitedDatabase(
+                await stack.enter_async_context(open_database(settings)), 1, None
+            )
+        except OperatorError as error:
+            log.warning("Latency is left out. %s", error)
+        for _, target in asked if question.input_tokens is None else ():
+            if name := simulator.catalog.model(target).family.vocabulary:
+                await asyncio.to_thread(
+                    preparer.token_counter.vocabularies.get, name, LOAD_WITHIN_S
+                )
+        return [await Estimator(preparer, database).estimate(question, *each) for each in asked]
+
+
+async def explain(simulator: Simulator, call: Call) -> dict[str, Any]:
+    facts, policy = call.policy_facts, simulator.policy
+    decision, route, targets, refusal = simulator.outcome(facts)
+    call.decision, results = decision, policy.conditions.evaluate(facts)
+    rules = [
+        {
+            "name": rule.name,
+            "when": rule.when,
+            "result": _RESULTS[results.get(index)],
+            "shadow": rule.shadow,
+            "sets": _sets(rule.name, decision),
+        }
+        for index, rule in enumerate(policy.rules)
+    ]
+    try:
+        targets = targets if refusal else _targets(simulator, AuthorizedCall(call))
+    except CallError as error:
+        targets, refusal = Targets([], []), error
+    tried = [*targets.deployments, *targets.fallbacks]
+    async with _preparer(simulator, tried, loads_models=False) as preparer:
+        models = [
+            {"model": str(target), "fallback": target in targets.fallbacks}
+            | await _attempt(preparer, AuthorizedCall(call), target)
+            for target in tried
+        ]
+    return {
+        "policy_version": policy.version,
+        "facts": policy.conditions.values(facts),
+        "rules": rules,
+        "route": route,
+        "on_budget_spent": decision.on_budget_spent,
+        "refused": refusal and refusal.message,
+        "models": models,
+    }
+
+
+def _sets(rule: str, decision: Decision) -> Mapping[str, object]:
+    """Returns what a rule has the last word on, or in shadow mode what it would set."""
+    won = {name: getattr(decision, name) for name, by in decision.by.items() if by == rule}
+    allows = {"allow": rule} if rule in decision.allow else {}
+    return decision.shadow.get(rule) or won | allows
+
+
+async def _attempt(preparer: Preparer, call: AuthorizedCall, target: Target) -> dict[str, object]:
+    """The hold is the one that a budget with room to spare would take."""
+    try:
+        prepared = await preparer.prepare(call, target)
+        await prepared.sizing.check_window(None)
+        cap, quote = prepared.sizing.cap(None).tokens, prepared.quote(datetime.now(UTC), True)
+        changed = prepared.write(quote, cap)
+    except CallError as error:
+        return {"refused": error.message}
+    hold = quote.amount(cap)
+    dollars = None if quote.unpriced(cap) else usd(hold.nanos)
+    return {"max_tokens": cap, "hold_tokens": hold.tokens, "hold_usd": dollars, "changed": changed}
+
+
+def _targets(simulator: Simulator, call: AuthorizedCall) -> Targets:
+    known = simulator.policy, simulator.router, simulator.catalog
+    return Planner(*known, defaultdict(Health), MemoryKeyValueStore()).targets(call)
+
+
+@asynccontextmanager
+async def _preparer(
+    simulator: Simulator, targets: Iterable[Target], loads_models: bool
+) -> AsyncIterator[Preparer]:
+    config, providers = simulator.config, dict[str, Provider]()
+    async with AsyncExitStack() as stack:
+        for name in {target.provider for target in targets}:
+            if isinstance(endpoint := config.providers[name], HostedEndpoint):
+                providers[name] = HostedProvider(endpoint, config.timeouts)
+            else:
+                providers[name] = LocalProvider(endpoint, False) if loads_models else _Unloaded()
+            stack.push_async_callback(providers[name].close)
+        yield Preparer(config, simulator.catalog, providers, TokenCounter(config.allowances))
+
+
+class _Unloaded(Provider, Outbound):
+    """Stands in for a local model, whose input is then a bound and not a count."""
+
+    async def prepare(
+        self, request: Request, model: ModelInfo, metadata: RequestMetadata
+    ) -> Outbound:
+        self.request = request
+        return self
+
+    def set_cap(self, cap: int | None, limited: RequestFeatures | None = None) -> list[str]:
+        return []
+
+    async def send(self) -> NoReturn:
+        raise AssertionError("A dry run sends nothing.")
+
+    def transformer(self, likely_input: int) -> NoReturn:
+        raise AssertionError("A dry run gets no reply.")
