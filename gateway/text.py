@@ -1,14 +1,33 @@
-"""Text from outside: making it safe to store, and finding the name that was meant."""
+"""Text from outside: decoding files, making labels safe to store, and suggesting names."""
 
 import difflib
 import re
 from collections.abc import Iterable
+
+from gateway.errors import OperatorError
 
 MAX_LABEL_CHARS = 256
 TAG_NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,64}")
 
 # Controls garble terminals and headers. NUL and lone surrogates cannot be stored in PostgreSQL.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+
+
+def decode_text(content: bytes, name: str = "The file") -> str:
+    """Decodes a user's file as UTF-8, with or without a byte order mark."""
+    fix = 'Save it as UTF-8 text. In Excel, choose "CSV UTF-8".'
+    if b"\0" in content:  # UTF-16 with no byte order mark would decode, to nonsense.
+        raise OperatorError(f"{name} is not UTF-8: it is UTF-16, or a binary file. {fix}")
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise OperatorError(f"{name} is not UTF-8, at line {line}. {fix}") from None
+
+
+def refuse_code_fence(text: str, name: str = "The file") -> None:
+    if text.lstrip().startswith("```"):
+        raise OperatorError(f"{name} starts with a Markdown fence. Remove the ``` lines.")
 
 
 def is_label(text: str) -> bool:

@@ -1,5 +1,7 @@
 """`tallygate estimate`."""
 
+import json
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -16,6 +18,7 @@ from gateway.cli.options import (
 from gateway.cli.output import ListFormat, ListFormatOption, duration, print_json, print_table
 from gateway.cli.policy import load_simulator
 from gateway.money import for_people
+from gateway.text import refuse_code_fence
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -81,10 +84,9 @@ def estimate(
 
 
 def _content(file: Path, max_bytes: int) -> bytes:
-    import json
-
-    text = read_input(file, max_bytes)[1]
-    if file.suffix.lower() in (".json", ".jsonl") or text.lstrip().startswith("{"):
+    name, text = read_input(file, max_bytes)
+    if file.suffix.lower() in (".json", ".jsonl") or re.match(r"\s*(```\w*\s*)?\{", text):
+        refuse_code_fence(text, name)
         return text.encode()
     return json.dumps({"messages": [{"role": "user", "content": text}]}).encode()
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gateway.cli.calling import PayerOption, UrlOption, gateway_access
-from gateway.cli.options import ConfigOption, parsed, read_bytes
+from gateway.cli.options import ConfigOption, parsed, read_input
 from gateway.cli.output import ListFormat, ListFormatOption, duration, note, print_json, print_table
 from gateway.errors import OperatorError
 from gateway.money import for_people
@@ -111,9 +111,9 @@ def _points(text: str) -> Fraction:
 def _read(path: Path) -> "list[Case]":
     from gateway.evaluation.case_file import MAX_BYTES, read_cases
 
-    name, content = read_bytes(path, MAX_BYTES)
+    name, text = read_input(path, MAX_BYTES)
     try:
-        cases, unused = read_cases(content)
+        cases, unused = read_cases(text)
     except OperatorError as error:
         raise OperatorError(f"{name}: {error}") from None
     if unused:

@@ -1,6 +1,5 @@
 """What several commands take, and how they get at the settings and the database."""
 
-import codecs
 import sys
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 import typer
 
 from gateway.errors import OperatorError
+from gateway.text import as_label, decode_text
 
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncConnection
@@ -41,8 +41,8 @@ def listed(values: list[str] | None) -> list[str]:
     return [name for value in values or [] for part in value.split(",") if (name := part.strip())]
 
 
-def read_bytes(path: Path, max_bytes: int) -> tuple[str, bytes]:
-    """A name to show, and the content. - is standard input."""
+def read_input(path: Path, max_bytes: int) -> tuple[str, str]:
+    """Returns a file's name for messages, and its text. `-` is standard input."""
     name = "stdin" if str(path) == "-" else str(path)
     if path.is_dir():
         raise OperatorError(f"{path} is a folder. Name the files in it, as in {path}/*.")
@@ -50,18 +50,7 @@ def read_bytes(path: Path, max_bytes: int) -> tuple[str, bytes]:
         content = file.read(max_bytes + 1)
     if len(content) > max_bytes:
         raise OperatorError(f"{name} is larger than {max_bytes:,} bytes. Split it.")
-    return name, content
-
-
-def read_input(path: Path, max_bytes: int) -> tuple[str, str]:
-    """The same, as text."""
-    name, content = read_bytes(path, max_bytes)
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return name, content.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise OperatorError(f"{name}:{line}: This is not UTF-8. Save it as UTF-8.") from None
+    return name, decode_text(content, name)
 
 
 def load_settings(config: Path | None = None) -> "Settings":
@@ -91,7 +80,6 @@ def actor() -> "Actor":
     import socket
 
     from gateway.storage.audit_log import Actor
-    from gateway.text import as_label
 
     try:
         user = getpass.getuser()

@@ -4,7 +4,6 @@ Scalars stay strings for the schema to convert, so that a price is never a float
 as `no` or `4.10` is never mistaken for something else.
 """
 
-import codecs
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +12,7 @@ from pathlib import Path
 import yaml
 
 from gateway.errors import OperatorError
+from gateway.text import decode_text, refuse_code_fence
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 32
@@ -78,15 +78,15 @@ def _compose(path: Path) -> yaml.Node | None:
         ) from error
     if len(content) > MAX_BYTES:
         raise OperatorError(f"{path} is larger than 1 MB. Check that it is the right file.")
+    # Text copied from a web page has no-break spaces, which YAML does not treat as spaces.
+    text = decode_text(content, str(path)).replace("\xa0", " ")
+    refuse_code_fence(text, str(path))
     try:
-        wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        # Text copied from a web page brings spaces that YAML does not take for spaces.
-        text = content.decode("utf-16" if wide else "utf-8-sig").replace("\xa0", " ")
         root: yaml.Node | None = yaml.compose(text, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         raise OperatorError(_syntax_complaint(path, text, error)) from None
-    except (yaml.YAMLError, UnicodeError):
-        raise OperatorError(f"{path} is not plain UTF-8 text. Save it again as UTF-8.") from None
+    except yaml.YAMLError:
+        raise OperatorError(f"{path} holds a control character. Remove it.") from None
     except RecursionError:
         raise OperatorError(f"{path} is nested deeper than {MAX_DEPTH} levels.") from None
     return root
@@ -100,8 +100,6 @@ def _syntax_complaint(path: Path, text: str, error: yaml.MarkedYAMLError) -> str
         fix = "Use spaces, not tabs."
     elif re.match(r"[\s-]*when:", line):
         fix = "Put the whole condition in single quotes."
-    elif line.startswith("```"):
-        fix = "Remove the Markdown fence around the settings."
     elif re.search(r"[{,].*:\s*\$\{", line):
         fix = 'Inside braces, put quotes around "${NAME}".'
     else:

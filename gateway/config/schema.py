@@ -347,3 +347,9 @@ class ConfigFile(Section):
     console: ConsoleOptions = Field(default_factory=ConsoleOptions)
     policies: Annotated[list[str], OneOrMany] = []
     timezone: Zone = ZoneInfo("UTC")
+
+    @classmethod
+    def expand(cls, shorthand: Any) -> Any:
+        if key := next((key for key in shorthand if plain_key(key) == "rules"), None):
+            raise mistake("Rules go in a policy file. Name that file under `policies`.", key)
+        return shorthand

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 
 from gateway.errors import OperatorError
 from gateway.evaluation.case import FIELDS, Case
-from gateway.reports.spreadsheets import Table, as_unicode, plain_header
-from gateway.text import as_label
+from gateway.reports.spreadsheets import Table, plain_header
+from gateway.text import as_label, refuse_code_fence
 
 MAX_BYTES = 32 << 20
 MAX_CASES = 10_000
 
 _SYNONYMS = {"input": "prompt", "question": "prompt", "expected": "exact", "regex": "pattern"}
 _JSON_IN_A_CELL = ("messages", "request", "schema")
-_BETWEEN_VALUES = re.compile(r"(?:[\s,\[\]\ufeff]|```\w*|(?:#|//).*)*")
+_BETWEEN_VALUES = re.compile(r"(?:[\s,\[\]\ufeff]|(?:#|//).*)*")
 
 CaseRecord = tuple[int, list[tuple[str, Any]]]
 """A line's number, and its names and values."""
@@ -28,8 +28,8 @@ class CaseFile(NamedTuple):
     """Fields that are the team's own, such as notes."""
 
 
-def read_cases(content: bytes) -> CaseFile:
-    text = as_unicode(content)
+def read_cases(text: str) -> CaseFile:
+    refuse_code_fence(text)
     is_json = text.startswith("{", _skip(text, 0))
     records = _json_records(text) if is_json else _table_records(text)
     cases: list[Case] = []

@@ -11,6 +11,7 @@ import msgspec
 
 from gateway.dialects.body import Body
 from gateway.errors import CallError, OperatorError
+from gateway.text import refuse_code_fence
 from policies.lint.outline import Fields, decoded
 
 MAX_FILE_BYTES = 2**30
@@ -19,8 +20,8 @@ _PROMPT_FIELDS = ("messages", "input", "system", "instructions")
 _WRAPPERS = ("body", "params", "request")
 _CLOCKS = ("at", "timestamp")
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-_OPENS_AS_JSON = re.compile(rb'\s*(?:\[\s*)?\{\s*"')
-_FENCE = re.compile(rb"\A\s*```(?:jsonl?|ndjson)?[ \t]*\n(.*)\n```\s*\Z", re.DOTALL | re.IGNORECASE)
+# Fenced JSON counts, so that it is refused rather than linted as a prompt.
+_OPENS_AS_JSON = re.compile(rb'\s*(?:```\w*\s*)?(?:\[\s*)?\{\s*"')
 _decode_items = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
 
@@ -36,14 +37,12 @@ def read_entries(name: str, text: str) -> Iterator[FileRequest]:
     content = text.replace("\r\n", "\n").replace("\r", "\n").encode()
     if not content.strip():
         raise OperatorError(f"{name} is empty. Give the lint request bodies or a prompt.")
-    fenced = _FENCE.match(content)
-    if fenced and _OPENS_AS_JSON.match(fenced[1]):
-        content = b"\n" + fenced[1]
     if not _OPENS_AS_JSON.match(content) and PurePath(name).suffix.lower() not in _JSON_SUFFIXES:
         yield FileRequest(
             name, {"system": msgspec.Raw(msgspec.json.encode(content.decode()))}, None, True
         )
         return
+    refuse_code_fence(text, name)
     for source, document in _documents(name, content):
         try:
             yield _entry(source, Body(document))

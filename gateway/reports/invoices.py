@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from gateway.errors import OperatorError
 from gateway.money import to_nanos
-from gateway.reports.spreadsheets import Column, Table, as_unicode
-from gateway.text import as_label
+from gateway.reports.spreadsheets import Column, Table
+from gateway.text import as_label, decode_text, refuse_code_fence
 
 MAX_BYTES = 32 * 2**20
 
@@ -41,7 +41,8 @@ class Invoice:
 def read_invoice(content: bytes) -> Invoice:
     if len(content) > MAX_BYTES:
         raise OperatorError(f"The file is over {MAX_BYTES // 2**20} MB. Export fewer days.")
-    text = as_unicode(content)
+    text = decode_text(content)
+    refuse_code_fence(text)
     invoice = _from_json(text) if text.lstrip().startswith(("{", "[")) else _from_csv(text)
     if not invoice.days:
         raise OperatorError("The file covers no day. Export it again, with a range of dates.")

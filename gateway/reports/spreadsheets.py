@@ -3,7 +3,6 @@
 A column's dates and numbers are read together, since one value often shows what the rest mean.
 """
 
-import codecs
 import csv
 import io
 import re
@@ -12,10 +11,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
+from typing import TypeVar
 
 from gateway.errors import OperatorError
 from gateway.text import as_label
 
+_T = TypeVar("_T")
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 10
 _EXCEL_EPOCH = date(1899, 12, 30)
@@ -28,16 +29,6 @@ _NUMBER = {
     ",": re.compile(r"(\d+|[1-9]\d{0,2}(\.\d{3})+)?(,\d*)?(e[-+]?\d{1,4})?", re.I | re.A),
 }
 _NOT_OF_A_NUMBER = re.compile(r"US\$|USD|[$\s'\u2019]", re.I)
-
-
-def as_unicode(content: bytes) -> str:
-    if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"%PDF")):
-        raise OperatorError("This is a workbook, an archive or a PDF. Save the table as CSV.")
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return content.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:  # Excel's plain CSV. Only names can be outside ASCII.
-        return content.decode("cp1252", errors="replace")
 
 
 def plain_header(name: str) -> str:
@@ -56,50 +47,39 @@ class Column:
 
     def amounts(self) -> list[Decimal | None]:
         """None for an empty cell."""
-        failures = []
-        readings = []
-        for mark in _NUMBER:
-            values = [_amount(cell, mark) if cell else None for _, cell in self.cells]
-            bad = [at for at, v in zip(self.cells, values, strict=True) if at[1] and v is None]
-            failures.append(bad)
-            readings += [] if bad else [(mark, values)]
-        if not readings:
-            line, cell = min(failures, key=len)[0]
-            raise OperatorError(
-                self.complaint(line, cell, "is no amount in dollars like the others.")
-            )
-        (_, first), (_, last) = readings[0], readings[-1]
-        if first != last and self.decimal_mark is None:
-            line, cell = next(
-                at for at, a, b in zip(self.cells, first, last, strict=True) if a != b
-            )
-            problem = "may have a decimal mark or a thousands separator. Save it with no separator."
-            raise OperatorError(self.complaint(line, cell, problem))
-        return first
+        readings = [[_amount(cell, mark) for _, cell in self.cells] for mark in _NUMBER]
+        unclear = "may have a decimal mark or a thousands separator. Save it with no separator."
+        invalid = "is no amount in dollars like the others."
+        return self._agreed(readings, invalid, None if self.decimal_mark else unclear)
 
     def days(self) -> list[date | None]:
         """In UTC, as the providers' exports have them."""
-        failures, readings = [], []
-        for day_first in (True, False):
-            values = [_day(cell, day_first) if cell else None for _, cell in self.cells]
-            bad = [at for at, v in zip(self.cells, values, strict=True) if at[1] and v is None]
-            failures.append(bad)
-            readings += [] if bad else [values]
-        if not readings:
-            line, cell = min(failures, key=len)[0]
-            problem = "is not the start of a day in UTC. Format the column as YYYY-MM-DD."
-            raise OperatorError(self.complaint(line, cell, problem))
-        if readings[0] != readings[-1]:
-            line, cell = next(at for at, a, b in zip(self.cells, *readings, strict=True) if a != b)
-            problem = "may have its day or its month first. Format the column as YYYY-MM-DD."
-            raise OperatorError(self.complaint(line, cell, problem))
-        return readings[0]
+        readings = [[_day(cell, order) for _, cell in self.cells] for order in (True, False)]
+        fix = "Format the column as YYYY-MM-DD."
+        unclear = f"may have its day or its month first. {fix}"
+        return self._agreed(readings, f"is not the start of a day in UTC. {fix}", unclear)
+
+    def _agreed(
+        self, readings: list[list[_T | None]], invalid: str, unclear: str | None
+    ) -> list[_T | None]:
+        """Returns the first reading that fits every cell. With `unclear`, all such must agree."""
+        failures = [
+            [at for at, value in zip(self.cells, values, strict=True) if at[1] and value is None]
+            for values in readings
+        ]
+        valid = [values for values, bad in zip(readings, failures, strict=True) if not bad]
+        if not valid:
+            raise OperatorError(self.complaint(*min(failures, key=len)[0], invalid))
+        for at, first, last in zip(self.cells, valid[0], valid[-1], strict=True):
+            if unclear and first != last:
+                raise OperatorError(self.complaint(*at, unclear))
+        return valid[0]
 
 
 class Table:
     def __init__(self, text: str, is_header: Callable[[list[str]], bool]) -> None:
         """`is_header` tells the header from a title above it, by its plain names."""
-        text = re.sub(r"\A\s*```\w*(?=\s)|(?<=\s)```\s*\Z|\A\"?sep=.\"?(?=\s)", "", text)
+        text = re.sub(r"\A\"?sep=.\"?(?=\s)", "", text)
         choices = [(each, self._records(text, each, _HEADER_WITHIN)) for each in _DELIMITERS]
         delimiter, start = next(
             (

@@ -48,7 +48,6 @@ def test_a_whole_file_is_read_and_its_prices_are_exact():
     "variant",
     [
         FULL.encode("utf-8-sig"),
-        FULL.encode("utf-16"),
         FULL.replace("\n", "\r\n"),
         FULL.replace(" ", "\xa0"),
         FULL.replace("providers", "Providers").replace("base_url", "Base-URL"),
@@ -60,7 +59,7 @@ def test_a_whole_file_is_read_and_its_prices_are_exact():
         FULL.replace("Europe/Berlin", "${ZONE:-Europe/Berlin}") + "timeouts:\n",
         FULL.replace("{limit: 64000}", "{<<: {limit: 1}, limit: 64000}"),
     ],
-    ids=range(12),
+    ids=range(11),
 )
 def test_an_ordinary_variation_reads_the_same(variant):
     assert load(variant) == load(FULL)
@@ -147,8 +146,8 @@ def test_a_mistake_is_given_its_line_and_its_fix(old, new, line, words):
     ("content", "words"),
     [
         (b"- a list", "must hold settings"),
-        (b"```yaml\ntimezone: UTC\n```", "Markdown fence"),
-        (b"timezone: caf\xe9", "as UTF-8"),
+        (b"timezone: \x07", "control character"),
+        (b"timezone: UTC\nRules: []", "yaml:2: .*Rules go in a policy file.* under `policies`"),
         (b"a: " + b"[" * 5000, "deeper than 32"),
         (b"#" * (2**20 + 1), "larger than 1 MB"),
         (b"providers: {local: {model: ./nowhere}}", "holds no config.json"),

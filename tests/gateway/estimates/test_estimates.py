@@ -169,14 +169,11 @@ async def test_mistakes_are_named(gateway):
     assert (await gateway.post("/v1/estimate", usual, {"authorization": None})).status == 401
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_the_command_needs_no_config_key_or_database(
-    tallygate, vocabularies, monkeypatch, encoding
-):
+def test_the_command_needs_no_config_key_or_database(tallygate, vocabularies, monkeypatch):
     monkeypatch.setenv("TALLYGATE_DATABASE_URL", "postgresql://127.0.0.1:9/none")
     body = {"model": "gpt-5-mini", "messages": [{"role": "user", "content": LONG}]}
-    Path("body.JSON").write_text(json.dumps(body, indent=2), encoding, newline="\r\n")
-    Path("prompt.txt").write_text(LONG, encoding)
+    Path("body.JSON").write_text(json.dumps(body, indent=2), "utf-8-sig", newline="\r\n")
+    Path("prompt.txt").write_text(LONG, "utf-8-sig")
     found = tallygate.json("estimate", "body.JSON")
     assert found == tallygate.json("estimate", "prompt.txt", "--model", "gpt-5-mini")
     assert found["estimates"][0]["fits"] is True

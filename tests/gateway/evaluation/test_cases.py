@@ -15,12 +15,12 @@ CASE = {"prompt": "Où?", "exact": "Zürich, CH"}
 @pytest.mark.parametrize(
     "content",
     [
-        json.dumps(CASE).encode(),
-        json.dumps([CASE | {"pattern": None}], indent=2).encode("utf-16"),
-        f"# Ours\r\n{json.dumps(CASE)}\r\n\r\n".encode("utf-8-sig"),
-        'prompt,exact,pattern\nOù?,"Zürich, CH"\n'.encode(),
-        "Our cases\r\n\r\nQuestion;Expected;Notes\r\nOù?;Zürich, CH;x\r\n;;\r\n".encode("cp1252"),
-        "PROMPT\tExact \nOù?\tZürich,\xa0CH".encode("utf-16"),
+        json.dumps(CASE),
+        json.dumps([CASE | {"pattern": None}], indent=2),
+        f"# Ours\r\n{json.dumps(CASE)}\r\n\r\n",
+        'prompt,exact,pattern\nOù?,"Zürich, CH"\n',
+        "Our cases\r\n\r\nQuestion;Expected;Notes\r\nOù?;Zürich, CH;x\r\n;;\r\n",
+        "PROMPT\tExact \nOù?\tZürich,\xa0CH",
     ],
 )
 def test_an_ordinary_file_just_works(content):
@@ -30,7 +30,7 @@ def test_an_ordinary_file_just_works(content):
 
 
 def test_a_table_has_json_in_its_cells_and_columns_of_its_own():
-    table = b"""system,messages,prompt,request,schema,owner
+    table = """system,messages,prompt,request,schema,owner
 Be brief.,"[{""role"": ""user"", ""content"": ""A""}]","B
 C","{""temperature"": 0}","{""type"": ""array""}",ann
 """
@@ -54,7 +54,7 @@ C","{""temperature"": 0}","{""type"": ""array""}",ann
     ],
 )
 def test_checks(checks, passes, fails):
-    [case] = read_cases(json.dumps({"prompt": "?"} | checks).encode()).cases
+    [case] = read_cases(json.dumps({"prompt": "?"} | checks)).cases
     assert (case.failed_check(passes), case.failed_check(fails)) == (None, next(iter(checks)))
 
 
@@ -80,19 +80,19 @@ def test_checks(checks, passes, fails):
 def test_a_bad_case_is_named_by_its_line(bad, words):
     lines = json.dumps(CASE), "", bad if isinstance(bad, str) else json.dumps(bad)
     with pytest.raises(OperatorError, match=f"^Line 3: .*{words}"):
-        read_cases("\n".join(lines).encode())
+        read_cases("\n".join(lines))
 
 
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        (b"", "no cases"),
-        (b"[]", "no cases"),
-        (b"prompt,exact\n", "no cases"),
-        (b"Hi,Hello\n", "named `prompt`"),
-        (b"prompt,exact\nHi, you,Hello\n", "more cells"),
-        (b"prompt,schema\nHi,{\n", "Line 2: `schema` is not JSON"),
-        (b"prompt,exact\n" + b"a,b\n" * (MAX_CASES + 1), "more than 10,000"),
+        ("", "no cases"),
+        ("[]", "no cases"),
+        ("prompt,exact\n", "no cases"),
+        ("Hi,Hello\n", "named `prompt`"),
+        ("prompt,exact\nHi, you,Hello\n", "more cells"),
+        ("prompt,schema\nHi,{\n", "Line 2: `schema` is not JSON"),
+        ("prompt,exact\n" + "a,b\n" * (MAX_CASES + 1), "more than 10,000"),
     ],
     ids=lambda each: str(each)[:30],
 )

@@ -75,10 +75,8 @@ BODY = '{"model": "m", "messages": []}'
     "content",
     [
         f"\ufeff{BODY}\r\n\r\n{BODY}\r\n".encode(),
-        f"{BODY}\n{BODY}".encode("utf-16"),
         json.dumps([json.loads(BODY)] * 2, indent=2).encode(),
         f'{{"custom_id": "a", "body": {BODY}}}\n{{"custom_id": "b", "params": {BODY}}}'.encode(),
-        f"```jsonl\n{BODY}\n{BODY}\n```\n".encode(),
     ],
 )
 def test_ordinary_files_are_read(content):
@@ -102,6 +100,11 @@ def test_ordinary_files_are_read(content):
 def test_a_file_that_cannot_be_read_says_where_and_why(content, complaint):
     with pytest.raises(OperatorError, match=complaint):
         entries_of("calls.json", content.encode("latin-1"))
+
+
+def test_a_prompt_may_start_with_a_code_fence():
+    [entry] = entries_of("prompt.md", b"```python\nprint()\n```\nExplain this.")
+    assert entry.is_plain
 
 
 def test_wrong_usage(tallygate):
