@@ -39,6 +39,10 @@ def as_label(text: str) -> str:
     return _UNPRINTABLE.sub("\ufffd", text[:MAX_LABEL_CHARS])
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def suggest(name: str, known: Iterable[str], most: int = 1) -> str:
     """A sentence, with a space before it, that offers the nearest names. Empty if none is near."""
     spellings = {each.casefold(): each for each in known}

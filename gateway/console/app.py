@@ -10,6 +10,7 @@ from aiohttp import web
 
 from gateway.catalog.models import Catalog
 from gateway.config.loader import Config
+from gateway.config.schema import ConsoleOptions
 from gateway.config.settings import Settings
 from gateway.storage.database import Database
 
@@ -27,15 +28,29 @@ class ConsoleApp:
     readers: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(MAX_READERS))
     downloads: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(MAX_DOWNLOADS))
 
+    @property
+    def options(self) -> ConsoleOptions:
+        return self.current()[0].console
+
     def mount(self, app: web.Application) -> None:
         app.router.add_route("*", "/{area:admin|console}{rest:(?s:/.*)?}", self._handle)
 
     async def _handle(self, http: web.Request) -> web.StreamResponse:
-        """A gateway that nobody administers never loads the console."""
+        """Imports the routes on first use, so a gateway that nobody administers loads none."""
         name = "api.serving" if http.match_info["area"] == "admin" else "pages.serving"
         module = await asyncio.to_thread(import_module, f"gateway.console.{name}")
-        response: web.StreamResponse = await module.handle(self, http)
+        http[CONSOLE] = self
+        response: web.StreamResponse = await module.handle(http)
         return response
+
+
+CONSOLE = web.RequestKey("console", ConsoleApp)
+
+
+async def resolve(router: web.UrlDispatcher, http: web.Request) -> web.UrlMappingMatchInfo:
+    """Finds a request's route, ignoring a trailing slash."""
+    path = http.rel_url.raw_path.removesuffix("/")
+    return await router.resolve(http.clone(rel_url=http.rel_url.with_path(path, encoded=True)))
 
 
 @asynccontextmanager

@@ -6,13 +6,14 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
+from aiohttp import web
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from gateway.access.keys import Key
 from gateway.access.roles import Role
 from gateway.catalog.usage import Terms
 from gateway.config.loader import Target
-from gateway.console.app import ConsoleApp
+from gateway.console.app import ConsoleApp, resolve
 from gateway.errors import CallError
 from gateway.storage.audit_log import Actor
 from gateway.storage.directory_changes import changing_directory
@@ -37,7 +38,7 @@ class Principal:
         return cls(name, key.role, (key.team,) if key.team and key.role.needs_team else ())
 
     @property
-    def is_a_teams(self) -> bool:
+    def is_team_scoped(self) -> bool:
         return self.role not in SEE_ALL_TEAMS
 
     def require(self, roles: Collection[Role]) -> None:
@@ -66,7 +67,14 @@ class RequestContext:
         self.zone = self.config.timezone
         self.now = datetime.now(UTC)
         self.upload = b""
+        self.path_values: dict[str, str] = {}
         self._actor = Actor(principal.name, via)
+
+    async def serve(self, router: web.UrlDispatcher, http: web.Request) -> web.StreamResponse:
+        """Runs the request's handler, which finds this context in `http[CONTEXT]`."""
+        match = await resolve(router, http)
+        http[CONTEXT], self.path_values = self, match
+        return await match.handler(http)
 
     @asynccontextmanager
     async def read(self) -> AsyncIterator[AsyncConnection]:
@@ -89,3 +97,6 @@ class RequestContext:
 
     def rates_of(self, provider: str, model: str) -> Mapping[str, int]:
         return self.catalog.model(Target(provider, model)).tariff.rates(self.now, Terms(), 0)
+
+
+CONTEXT = web.RequestKey("context", RequestContext)

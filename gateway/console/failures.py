@@ -20,6 +20,12 @@ def as_call_error(error: Exception) -> CallError:
             return ledger_unavailable(message)
         case OperatorError():
             return invalid_request(str(error))
+        case web.HTTPNotFound():
+            return CallError(404, "route_not_found", "There is nothing at this address.")
+        case web.HTTPMethodNotAllowed():
+            allow = ", ".join(sorted(error.allowed_methods))
+            message = f"This takes {allow}."
+            return CallError(405, "method_not_allowed", message, headers={"allow": allow})
         case web.HTTPRequestEntityTooLarge():
             return CallError(413, "request_too_large", "This is too large. Send less at a time.")
         case web.RequestPayloadError() | ConnectionError():

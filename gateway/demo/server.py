@@ -12,7 +12,7 @@ from gateway.catalog.price_list import PriceList
 from gateway.config.loader import load_config
 from gateway.config.settings import Settings
 from gateway.console.app import ConsoleApp
-from gateway.demo.books import CONFIG, DAYS, fill
+from gateway.demo.seed import CONFIG, DAYS, fill
 from gateway.server.listener import Listener
 from gateway.storage.schema import open_database
 

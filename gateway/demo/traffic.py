@@ -8,7 +8,7 @@ from gateway.access.keys import Key
 from gateway.catalog.models import Catalog
 from gateway.catalog.usage import Tokens, Usage
 from gateway.config.loader import Target
-from gateway.demo.story import Workload
+from gateway.demo.workloads import Workload
 from gateway.ledger.row import Cost, Row, with_cost
 
 _RUNAWAY_STEPS = 140

@@ -1,5 +1,6 @@
 """Endpoints for teams, their cost centres, keys and budgets."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from datetime import date, datetime
 from typing import Annotated, Literal
@@ -73,6 +74,13 @@ class ById(Parameters, kw_only=True):
 
 class OfTeam(Paged, kw_only=True):
     team: str | None = None
+
+    def filter(self, ctx: RequestContext) -> Callable[[str], bool]:
+        """Returns a test of whether the caller asked for a team, and may see it."""
+        wanted = self.team and ctx.principal.team(self.team)
+        return lambda team: (
+            ctx.principal.sees(team) and (wanted or team).casefold() == team.casefold()
+        )
 
 
 class NewTeam(Parameters, kw_only=True):
@@ -192,14 +200,9 @@ def _key(ctx: RequestContext, key: Key) -> KeyRecord:
 @endpoint("GET /budgets", READERS)
 async def get_budgets(ctx: RequestContext, asked: OfTeam) -> Listing[BudgetRecord]:
     """The budgets, and what is spent of each."""
-    team = ctx.principal.team(asked.team) if asked.team else None
+    is_shown = asked.filter(ctx)
     async with ctx.read() as connection:
-        seen = [
-            budget
-            for budget in await list_budgets(connection)
-            if ctx.principal.sees(budget.scope.team or None)
-            and (team is None or team.casefold() == budget.scope.team.casefold())
-        ]
+        seen = [budget for budget in await list_budgets(connection) if is_shown(budget.scope.team)]
         page = paged(seen, lambda b: f"{b.scope.team.casefold()[:200]} {budget_id(b)}", asked)
         statuses = await ledger_statuses(connection, page.data, ctx.zone)
     return Listing(list(map(_budget, statuses)), page.next_cursor)

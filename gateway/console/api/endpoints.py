@@ -11,7 +11,6 @@ from msgspec.inspect import EnumType, LiteralType, StructType, UnionType, type_i
 
 from gateway.access.roles import Role
 from gateway.console.context import RequestContext
-from gateway.console.routing import Routes
 from gateway.errors import invalid_request
 from gateway.text import MAX_LABEL_CHARS, as_label, is_label
 
@@ -72,7 +71,7 @@ class AdminEndpoint(Generic[_P, _R]):
         return self.method == "POST" and not self.takes_a_file
 
 
-ROUTES: Routes[AdminEndpoint[Any, Any]] = Routes()
+ENDPOINTS: list[AdminEndpoint[Any, Any]] = []
 
 
 def endpoint(
@@ -82,9 +81,8 @@ def endpoint(
 
     def declare(work: Callable[[RequestContext, _P], Awaitable[_R]]) -> AdminEndpoint[_P, _R]:
         method, path = route.split()
-        declared = AdminEndpoint(method, PREFIX + path, roles, work, status, takes_a_file)
-        ROUTES.add(method, declared.path, declared)
-        return declared
+        ENDPOINTS.append(AdminEndpoint(method, PREFIX + path, roles, work, status, takes_a_file))
+        return ENDPOINTS[-1]
 
     return declare
 

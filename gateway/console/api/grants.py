@@ -18,14 +18,9 @@ class NewGrant(OneGrant, kw_only=True):
 @endpoint("GET /grants", READERS)
 async def get_grants(ctx: RequestContext, asked: OfTeam) -> Listing[Grant]:
     """The stored objects that teams may use without having made them."""
-    team = ctx.principal.team(asked.team) if asked.team else ""
+    is_shown = asked.filter(ctx)
     async with ctx.read() as connection:
-        seen = [
-            grant
-            for grant in await list_grants(connection)
-            if ctx.principal.sees(grant.team)
-            and (not team or team.casefold() == grant.team.casefold())
-        ]
+        seen = [grant for grant in await list_grants(connection) if is_shown(grant.team)]
     return paged(seen, lambda grant: f"{grant.team[:100]} {grant.id[:150]}", asked)
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from gateway.console.api.books import Download
-from gateway.console.api.endpoints import ROUTES, AdminEndpoint, Parameters, endpoint
+from gateway.console.api.endpoints import ENDPOINTS, AdminEndpoint, Parameters, endpoint
+from gateway.console.api.finance import Download
 from gateway.console.context import READERS, RequestContext
 from gateway.reports.export import FILE_TYPES
 
@@ -28,18 +28,17 @@ class Failure(msgspec.Struct):
 @endpoint("GET /openapi.json", READERS)
 async def get_openapi(ctx: RequestContext, asked: Parameters) -> dict[str, Any]:
     """This document."""
-    endpoints = [each for _, _, each in ROUTES.all]
-    results = [dict if each.result is Download else each.result for each in endpoints]
+    results = [dict if each.result is Download else each.result for each in ENDPOINTS]
     (failure, *schemas), components = msgspec.json.schema_components(
-        [Failure, *results, *(each.parameters for each in endpoints)],
+        [Failure, *results, *(each.parameters for each in ENDPOINTS)],
         schema_hook=lambda _: _DOLLARS,
         ref_template=_REF,
     )
     paths: dict[str, dict[str, Any]] = {}
-    for each, result in zip(endpoints, schemas, strict=False):
+    for each, result in zip(ENDPOINTS, schemas, strict=False):
         operation = _operation(each, components[each.parameters.__name__], result, failure)
         paths.setdefault(each.path, {})[each.method.lower()] = operation
-    for each in endpoints:
+    for each in ENDPOINTS:
         components.pop(each.parameters.__name__, None)
     return {
         "openapi": "3.1.0",

@@ -17,7 +17,7 @@ from gateway.console.api.endpoints import (
     read_cursor,
     write_cursor,
 )
-from gateway.console.api.slices import Days, Slice, Span, checked_span, choose
+from gateway.console.api.slices import Days, Slice, Span, checked_span, read_slice
 from gateway.console.context import READERS, RequestContext
 from gateway.console.failures import not_found
 from gateway.errors import invalid_request
@@ -109,8 +109,7 @@ async def get_spend(ctx: RequestContext, asked: SpendQuery) -> SpendPage:
     page = PageRequest(
         asked.limit, read_cursor(asked.cursor, 1 + sum(name not in TIMES for name in by))
     )
-    async with ctx.read() as connection:
-        span, window, only = await choose(connection, ctx, asked)
+    async with read_slice(ctx, asked) as (connection, span, window, only):
         report, last = await page_of_report(connection, by, window, ctx.zone, only, page)
     return SpendPage(span, as_json(report)["rows"], Figures.of(report.total), write_cursor(last))
 
@@ -118,8 +117,7 @@ async def get_spend(ctx: RequestContext, asked: SpendQuery) -> SpendPage:
 @endpoint("GET /overview", READERS)
 async def get_overview(ctx: RequestContext, asked: Days) -> Compared[Overview]:
     """Spend by day and team, against the period before and the budgets, with a forecast."""
-    async with ctx.read() as connection:
-        span, window, only = await choose(connection, ctx, asked)
+    async with read_slice(ctx, asked) as (connection, span, window, only):
         against, budgets = Span(*span_before(span.first, span.last)), await list_budgets(connection)
         found = await overview(
             connection, window, against.window(ctx), only, budgets, ctx.zone, ctx.now
@@ -130,24 +128,21 @@ async def get_overview(ctx: RequestContext, asked: Days) -> Compared[Overview]:
 @endpoint("GET /breakdown", READERS)
 async def get_breakdown(ctx: RequestContext, asked: BreakdownQuery) -> Over[Breakdown]:
     """The hundred dearest values of one field, with the rest together, and their latency."""
-    async with ctx.read() as connection:
-        span, window, only = await choose(connection, ctx, asked)
+    async with read_slice(ctx, asked) as (connection, span, window, only):
         return Over(span, await breakdown(connection, asked.by, window, only))
 
 
 @endpoint("GET /runs", READERS)
 async def get_runs(ctx: RequestContext, asked: Slice) -> Over[RunCosts]:
     """The cost of a run, and of one that was resolved."""
-    async with ctx.read() as connection:
-        span, window, only = await choose(connection, ctx, asked)
+    async with read_slice(ctx, asked) as (connection, span, window, only):
         return Over(span, await run_costs(connection, window, only))
 
 
 @endpoint("GET /variance", READERS)
 async def get_variance(ctx: RequestContext, asked: VarianceQuery) -> Compared[Variance]:
     """Why spend differs from another period's: volume, size, model mix, cache hits and price."""
-    async with ctx.read() as connection:
-        span, window, only = await choose(connection, ctx, asked)
+    async with read_slice(ctx, asked) as (connection, span, window, only):
         against = asked.against(span, ctx)
         found = await variance(connection, against.window(ctx), window, only, ctx.rates_of)
         return Compared(span, against, await _first_day(connection, ctx), found)
@@ -156,16 +151,14 @@ async def get_variance(ctx: RequestContext, asked: VarianceQuery) -> Compared[Va
 @endpoint("GET /savings", READERS)
 async def get_savings(ctx: RequestContext, asked: Days) -> Over[list[Saving]]:
     """What need not have been spent, the largest first."""
-    async with ctx.read() as connection:
-        span, window, only = await choose(connection, ctx, asked)
+    async with read_slice(ctx, asked) as (connection, span, window, only):
         return Over(span, await savings(connection, window, only, ctx.rates_of, ctx.now))
 
 
 @endpoint("GET /levers", READERS)
 async def get_levers(ctx: RequestContext, asked: Days) -> Over[list[LeverSaving]]:
     """What the response cache, cascades and batches have saved, net of what they cost."""
-    async with ctx.read() as connection:
-        span, window, only = await choose(connection, ctx, asked)
+    async with read_slice(ctx, asked) as (connection, span, window, only):
         return Over(span, await lever_savings(connection, window, only))
 
 
@@ -178,10 +171,9 @@ async def list_calls(ctx: RequestContext, asked: CallsQuery) -> Listing[Exported
             before = datetime.fromisoformat(place[0]).astimezone(UTC), place[1]
         except (ValueError, OverflowError):
             raise bad_cursor() from None
-    async with ctx.read() as connection:
-        _, window, only = await choose(connection, ctx, asked)
+    async with read_slice(ctx, asked) as (connection, _, window, only):
         found = await page_of_rows(connection, window, only, asked.limit + 1, before)
-    rows = [exported(row, ctx.principal.is_a_teams) for row in found[: asked.limit]]
+    rows = [exported(row, ctx.principal.is_team_scoped) for row in found[: asked.limit]]
     last = [rows[-1]["started_at"], rows[-1]["id"]] if len(found) > asked.limit else None
     return Listing(rows, write_cursor(last))
 
@@ -193,4 +185,4 @@ async def get_call(ctx: RequestContext, asked: OneCall) -> Listing[ExportedRow]:
         rows = await rows_of_call(connection, asked.request_id.strip())
     if not rows or not ctx.principal.sees(rows[0]["team"]):
         raise not_found("The ledger has no such call. Its id is in x-tallygate-request-id.")
-    return Listing([exported(row, ctx.principal.is_a_teams) for row in rows], None)
+    return Listing([exported(row, ctx.principal.is_team_scoped) for row in rows], None)

@@ -1,21 +1,22 @@
 """Serves the endpoints over HTTP. Only a key gets in, so a browser's cookie can do nothing here."""
 
+from functools import partial
 from typing import Any
 
 import msgspec
 from aiohttp import web
 
 from gateway.access.keys import digest_of, offered_keys, stored_key, usable
-from gateway.console.api import books, directory, grants, openapi, reports
-from gateway.console.api.endpoints import ROUTES, AdminEndpoint, read_parameters
-from gateway.console.app import ConsoleApp
-from gateway.console.context import READERS, Principal, RequestContext
+from gateway.console.api import directory, finance, grants, openapi, reports
+from gateway.console.api.endpoints import ENDPOINTS, AdminEndpoint, read_parameters
+from gateway.console.app import CONSOLE
+from gateway.console.context import CONTEXT, READERS, Principal, RequestContext
 from gateway.console.failures import as_call_error
 from gateway.errors import invalid_request
 from gateway.money import usd
 
 # Importing a module declares its endpoints.
-__all__ = ["books", "directory", "grants", "handle", "openapi", "reports"]
+__all__ = ["directory", "finance", "grants", "handle", "openapi", "reports"]
 
 MAX_JSON_BYTES = 65_536
 
@@ -23,42 +24,37 @@ _HEADERS = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
 _encode = msgspec.json.Encoder(enc_hook=usd).encode
 
 
-async def handle(console: ConsoleApp, http: web.Request) -> web.StreamResponse:
+async def handle(http: web.Request) -> web.StreamResponse:
     try:
-        ctx = RequestContext(console, await _authenticate(console, http), "api")
+        ctx = RequestContext(http[CONSOLE], await _authenticate(http), "api")
         ctx.principal.require(READERS)
-        endpoint, in_path = ROUTES.find(http.method, http.path)
-        return await _serve(endpoint, http, ctx, in_path)
+        return await ctx.serve(ROUTER, http)
     except Exception as error:
         failure = as_call_error(error)
         problem = openapi.Failure(openapi.Problem(failure.code, failure.message))
         return _json(problem, failure.status, failure.headers | {"x-tallygate-error": failure.code})
 
 
-async def _authenticate(console: ConsoleApp, http: web.Request) -> Principal:
+async def _authenticate(http: web.Request) -> Principal:
     offered, key = offered_keys(http.headers), None
     if offered:
-        async with console.database.read() as connection:
+        async with http[CONSOLE].database.read() as connection:
             for secret in offered:
                 key = key or await stored_key(connection, digest=digest_of(secret))
     return Principal.of(usable(key, bool(offered)))
 
 
-async def _serve(
-    endpoint: AdminEndpoint[Any, Any],
-    http: web.Request,
-    ctx: RequestContext,
-    in_path: dict[str, str],
-) -> web.StreamResponse:
+async def _serve(endpoint: AdminEndpoint[Any, Any], http: web.Request) -> web.StreamResponse:
+    ctx = http[CONTEXT]
     ctx.principal.require(endpoint.roles)
     if repeated := next((name for name in http.query if len(http.query.getall(name)) > 1), None):
         raise invalid_request(f"Give `{repeated[:40]}` once.")
     given = await _body(http) if endpoint.takes_json else dict(http.query)
     if endpoint.takes_a_file:
         ctx.upload = await http.read()
-    asked = read_parameters(endpoint.parameters, given | in_path, not endpoint.takes_json)
+    asked = read_parameters(endpoint.parameters, given | ctx.path_values, not endpoint.takes_json)
     result = await endpoint(ctx, asked)
-    if isinstance(result, books.Download):
+    if isinstance(result, finance.Download):
         return await result.send(http, _HEADERS)
     return _json(result, endpoint.status, {})
 
@@ -79,3 +75,8 @@ def _json(value: object, status: int, headers: dict[str, str]) -> web.Response:
         headers=_HEADERS | headers,
         content_type="application/json",
     )
+
+
+ROUTER = web.UrlDispatcher()
+for _endpoint in ENDPOINTS:
+    ROUTER.add_route(_endpoint.method, _endpoint.path, partial(_serve, _endpoint))

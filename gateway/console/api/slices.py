@@ -1,7 +1,9 @@
 """The parameters that choose a part of the ledger, narrowed to what the asker may see."""
 
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from datetime import date
-from typing import Annotated, NamedTuple
+from typing import Annotated
 
 import msgspec
 from sqlalchemy.ext.asyncio import AsyncConnection
@@ -46,12 +48,6 @@ class Span(msgspec.Struct, frozen=True):
         return days(self.first, self.last, ctx.zone)
 
 
-class Chosen(NamedTuple):
-    span: Span
-    window: Window
-    only: dict[str, str]
-
-
 def checked_span(first: date | None, last: date | None, ctx: RequestContext) -> Span:
     clamped = (
         day and min(max(day, FIRST_DAY), LAST_DAY) for day in (first, last or today(ctx.zone))
@@ -69,8 +65,14 @@ async def only_team(
     return {} if team is None else {"team": await find_team(connection, team)}
 
 
-async def choose(connection: AsyncConnection, ctx: RequestContext, asked: Days) -> Chosen:
-    chosen = checked_span(asked.first, asked.last, ctx)
+@asynccontextmanager
+async def read_slice(
+    ctx: RequestContext, asked: Days
+) -> AsyncIterator[tuple[AsyncConnection, Span, Window, dict[str, str]]]:
+    """Yields a connection, the days asked for, and the filters, limited to the caller's teams."""
+    period = checked_span(asked.first, asked.last, ctx)
     given = {name: getattr(asked, name, None) for name in FILTERS if name != "team"}
     only = {name: value for name, value in given.items() if value is not None}
-    return Chosen(chosen, chosen.window(ctx), await only_team(connection, ctx, asked.team) | only)
+    async with ctx.read() as connection:
+        only |= await only_team(connection, ctx, asked.team)
+        yield connection, period, period.window(ctx), only

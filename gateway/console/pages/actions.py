@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from gateway.console.api import books, directory
+from gateway.console.api import directory, finance
 from gateway.console.api.endpoints import AdminEndpoint
 from gateway.console.pages import views
 from gateway.errors import invalid_request
@@ -44,7 +44,7 @@ ACTIONS = {
     "/keys/new": Action(directory.post_key, views.keys),
     "/keys/revoke": Action(directory.delete_key, views.keys, "The key is revoked."),
     "/statement/close": Action(
-        books.close_statement, views.statement, "The month is closed.", _confirmed
+        finance.close_statement, views.statement, "The month is closed.", _confirmed
     ),
-    "/reconcile": Action(books.reconcile_invoice, views.reconcile),
+    "/reconcile": Action(finance.reconcile_invoice, views.reconcile),
 }

@@ -39,20 +39,7 @@ _TEMPLATES = jinja2.Environment(
     auto_reload=False,
 )
 _TEMPLATES.globals |= {"address": address, "day_span": wording.day_span, "DASH": wording.DASH}
-_TEMPLATES.filters |= {
-    name: getattr(wording, name)
-    for name in (
-        "dollars",
-        "fine_dollars",
-        "short",
-        "share",
-        "growth",
-        "duration",
-        "day",
-        "moment",
-        "counted",
-    )
-} | {"number": "{:,}".format}
+_TEMPLATES.filters |= wording.FILTERS
 
 
 async def render(

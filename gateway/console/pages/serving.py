@@ -1,52 +1,47 @@
 """Serves the console. Any route that is not named as public needs a session and a role."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from importlib.resources import files
 
 from aiohttp import web
 
-from gateway.console.api import books
-from gateway.console.app import ConsoleApp
-from gateway.console.context import RequestContext
+from gateway.console.api import finance
+from gateway.console.app import CONSOLE, resolve
+from gateway.console.context import CONTEXT, RequestContext
 from gateway.console.failures import as_call_error
 from gateway.console.pages import sessions, sign_in
 from gateway.console.pages.actions import ACTIONS, Action
 from gateway.console.pages.rendering import HEADERS, address, read_form, redirect, render
 from gateway.console.pages.views import PAGES, Page, ask
-from gateway.console.routing import Routes
 from gateway.errors import CallError, invalid_request
-
-Public = Callable[[ConsoleApp, web.Request], Awaitable[web.Response]]
-Private = Callable[[RequestContext, web.Request, Mapping[str, str]], Awaitable[web.StreamResponse]]
 
 _MAY_BE_EMPTY = ("feature", "provider", "model", "user", "run")
 
 
-async def handle(console: ConsoleApp, http: web.Request) -> web.StreamResponse:
-    ctx, path = None, http.path.removeprefix("/console")
+async def handle(http: web.Request) -> web.StreamResponse:
+    console = http[CONSOLE]
     try:
-        if public := PUBLIC.get((http.method, path)):
-            return await public(console, http)
+        if (public := await resolve(PUBLIC, http)).http_exception is None:
+            return await public.handler(http)
         if (principal := await sessions.signed_in(console, http)) is None:
             onward = http.raw_path if http.method == "GET" and http.raw_path != "/console" else None
             return redirect(address("/sign-in", next=onward))
-        ctx = RequestContext(console, principal, "console")
-        serve, in_path = PRIVATE.find(http.method, path)
-        # An empty field of a form is no filter. In a link, it selects the calls with no value.
-        query = {
-            name: value for name, value in http.query.items() if value or name in _MAY_BE_EMPTY
-        }
-        return await serve(ctx, http, query | in_path)
+        return await RequestContext(console, principal, "console").serve(PRIVATE, http)
     except Exception as error:
-        context = _frame(ctx, http, path, {}) if ctx else {}
+        context = _frame(http, http.path.removeprefix("/console"), {}) if CONTEXT in http else {}
         return await render(console, "error", context, as_call_error(error))
 
 
-def _frame(
-    ctx: RequestContext, http: web.Request, here: str, query: Mapping[str, str]
-) -> dict[str, object]:
-    done = ACTIONS.get(query.get("done", ""))
+def _query(http: web.Request) -> dict[str, str]:
+    """An empty form field is no filter. In a link, some select the calls that have no value."""
+    query = {name: value for name, value in http.query.items() if value or name in _MAY_BE_EMPTY}
+    return query | http[CONTEXT].path_values
+
+
+def _frame(http: web.Request, here: str, query: Mapping[str, str]) -> dict[str, object]:
+    """The template variables that every page has."""
+    ctx, done = http[CONTEXT], ACTIONS.get(query.get("done", ""))
     return {
         "ctx": ctx,
         "here": here,
@@ -63,21 +58,20 @@ def _frame(
 
 async def _show(
     page: Page,
-    ctx: RequestContext,
     http: web.Request,
-    query: Mapping[str, str],
+    query: Mapping[str, str] | None = None,
     failure: CallError | None = None,
     **more: object,
 ) -> web.Response:
+    ctx, query = http[CONTEXT], _query(http) if query is None else query
     ctx.principal.require(page.roles)
-    context = _frame(ctx, http, page.path, query) | await page.view(ctx, query) | more
+    context = _frame(http, page.path, query) | await page.view(ctx, query) | more
     return await render(ctx.console, page.template, context, failure)
 
 
-async def _act(
-    path: str, action: Action, ctx: RequestContext, http: web.Request, _: Mapping[str, str]
-) -> web.Response:
-    """A mistake brings the page back with what was typed."""
+async def _act(path: str, action: Action, http: web.Request) -> web.Response:
+    """Handles a form. On an error, it shows the page again with what was typed."""
+    ctx = http[CONTEXT]
     ctx.principal.require(action.endpoint.roles)
     sent = await read_form(http, action.endpoint.takes_a_file)
     sessions.check_form(http, http.cookies[sessions.SESSION], sent.pop("token", None))
@@ -90,42 +84,34 @@ async def _act(
             ctx.upload = upload
         result = await ask(action.endpoint, ctx, action.prepare(form))
     except Exception as error:
-        return await _show(
-            action.page, ctx, http, where, as_call_error(error), form=form, failed=path
-        )
+        return await _show(action.page, http, where, as_call_error(error), form=form, failed=path)
     if action.done:
         return redirect(address(action.page.path, where, done=path))
-    return await _show(action.page, ctx, http, where, result=result)
+    return await _show(action.page, http, where, result=result)
 
 
-async def _export(
-    ctx: RequestContext, http: web.Request, query: Mapping[str, str]
-) -> web.StreamResponse:
-    return await (await ask(books.get_export, ctx, query)).send(http, HEADERS)
+async def _export(http: web.Request) -> web.StreamResponse:
+    return await (await ask(finance.get_export, http[CONTEXT], _query(http))).send(http, HEADERS)
 
 
-def _file(name: str, media_type: str) -> Public:
-    content = (files("gateway.console") / "static" / name).read_bytes()
-
-    async def serve(console: ConsoleApp, http: web.Request) -> web.Response:
-        headers = HEADERS | {"cache-control": "max-age=300"}
-        return web.Response(body=content, content_type=media_type, headers=headers)
-
-    return serve
+async def _static(content: bytes, media_type: str, _: web.Request) -> web.Response:
+    headers = HEADERS | {"cache-control": "max-age=300"}
+    return web.Response(body=content, content_type=media_type, headers=headers)
 
 
-PUBLIC: dict[tuple[str, str], Public] = {
-    ("GET", "/sign-in"): sign_in.show_form,
-    ("POST", "/sign-in"): sign_in.with_a_key,
-    ("POST", "/sign-out"): sign_in.sign_out,
-    ("GET", "/oidc"): sign_in.go_to_provider,
-    ("GET", "/oidc/callback"): sign_in.return_from_provider,
-    ("GET", "/console.css"): _file("console.css", "text/css"),
-    ("GET", "/icon.svg"): _file("icon.svg", "image/svg+xml"),
-}
-PRIVATE: Routes[Private] = Routes()
-PRIVATE.add("GET", "/export", _export)
+PUBLIC = web.UrlDispatcher()
+PUBLIC.add_route("GET", "/console/sign-in", sign_in.show_form)
+PUBLIC.add_route("POST", "/console/sign-in", sign_in.with_a_key)
+PUBLIC.add_route("POST", "/console/sign-out", sign_in.sign_out)
+PUBLIC.add_route("GET", "/console/oidc", sign_in.go_to_provider)
+PUBLIC.add_route("GET", "/console/oidc/callback", sign_in.return_from_provider)
+for _name, _type in (("console.css", "text/css"), ("icon.svg", "image/svg+xml")):
+    _content = (files("gateway.console") / "static" / _name).read_bytes()
+    PUBLIC.add_route("GET", f"/console/{_name}", partial(_static, _content, _type))
+
+PRIVATE = web.UrlDispatcher()
+PRIVATE.add_route("GET", "/console/export", _export)
 for _path, _page in PAGES.items():
-    PRIVATE.add("GET", _path, partial(_show, _page))
+    PRIVATE.add_route("GET", f"/console{_path}", partial(_show, _page))
 for _path, _action in ACTIONS.items():
-    PRIVATE.add("POST", _path, partial(_act, _path, _action))
+    PRIVATE.add_route("POST", f"/console{_path}", partial(_act, _path, _action))

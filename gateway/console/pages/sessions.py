@@ -13,7 +13,7 @@ from aiohttp import web
 from gateway.access.keys import digest_of, stored_key
 from gateway.access.roles import Role
 from gateway.config.schema import Oidc
-from gateway.console.app import ConsoleApp
+from gateway.console.app import CONSOLE, ConsoleApp
 from gateway.console.context import READERS, Principal
 from gateway.errors import CallError
 from gateway.storage.tables import console_sessions
@@ -24,18 +24,22 @@ VISIT = "tallygate_visit"
 
 
 async def start_session(
-    console: ConsoleApp, name: str, key_id: str | None = None, groups: Sequence[str] = ()
-) -> str:
-    """Returns the cookie's value, of which only a digest is kept."""
-    token, now = secrets.token_urlsafe(32), datetime.now(UTC)
-    ends = now + timedelta(seconds=console.current()[0].console.session)
+    http: web.Request,
+    response: web.Response,
+    name: str,
+    key_id: str | None = None,
+    groups: Sequence[str] = (),
+) -> None:
+    """Stores a session, and sets its cookie. Only the cookie's digest is stored."""
+    console, token, now = http[CONSOLE], secrets.token_urlsafe(32), datetime.now(UTC)
+    ends = now + timedelta(seconds=console.options.session)
     session = {"digest": digest_of(token), "key_id": key_id, "name": name, "groups": list(groups)}
     async with console.database.write() as connection:
         await connection.execute(
             console_sessions.delete().where(console_sessions.c.expires_at < now)
         )
         await connection.execute(console_sessions.insert().values(**session, expires_at=ends))
-    return token
+    set_cookie(http, response, SESSION, token, console.options.session)
 
 
 async def end_session(console: ConsoleApp, token: str) -> None:
@@ -52,7 +56,7 @@ async def signed_in(console: ConsoleApp, http: web.Request) -> Principal | None:
         if session is None or session.expires_at <= now:
             return None
         if session.key_id is None:
-            return by_groups(console.current()[0].console.oidc, session.name, session.groups)
+            return by_groups(console.options.oidc, session.name, session.groups)
         key = await stored_key(connection, id=session.key_id)
     return Principal.of(key) if key and key.state(now) == "active" else None
 

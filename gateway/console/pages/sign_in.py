@@ -12,7 +12,7 @@ import msgspec
 from aiohttp import web
 
 from gateway.access.keys import digest_of, stored_key, usable
-from gateway.console.app import ConsoleApp
+from gateway.console.app import CONSOLE
 from gateway.console.context import READERS, Principal
 from gateway.console.failures import not_found
 from gateway.console.pages import sessions
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from gateway.console.pages.oidc import IdentityProvider
 
 HOME = "/console"
+_CALLBACK = f"{HOME}/oidc/callback"
 FLOW = "tallygate_flow"
 FLOW_S = 600
 
@@ -31,34 +32,31 @@ _OWN_PAGE = re.compile(r"/console(/[\w/-]*)?(\?[!-~]*)?", re.ASCII)
 
 def _onward(asked: object) -> str:
     """Only to a page of the console, so that a link to it cannot lead anywhere else."""
-    return (
-        asked
-        if isinstance(asked, str) and _OWN_PAGE.fullmatch(asked[:2_000]) and len(asked) <= 2_000
-        else HOME
-    )
+    is_own = isinstance(asked, str) and len(asked) <= 2_000 and _OWN_PAGE.fullmatch(asked)
+    return str(asked) if is_own else HOME
 
 
 async def show_form(
-    console: ConsoleApp, http: web.Request, failure: CallError | None = None, onward: object = None
+    http: web.Request, failure: CallError | None = None, onward: object = None
 ) -> web.Response:
     visit = http.cookies.get(sessions.VISIT, "")
     visit = visit if re.fullmatch(r"[\w-]{22}", visit, re.ASCII) else secrets.token_urlsafe(16)
     context = {
         "token": sessions.form_token(visit),
         "onward": _onward(onward or http.query.get("next")),
-        "has_oidc": console.current()[0].console.oidc is not None,
-        "demo_keys": console.demo_keys,
+        "has_oidc": http[CONSOLE].options.oidc is not None,
+        "demo_keys": http[CONSOLE].demo_keys,
     }
-    response = await render(console, "sign_in", context, failure)
+    response = await render(http[CONSOLE], "sign_in", context, failure)
     sessions.set_cookie(http, response, sessions.VISIT, visit, 86_400)
     return response
 
 
-async def with_a_key(console: ConsoleApp, http: web.Request) -> web.Response:
+async def with_a_key(http: web.Request) -> web.Response:
     form = await read_form(http)
     try:
         sessions.check_form(http, http.cookies.get(sessions.VISIT), form.get("token"))
-        async with console.database.read() as connection:
+        async with http[CONSOLE].database.read() as connection:
             key = await stored_key(connection, digest=digest_of(str(form.get("key", "")).strip()))
         if key is None:
             raise CallError(
@@ -68,53 +66,45 @@ async def with_a_key(console: ConsoleApp, http: web.Request) -> web.Response:
             message = "This key calls models. The console needs an admin, finance or viewer key."
             raise CallError(403, "role_denied", message)
     except CallError as failure:
-        return await show_form(console, http, failure, form.get("next"))
-    token = await sessions.start_session(console, Principal.of(key).name, key_id=key.id)
-    return _enter(console, http, token, form.get("next"))
+        return await show_form(http, failure, form.get("next"))
+    response = redirect(_onward(form.get("next")))
+    await sessions.start_session(http, response, Principal.of(key).name, key_id=key.id)
+    return response
 
 
-async def go_to_provider(console: ConsoleApp, http: web.Request) -> web.Response:
-    flow = await (await _provider(console)).begin()
+async def go_to_provider(http: web.Request) -> web.Response:
+    flow = await (await _provider(http)).begin()
     response = redirect(flow.pop("url"))
     kept = msgspec.json.encode(flow | {"next": _onward(http.query.get("next"))})
     sessions.set_cookie(http, response, FLOW, base64.urlsafe_b64encode(kept).decode(), FLOW_S)
     return response
 
 
-async def return_from_provider(console: ConsoleApp, http: web.Request) -> web.Response:
-    provider = await _provider(console)
+async def return_from_provider(http: web.Request) -> web.Response:
+    provider = await _provider(http)
     try:
         flow = _flow_of(http)
         if not http.query.get("code"):
             raise CallError(401, "sign_in_failed", "The identity provider did not sign you in.")
         person = await provider.finish(http.query["code"], flow)
-        if sessions.by_groups(console.current()[0].console.oidc, *person) is None:
+        if sessions.by_groups(http[CONSOLE].options.oidc, *person) is None:
             message = f"{person.name} is in no group that has a role here. Ask an admin for one."
             raise CallError(403, "role_denied", message)
     except CallError as failure:
-        response = await show_form(console, http, failure)
+        response = await show_form(http, failure)
     else:
-        token = await sessions.start_session(console, person.name, groups=person.groups)
-        response = _enter(console, http, token, flow.get("next"))
+        response = redirect(_onward(flow.get("next")))
+        await sessions.start_session(http, response, person.name, groups=person.groups)
     sessions.set_cookie(http, response, FLOW, "", 0)
     return response
 
 
-async def sign_out(console: ConsoleApp, http: web.Request) -> web.Response:
+async def sign_out(http: web.Request) -> web.Response:
+    response = redirect(f"{HOME}/sign-in")
     if token := http.cookies.get(sessions.SESSION):
         sessions.check_form(http, token, (await read_form(http)).get("token"))
-        await sessions.end_session(console, token)
-    response = redirect(f"{HOME}/sign-in")
-    if token:
+        await sessions.end_session(http[CONSOLE], token)
         sessions.set_cookie(http, response, sessions.SESSION, "", 0)
-    return response
-
-
-def _enter(console: ConsoleApp, http: web.Request, token: str, onward: object) -> web.Response:
-    response = redirect(_onward(onward))
-    sessions.set_cookie(
-        http, response, sessions.SESSION, token, console.current()[0].console.session
-    )
     return response
 
 
@@ -131,13 +121,11 @@ def _flow_of(http: web.Request) -> dict[str, str]:
     raise CallError(403, "form_refused", "This sign-in has expired, or began elsewhere. Try again.")
 
 
-async def _provider(console: ConsoleApp) -> "IdentityProvider":
-    options = console.current()[0].console
+async def _provider(http: web.Request) -> "IdentityProvider":
+    options = http[CONSOLE].options
     if options.oidc is None:
         raise not_found("Single sign-on is not set up. Sign in with a key.")
     module = await asyncio.to_thread(import_module, "gateway.console.pages.oidc")
     base = (options.url or "").removesuffix(HOME)
-    provider: IdentityProvider = module.IdentityProvider(
-        options.oidc, f"{base}{HOME}/oidc/callback"
-    )
+    provider: IdentityProvider = module.IdentityProvider(options.oidc, base + _CALLBACK)
     return provider

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from gateway.access.roles import Role
-from gateway.console.api import books, directory, reports
+from gateway.console.api import directory, finance, reports
 from gateway.console.api.endpoints import MAX_PAGE, AdminEndpoint, Paged, read_parameters
 from gateway.console.api.slices import FILTERS, Span
 from gateway.console.context import READERS, SEE_ALL_TEAMS, RequestContext
@@ -97,14 +97,8 @@ async def _picker(ctx: RequestContext, period: Span) -> Context:
 async def overview(ctx: RequestContext, query: Query) -> Context:
     found = await ask(reports.get_overview, ctx, query)
     chart, legend = spend_chart(found.data, found.period.first, found.period.last)
-    shown = {
-        "overview": found.data,
-        "compared": found,
-        "against": found.against,
-        "chart": chart,
-        "legend": legend,
-    }
-    return await _picker(ctx, found.period) | shown
+    shown = {"overview": found.data, "compared": found, "against": found.against}
+    return await _picker(ctx, found.period) | shown | {"chart": chart, "legend": legend}
 
 
 @page("/explore", READERS)
@@ -192,9 +186,9 @@ async def savings(ctx: RequestContext, query: Query) -> Context:
 async def statement(ctx: RequestContext, query: Query) -> Context:
     """Last month's, which is the one to close, unless it has nothing."""
     this_month = Month.of(today(ctx.zone))
-    found = await ask(books.get_statement, ctx, {"month": str(this_month.plus(-1))} | dict(query))
+    found = await ask(finance.get_statement, ctx, {"month": str(this_month.plus(-1))} | dict(query))
     if "month" not in query and not found.cost_centres:
-        found = await ask(books.get_statement, ctx, query, month=str(this_month))
+        found = await ask(finance.get_statement, ctx, query, month=str(this_month))
     month = Month.parse(found.month)
     return {
         "statement": found,
@@ -218,20 +212,16 @@ async def budgets(ctx: RequestContext, query: Query) -> Context:
 
 @page("/teams", READERS)
 async def teams(ctx: RequestContext, query: Query) -> Context:
-    return {
-        "teams": await ask(directory.get_teams, ctx, query),
-        "team_names": await _team_names(ctx),
-    }
+    found = await ask(directory.get_teams, ctx, query)
+    return {"teams": found, "team_names": await _team_names(ctx)}
 
 
 @page("/keys", READERS)
 async def keys(ctx: RequestContext, query: Query) -> Context:
-    return {
-        "keys": await ask(directory.get_keys, ctx, query),
-        "team_names": await _team_names(ctx),
-    }
+    found = await ask(directory.get_keys, ctx, query)
+    return {"keys": found, "team_names": await _team_names(ctx)}
 
 
 @page("/audit", SEE_ALL_TEAMS)
 async def audit(ctx: RequestContext, query: Query) -> Context:
-    return {"entries": await ask(books.list_audit, ctx, query)}
+    return {"entries": await ask(finance.list_audit, ctx, query)}

@@ -4,6 +4,7 @@ from datetime import date, datetime, tzinfo
 from decimal import Decimal
 
 from gateway.money import NANOS_PER_CENT, NANOS_PER_USD, in_cents, to_nanos
+from gateway.text import counted
 
 MINUS = "\u2212"
 DASH = "\u2013"
@@ -78,5 +79,5 @@ def moment(value: datetime | str, zone: tzinfo) -> str:
     return f"{day(local)}, {local:%H:%M:%S}"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+_FORMATTERS = (dollars, fine_dollars, short, share, growth, duration, day, moment, counted)
+FILTERS = {each.__name__: each for each in _FORMATTERS} | {"number": "{:,}".format}

@@ -11,14 +11,14 @@ import pytest
 
 from gateway.access.keys import revoke_key
 from gateway.access.teams import create_team
-from gateway.console.api.serving import ROUTES
+from gateway.console.api.serving import ROUTER
 from gateway.console.pages.serving import PRIVATE, PUBLIC
 from gateway.storage.tables import console_sessions
 from tests.support.books import EARLIER, LATER, at, call, days_of
 from tests.support.harness import until
 from tests.support.rows import store
 
-ALL, BOOKS, ADMIN = {"viewer", "finance", "admin"}, {"finance", "admin"}, {"admin"}
+ALL, FINANCE, ADMIN = {"viewer", "finance", "admin"}, {"finance", "admin"}, {"admin"}
 API = {
     **{
         f"GET /{name}": ALL
@@ -42,7 +42,7 @@ API = {
             "openapi.json",
         )
     },
-    **dict.fromkeys(("GET /audit", "POST /reconcile"), BOOKS),
+    **dict.fromkeys(("GET /audit", "POST /reconcile"), FINANCE),
     **{
         f"POST /{name}": ADMIN
         for name in (
@@ -73,7 +73,7 @@ CONSOLE = {
             "/keys",
         )
     },
-    **dict.fromkeys(("GET /audit", "GET /reconcile", "POST /reconcile"), BOOKS),
+    **dict.fromkeys(("GET /audit", "GET /reconcile", "POST /reconcile"), FINANCE),
     **{
         f"POST /{path}": ADMIN
         for path in (
@@ -94,10 +94,28 @@ def filled(route):
     return route.format(id="none", request_id="none", month=EARLIER)
 
 
+def routes_of(router, prefix):
+    return {f"{r.method} {r.resource.canonical.removeprefix(prefix)}" for r in router.routes()}
+
+
+async def test_a_wrong_route_is_explained_only_after_authentication(gateway, keys, visitor):
+    admin = keys["admin"]
+    assert (await gateway.admin("GET /calls/none/", admin)).error == (404, "not_found")
+    assert (await gateway.admin("GET /teams/?limit=1", admin)).status == 200
+    assert (await gateway.admin("GET /nothing", admin)).error == (404, "route_not_found")
+    refused = await gateway.admin("DELETE /teams", admin)
+    assert (refused.error, refused.headers["allow"]) == ((405, "method_not_allowed"), "GET, POST")
+    assert refused.message == "This takes GET, POST."
+    assert (await gateway.admin("DELETE /teams", "")).status == 401
+
+    person, stranger = await visitor(admin), await visitor(None)
+    for path, status in {"/": 200, "/teams/": 200, "/nothing": 404, "/keys/new": 405}.items():
+        assert (await person.visit(path, follow=False)).status == status
+        assert (await stranger.visit(path, follow=False)).status == 303
+
+
 async def test_every_route_of_the_api_with_every_role(gateway, keys):
-    assert {f"{method} {path.removeprefix('/admin/v1')}" for method, path, _ in ROUTES.all} == set(
-        API
-    )
+    assert routes_of(ROUTER, "/admin/v1") == set(API)
     for route, roles in API.items():
         for role, key in keys.items():
             status = (await gateway.admin(filled(route), key)).status
@@ -113,8 +131,8 @@ async def test_every_route_of_the_api_with_every_role(gateway, keys):
 
 
 async def test_every_route_of_the_console_with_every_role(keys, visitor):
-    assert {f"{method} {path}" for method, path, _ in PRIVATE.all} == set(CONSOLE)
-    assert {path for _, path in PUBLIC} == {
+    assert routes_of(PRIVATE, "/console") == set(CONSOLE)
+    assert {route.split()[1] for route in routes_of(PUBLIC, "/console")} == {
         "/sign-in",
         "/sign-out",
         "/oidc",

@@ -17,8 +17,8 @@ from gateway.budgets.scope import Scope
 from gateway.catalog.models import Catalog
 from gateway.catalog.usage import Terms
 from gateway.config.loader import Target
-from gateway.demo.story import COST_CENTRES, MONTHLY_BUDGETS_USD, WORKLOADS
 from gateway.demo.traffic import Traffic
+from gateway.demo.workloads import COST_CENTRES, MONTHLY_BUDGETS_USD, WORKLOADS
 from gateway.ledger.insertion import insert_rows
 from gateway.ledger.rollups import add_to_rollups
 from gateway.ledger.row import Row

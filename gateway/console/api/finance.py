@@ -14,7 +14,7 @@ from gateway.console.api.endpoints import (
     read_cursor,
     write_cursor,
 )
-from gateway.console.api.slices import Chosen, Slice, choose, only_team
+from gateway.console.api.slices import Slice, Span, only_team, read_slice
 from gateway.console.context import ADMINS, READERS, SEE_ALL_TEAMS, RequestContext
 from gateway.console.failures import as_call_error
 from gateway.errors import CallError, invalid_request
@@ -58,11 +58,12 @@ class InvoiceQuery(Parameters, kw_only=True):
 class Download:
     ctx: RequestContext
     form: ExportKind
-    chosen: Chosen
+    span: Span
+    only: dict[str, str]
 
     async def send(self, http: web.Request, headers: dict[str, str]) -> web.StreamResponse:
         """If it fails halfway the connection is cut, so that half a file never passes for one."""
-        console, (span, window, only), kind = self.ctx.console, self.chosen, FILE_TYPES[self.form]
+        console, span, kind = self.ctx.console, self.span, FILE_TYPES[self.form]
         if console.downloads.locked():
             message = "Two exports are running. Try again when one has finished."
             raise CallError(429, "exports_busy", message, headers={"retry-after": "10"})
@@ -73,8 +74,11 @@ class Download:
         response = web.StreamResponse(headers=headers | own)
         try:
             async with console.downloads, console.database.read() as connection:
-                zone, for_a_team = self.ctx.zone, self.ctx.principal.is_a_teams
-                async for chunk in export(connection, self.form, window, zone, only, for_a_team):
+                window, zone = span.window(self.ctx), self.ctx.zone
+                for_a_team = self.ctx.principal.is_team_scoped
+                async for chunk in export(
+                    connection, self.form, window, zone, self.only, for_a_team
+                ):
                     await response.prepare(http)
                     await asyncio.wait_for(response.write(chunk), STALLED_AFTER_S)
                     await asyncio.sleep(_BREATH_S)
@@ -90,8 +94,8 @@ class Download:
 @endpoint("GET /export", READERS)
 async def get_export(ctx: RequestContext, asked: ExportQuery) -> Download:
     """The ledger as CSV or JSON Lines, as FOCUS 1.2, or as a statement for each month in XLSX."""
-    async with ctx.read() as connection:
-        return Download(ctx, asked.format, await choose(connection, ctx, asked))
+    async with read_slice(ctx, asked) as (_, span, _, only):
+        return Download(ctx, asked.format, span, only)
 
 
 @endpoint("GET /statements/{month}", READERS)
