@@ -34,9 +34,8 @@ def advice(config: Config, catalog: Catalog, router: Router) -> Iterator[str]:
     for loop in _loops(config.aliases):
         yield f"These fall back in a loop, which is followed once: {' -> '.join(loop)}."
     for name, route in config.aliases.items():
-        if (route.first_byte_s or 0) >= config.timeouts.commit and len(
-            route.deployments + route.fallback
-        ) > 1:
+        can_fall_back = len(route.deployments) + len(route.fallback) > 1
+        if can_fall_back and (route.first_byte_s or 0) >= config.timeouts.commit:
             yield f"A silent stream to {name} is committed before `first_byte` lets it fall back."
 
 

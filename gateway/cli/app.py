@@ -58,7 +58,7 @@ for commands in (
     demo,
 ):
     app.add_typer(commands.app)
-policy.policy.command()(explain.explain)
+policy.app.command()(explain.explain)
 
 
 def _show_version(wanted: bool) -> None:

@@ -1,35 +1,25 @@
 """`tallygate budget`."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from gateway.budgets.budget import Budget, BudgetStatus, Unit
-from gateway.cli import scopes
-from gateway.cli.options import ConfigOption, change, load_settings, parsed, query
+from gateway.cli.filters import TeamFilter
+from gateway.cli.options import ConfigOption, Connection, change, config_outline, parsed, query
 from gateway.cli.output import ListFormat, ListFormatOption, note, print_list
+from gateway.cli.scopes import ScopeOptions, with_scope_options
 from gateway.errors import OperatorError
 from gateway.money import for_people
 from gateway.periods import Period
 
-if TYPE_CHECKING:
-    from sqlalchemy.ext.asyncio import AsyncConnection
-
-app = typer.Typer()
-group = typer.Typer(no_args_is_help=True)
-app.add_typer(group, name="budget", help="Set, list and remove budgets.")
+app = typer.Typer(name="budget", help="Set, list and remove budgets.", no_args_is_help=True)
 
 
-@group.command("set")
+@app.command("set")
+@with_scope_options
 def set_one(
-    org: scopes.OrgOption = False,
-    team: scopes.TeamOption = None,
-    key: scopes.KeyOption = None,
-    feature: scopes.FeatureOption = None,
-    model: scopes.ModelOption = None,
-    each: scopes.EachOption = None,
-    user: scopes.UserOption = None,
-    run: scopes.RunOption = None,
+    whose: ScopeOptions,
     dollars: Annotated[str | None, typer.Option("--usd", metavar="X", help="Dollars.")] = None,
     tokens: Annotated[str | None, typer.Option(metavar="N", help="Input plus output.")] = None,
     steps: Annotated[str | None, typer.Option(metavar="N", help="Calls answered.")] = None,
@@ -46,19 +36,17 @@ def set_one(
     from gateway.budgets.definitions import list_budgets, set_budget
     from gateway.config.values import parse_thresholds
 
-    whose = scopes.ScopeOptions(org, team, key, feature, model, each, user, run)
-    whose.check()
     amounts = {Unit.USD: dollars, Unit.TOKENS: tokens, Unit.STEPS: steps}
     given = [(unit, text) for unit, text in amounts.items() if text is not None]
     if len(given) != 1:
         raise typer.BadParameter("Give exactly one of them.", param_hint="--usd, --tokens, --steps")
-    if period is None and not (run or each is scopes.Each.RUN):
+    if period is None and not (whose.run or whose.each == "run"):
         raise typer.BadParameter("Choose day, week, month or total.", param_hint="--period")
     [(unit, text)] = given
     amount = parsed(unit.parse, text, f"--{unit}")
     thresholds = None if alerts is None else parsed(parse_thresholds, alerts, "--alerts")
 
-    async def work(connection: "AsyncConnection") -> tuple[Budget, list[Budget]]:
+    async def work(connection: Connection) -> tuple[Budget, list[Budget]]:
         scope = await whose.resolve(connection, config)
         budget = Budget(scope, period or Period.TOTAL, unit, not soft, amount, thresholds)
         await set_budget(connection, budget)
@@ -71,9 +59,9 @@ def set_one(
             note(f"The {other} also applies.")
 
 
-@group.command("list")
+@app.command("list")
 def list_all(
-    team: Annotated[str | None, typer.Option(metavar="NAME", help="Only this team's.")] = None,
+    team: TeamFilter = None,
     form: ListFormatOption = ListFormat.TABLE,
     config: ConfigOption = None,
 ) -> None:
@@ -81,11 +69,10 @@ def list_all(
     from gateway.access.teams import find_team
     from gateway.budgets.definitions import list_budgets
     from gateway.budgets.statuses import ledger_statuses
-    from gateway.config.loader import load_outline
 
-    zone = load_outline(load_settings(config).config_file).timezone
+    zone = config_outline(config).timezone
 
-    async def work(connection: "AsyncConnection") -> list[BudgetStatus]:
+    async def work(connection: Connection) -> list[BudgetStatus]:
         name = team and await find_team(connection, team)
         budgets = [b for b in await list_budgets(connection) if name in (None, b.scope.team)]
         return await ledger_statuses(connection, budgets, zone)
@@ -94,16 +81,10 @@ def list_all(
     print_list(records, form, "There are no budgets. Set one with `tallygate budget set`.")
 
 
-@group.command()
+@app.command()
+@with_scope_options
 def remove(
-    org: scopes.OrgOption = False,
-    team: scopes.TeamOption = None,
-    key: scopes.KeyOption = None,
-    feature: scopes.FeatureOption = None,
-    model: scopes.ModelOption = None,
-    each: scopes.EachOption = None,
-    user: scopes.UserOption = None,
-    run: scopes.RunOption = None,
+    whose: ScopeOptions,
     period: Annotated[
         Period | None, typer.Option(case_sensitive=False, help="The one of this period.")
     ] = None,
@@ -118,10 +99,7 @@ def remove(
     """Remove one budget. Say whose it is as it was set, and more only if there are several."""
     from gateway.budgets.definitions import list_budgets, remove_budget
 
-    whose = scopes.ScopeOptions(org, team, key, feature, model, each, user, run)
-    whose.check()
-
-    async def work(connection: "AsyncConnection") -> Budget:
+    async def work(connection: Connection) -> Budget:
         scope = await whose.resolve(connection, config)
         found = [
             budget
@@ -149,11 +127,7 @@ def _record(status: BudgetStatus, form: ListFormat) -> dict[str, object]:
     top = status.subject if budget.scope.each and status.spent else None
     if form is ListFormat.JSON:
         return record | {"scope": budget.scope.fixed, "top_spender": top and top.fixed}
-    figures = {
-        "limit": budget.amount,
-        "spent": status.spent - status.doubt,
-        "left": status.left,
-    }
+    figures = {"limit": budget.amount, "spent": status.spent - status.doubt, "left": status.left}
     if record.pop("in_doubt", None):
         note(f"{budget.unit.show(status.doubt)} of the {status} is in doubt, and not left.")
     del record["each"]

@@ -1,5 +1,6 @@
 """`tallygate demo`."""
 
+import asyncio
 import signal
 from contextlib import suppress
 from typing import Annotated
@@ -25,8 +26,6 @@ def demo(
     ] = 4001,
 ) -> None:
     """Try the console on three months of synthetic data. Only this machine can reach it."""
-    import asyncio
-
     from gateway.demo import server
     from gateway.server.listener import Listener
 

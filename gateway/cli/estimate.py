@@ -1,5 +1,6 @@
 """`tallygate estimate`."""
 
+import asyncio
 import json
 import re
 from pathlib import Path
@@ -54,8 +55,6 @@ def estimate(
     config: ConfigOption = None,
 ) -> None:
     """Say whether a call fits, what it costs cold and warm, and how long it takes."""
-    import asyncio
-
     from gateway.dialects.body import Body
     from gateway.estimates.question import read_question
     from gateway.reports.formats import plain

@@ -1,5 +1,6 @@
 """`tallygate eval`."""
 
+import asyncio
 import re
 import sys
 from fractions import Fraction
@@ -10,7 +11,15 @@ import typer
 
 from gateway.cli.calling import PayerOption, UrlOption, gateway_access
 from gateway.cli.options import ConfigOption, parsed, read_input
-from gateway.cli.output import ListFormat, ListFormatOption, duration, note, print_json, print_table
+from gateway.cli.output import (
+    ListFormat,
+    ListFormatOption,
+    cost,
+    duration,
+    note,
+    print_json,
+    print_table,
+)
 from gateway.errors import OperatorError
 from gateway.money import for_people
 from gateway.text import as_label, is_label
@@ -53,8 +62,6 @@ def evaluate(
     config: ConfigOption = None,
 ) -> None:
     """Run your own cases through two routes. Exit 1 if the cheaper one is worse."""
-    import asyncio
-
     from gateway.evaluation.comparison import compare
     from gateway.evaluation.trials import Trial, TrialPlan, run_trials
     from gateway.probe.caller import calling
@@ -139,13 +146,12 @@ def _print(result: "RouteComparison") -> None:
 
 def _figures(score: "Score") -> dict[str, str]:
     low, high = score.interval
-    cost = "unpriced" if score.cost_usd is None else for_people(score.cost_usd)
     each = score.cost_per_pass_usd
     return {
         "passed": f"{score.passed:,} of {score.calls:,}",
         "pass rate": f"{score.pass_rate:.1%}",
         "95% interval": f"{low:.1%} to {high:.1%}",
-        "cost": cost,
+        "cost": cost(score.cost_usd),
         "cost per pass": "" if each is None else for_people(each),
         "p95 latency": duration(score.p95_ms),
         "failed": ", ".join(f"{count:,} {why}" for why, count in score.failures.items()),

@@ -5,10 +5,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from gateway.cli.filters import FromOption, ModelFilter, ProviderFilter, ToOption, period
 from gateway.cli.options import (
+    ApplyOption,
     ConfigOption,
     actor,
     change,
+    config_outline,
+    keyless_config,
     load_settings,
     parsed,
     query,
@@ -23,7 +27,6 @@ from gateway.cli.output import (
     print_table,
     timestamp,
 )
-from gateway.cli.reports import FromOption, ToOption, period
 from gateway.errors import OperatorError
 from gateway.money import for_people, usd
 from gateway.periods import Month
@@ -52,11 +55,10 @@ def reconcile(
 ) -> None:
     """Compare OpenAI's or Anthropic's costs with the ledger. Exits 1 unless they agree."""
     from gateway.admin.corrections import correct_by_bill
-    from gateway.config.loader import load_without_keys
     from gateway.reports import invoices, reconciliation
     from gateway.reports.formats import plain
 
-    vendors = load_without_keys(load_settings(config).config_file).vendors
+    vendors = keyless_config(config).vendors
     try:
         with file.open("rb") as opened:
             invoice = invoices.read_invoice(opened.read(invoices.MAX_BYTES + 1))
@@ -104,34 +106,29 @@ def _print_reconciliation(result: "Reconciliation") -> None:
 def reprice(
     first: FromOption = None,
     last: ToOption = None,
-    provider: Annotated[str | None, typer.Option(metavar="NAME", help="Only this one's.")] = None,
-    model: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Only this one's, as reports name it.")
-    ] = None,
-    apply: Annotated[bool, typer.Option("--apply", help="Write the adjustments.")] = False,
+    provider: ProviderFilter = None,
+    model: ModelFilter = None,
+    apply: ApplyOption = False,
     form: ListFormatOption = ListFormat.TABLE,
     config: ConfigOption = None,
 ) -> None:
     """Show what past calls cost at the config's prices for their day, and then correct them."""
     from gateway.catalog.models import Catalog
     from gateway.catalog.shared_prices import current_prices
-    from gateway.config.loader import load_without_keys
     from gateway.ledger import repricing
     from gateway.ledger.adjusting import Selection
 
-    settings, (window, zone) = load_settings(config), period(first, last, config)
-    loaded = load_without_keys(settings.config_file)
+    window, zone = period(first, last, config)
+    loaded = keyless_config(config)
     if provider and provider.lower() not in loaded.providers:
         raise OperatorError(f"The config has no provider {provider!r}, and so no prices for it.")
     providers = [provider.lower()] if provider else list(loaded.providers)
-    which, catalog = (
-        Selection(window, providers, model),
-        Catalog(loaded, with_database(current_prices)),
-    )
+    which = Selection(window, providers, model)
+    catalog = Catalog(loaded, with_database(current_prices))
     changes = with_database(
         lambda database: repricing.reprice(database, catalog, which, actor() if apply else None)
     )
-    source = settings.config_file or "the price list, since there is no config file"
+    source = load_settings(config).config_file or "the price list, since there is no config file"
     note("Calls from {} to {}, at the prices of {}\n".format(*window.days(zone), source))
     _print_changes(changes, form, apply)
     if not changes:
@@ -171,11 +168,10 @@ def close(
     config: ConfigOption = None,
 ) -> None:
     """Close a month for good. Late rows and corrections are then booked in the next."""
-    from gateway.config.loader import load_outline
     from gateway.ledger.closing import close_month
 
     which = parsed(Month.parse, month, "YYYY-MM")
-    zone = load_outline(load_settings(config).config_file).timezone
+    zone = config_outline(config).timezone
     change(lambda connection: close_month(connection, which, zone))
     note(f"Closed {which}, in {zone}.")
 
@@ -188,11 +184,6 @@ def audit(
     """List administrative changes, the newest first."""
     from gateway.storage.audit_log import audit_entries
 
-    def details(given: dict[str, object]) -> object:
-        return (
-            given if form is ListFormat.JSON else ", ".join(f"{k}: {v}" for k, v in given.items())
-        )
-
     records = [
         {
             "at": timestamp(e.at),
@@ -200,8 +191,12 @@ def audit(
             "via": e.via,
             "action": e.action,
             "subject": e.subject,
-            "details": details(e.details),
+            "details": e.details if form is ListFormat.JSON else _pairs(e.details),
         }
         for e in query(lambda connection: audit_entries(connection, limit))
     ]
     print_list(records, form, "Nothing has been changed yet.")
+
+
+def _pairs(details: dict[str, object]) -> str:
+    return ", ".join(f"{name}: {value}" for name, value in details.items())

@@ -6,11 +6,11 @@ from datetime import tzinfo
 import typer
 from rich.cells import cell_len
 
-from gateway.cli.output import note, print_table, timestamp
+from gateway.cli.output import cost, note, print_table, timestamp
 from gateway.lint.offline import Located
 from gateway.money import for_people, usd
 from gateway.reports.findings import Cause
-from gateway.text import as_label
+from gateway.text import as_label, counted
 from policies.lint.fixes import fix_for
 
 _BEFORE_CHARS, _AFTER_CHARS = 48, 32
@@ -49,14 +49,14 @@ def print_located(found: Sequence[Located], requests: int, uncacheable: int) -> 
     for group in causes.values():
         typer.echo("\n".join(_lines(group)), nl=False)
         typer.echo("\n")
-    read = _counted(requests, "request")
+    read = counted(requests, "request")
     if found:
-        note(f"{_counted(len(causes), 'cause')} in {read}: {_loss(found)}.")
+        note(f"{counted(len(causes), 'cause')} in {read}: {_loss(found)}.")
     else:
         note(f"No findings in {read}.")
     if uncacheable:
         note(
-            f"Too short to cache, or for a model with no cache: {_counted(uncacheable, 'request')}."
+            f"Too short to cache, or for a model with no cache: {counted(uncacheable, 'request')}."
         )
 
 
@@ -76,12 +76,12 @@ def _lines(group: list[Located]) -> list[str]:
                 lines.append(f"  {name if where.earlier_text else '   '} | {lead}{rest}")
         lines.append(f"      | {' ' * cell_len(lead)}^")
     if miss.rule == "below-minimum":
-        loss = f"This marker has no effect in {_counted(len(group), 'request')}."
+        loss = f"This marker has no effect in {counted(len(group), 'request')}."
     elif miss.is_a_guess:
         loss = f"If this changes from call to call: {_loss(group)} on each."
     else:
         against = f", first against {as_label(miss.earlier.source)}" if miss.earlier else ""
-        loss = f"{_loss(group).capitalize()} in {_counted(len(group), 'request')}{against}."
+        loss = f"{_loss(group).capitalize()} in {counted(len(group), 'request')}{against}."
     return [*lines, f"  {loss}", f"  Fix: {fix_for(miss.rule, where.kind)}"]
 
 
@@ -106,10 +106,6 @@ def _loss(found: Sequence[Located]) -> str:
     tokens = sum(each.finding.tokens_lost for each in found)
     priced = [nanos for each in found if (nanos := each.finding.lost_nanos) is not None]
     return f"about {tokens:,} tokens {f'and {for_people(sum(priced))} ' if priced else ''}lost"
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _usd(nanos: int | None) -> str | None:
@@ -138,7 +134,7 @@ def print_causes(causes: Sequence[Cause], zone: tzinfo) -> None:
             *(cause.team, cause.feature or "-", cause.model, cause.rule, cause.path, cause.kind),
             f"{cause.last_seen.astimezone(zone):%Y-%m-%d %H:%M}",
             *(f"{cause.calls:,}", f"{cause.tokens_lost:,}"),
-            *(_dollars(cause.lost_nanos), _dollars(cause.monthly_nanos)),
+            *(cost(cause.lost_nanos), cost(cause.monthly_nanos)),
             str(fixes.index(fix_for(cause.rule, cause.kind)) + 1),
         ]
         for cause in causes
@@ -146,7 +142,3 @@ def print_causes(causes: Sequence[Cause], zone: tzinfo) -> None:
     names = ["team", "feature", "model", "rule", "path", "kind", "last seen"]
     print_table([*names, "calls", "tokens lost", "lost", "a month", "fix"], rows, len(names))
     typer.echo("".join(f"\n{number}. {fix}" for number, fix in enumerate(fixes, 1)))
-
-
-def _dollars(nanos: int | None) -> str:
-    return "unpriced" if nanos is None else for_people(nanos)

@@ -4,25 +4,23 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gateway.cli.options import ConfigOption, change, listed, load_settings, query
+from gateway.cli.options import ConfigOption, Connection, change, config_outline, listed, query
 from gateway.cli.output import ListFormat, ListFormatOption, note, print_list, timestamp
 
 if TYPE_CHECKING:
-    from sqlalchemy.ext.asyncio import AsyncConnection
-
     from gateway.access.grants import Grant
 
-app = typer.Typer()
-group = typer.Typer(no_args_is_help=True)
-app.add_typer(
-    group, name="grant", help="Let a team use files and other stored objects that it did not make."
+app = typer.Typer(
+    name="grant",
+    help="Let a team use files and other stored objects that it did not make.",
+    no_args_is_help=True,
 )
 
 Ids = Annotated[list[str], typer.Argument(metavar="ID...", help="As the provider names them.")]
 GranteeOption = Annotated[str, typer.Option(metavar="NAME", help="The team.")]
 
 
-@group.command()
+@app.command()
 def add(
     ids: Ids,
     team: GranteeOption,
@@ -31,20 +29,19 @@ def add(
 ) -> None:
     """Let a team name, read and delete these objects."""
     from gateway.access.grants import add_grant
-    from gateway.config.loader import load_outline
     from gateway.config.vendors import VENDORS
 
-    outline = load_outline(load_settings(config).config_file)
+    outline = config_outline(config)
     known = {*map(str.lower, outline.providers), *VENDORS}
 
-    async def work(connection: "AsyncConnection") -> "list[Grant]":
+    async def work(connection: Connection) -> "list[Grant]":
         return [await add_grant(connection, team, each, provider, known) for each in listed(ids)]
 
     for grant in change(work):
         note(f"Team {grant.team!r} can use {grant.id}.")
 
 
-@group.command("list")
+@app.command("list")
 def list_all(form: ListFormatOption = ListFormat.TABLE) -> None:
     """List the grants."""
     from gateway.access.grants import list_grants
@@ -56,12 +53,12 @@ def list_all(form: ListFormatOption = ListFormat.TABLE) -> None:
     print_list(records, form, "There are no grants. Add one with `tallygate grant add`.")
 
 
-@group.command()
+@app.command()
 def remove(ids: Ids, team: GranteeOption) -> None:
     """Take grants back. What the team made itself stays its own."""
     from gateway.access.grants import remove_grant
 
-    async def work(connection: "AsyncConnection") -> "list[Grant]":
+    async def work(connection: Connection) -> "list[Grant]":
         return [await remove_grant(connection, team, each) for each in listed(ids)]
 
     for grant in change(work):

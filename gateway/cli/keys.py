@@ -6,17 +6,14 @@ from typing import Annotated
 import typer
 
 from gateway.access.roles import Role
-from gateway.cli.options import ConfigOption, change, load_settings, parsed, query
+from gateway.cli.filters import TeamFilter
+from gateway.cli.options import ConfigOption, change, config_outline, parsed, query
 from gateway.cli.output import ListFormat, ListFormatOption, note, print_list, timestamp
 
-app = typer.Typer()
-group = typer.Typer(no_args_is_help=True)
-app.add_typer(group, name="key", help="Create, list and revoke keys.")
-
-TeamFilter = Annotated[str | None, typer.Option(metavar="NAME", help="Only this team's keys.")]
+app = typer.Typer(name="key", help="Create, list and revoke keys.", no_args_is_help=True)
 
 
-@group.command()
+@app.command()
 def create(
     team: Annotated[str | None, typer.Option(metavar="NAME", help="The team that pays.")] = None,
     name: Annotated[str | None, typer.Option(metavar="LABEL", help="Its name in reports.")] = None,
@@ -39,7 +36,7 @@ def create(
     note(f"Created {key.id}. Copy the key now: only its hash is kept.")
 
 
-@group.command("list")
+@app.command("list")
 def list_all(team: TeamFilter = None, form: ListFormatOption = ListFormat.TABLE) -> None:
     """List the keys."""
     from gateway.access.keys import list_keys
@@ -59,7 +56,7 @@ def list_all(team: TeamFilter = None, form: ListFormatOption = ListFormat.TABLE)
     print_list(records, form, "There are no keys. Create one with `tallygate key create`.")
 
 
-@group.command()
+@app.command()
 def revoke(
     key: Annotated[str, typer.Argument(help="Its id, its name, or the key itself.")],
     team: TeamFilter = None,
@@ -71,7 +68,6 @@ def revoke(
 
 
 def _expiry(text: str, config: ConfigOption) -> datetime:
-    from gateway.config.loader import load_outline
     from gateway.config.values import parse_day, parse_seconds
     from gateway.periods import days
 
@@ -81,7 +77,7 @@ def _expiry(text: str, config: ConfigOption) -> datetime:
             end = now + timedelta(seconds=parse_seconds(text))
         else:
             last = parse_day(text)
-            end = days(last, last, load_outline(load_settings(config).config_file).timezone).end
+            end = days(last, last, config_outline(config).timezone).end
     except (ValueError, OverflowError):
         raise ValueError("Give a lifetime such as 12h or 90d, or a date as YYYY-MM-DD.") from None
     if end <= now:

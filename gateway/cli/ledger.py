@@ -5,9 +5,18 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gateway.cli.options import ConfigOption, actor, change, load_settings, parsed, with_database
+from gateway.cli.filters import FromOption, ModelFilter, ProviderFilter, ToOption, period
+from gateway.cli.options import (
+    ApplyOption,
+    ConfigOption,
+    actor,
+    change,
+    config_outline,
+    load_settings,
+    parsed,
+    with_database,
+)
 from gateway.cli.output import note
-from gateway.cli.reports import FromOption, ToOption, period
 from gateway.errors import OperatorError
 from gateway.money import for_people
 
@@ -15,16 +24,14 @@ if TYPE_CHECKING:
     from gateway.budgets.audit import AuditResult
     from gateway.storage.database import Database
 
-app = typer.Typer()
-group = typer.Typer(no_args_is_help=True)
-app.add_typer(
-    group,
+app = typer.Typer(
     name="ledger",
     help="Check the ledger, correct its estimates, and recover a dead gateway's rows.",
+    no_args_is_help=True,
 )
 
 
-@group.command()
+@app.command()
 def verify(
     repair: Annotated[
         bool, typer.Option("--repair", help="Make rollups and counters match the rows.")
@@ -33,10 +40,9 @@ def verify(
 ) -> None:
     """Prove that rows, rollups and counters agree. Calls can go on meanwhile."""
     from gateway.admin.verification import verify_ledger
-    from gateway.config.loader import load_outline
 
     settings = load_settings(config)
-    zone = load_outline(settings.config_file).timezone
+    zone = config_outline(config).timezone
     checks = with_database(lambda database: verify_ledger(settings, zone, database, repair))
     for check in checks:
         _print(check)
@@ -48,19 +54,17 @@ def verify(
         raise typer.Exit(1)
 
 
-@group.command()
+@app.command()
 def correct(
     billed: Annotated[
         str | None, typer.Option("--usd", metavar="X", help="What they were billed, together.")
     ] = None,
     first: FromOption = None,
     last: ToOption = None,
-    provider: Annotated[str | None, typer.Option(metavar="NAME", help="Only this one's.")] = None,
-    model: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Only this one's, as reports name it.")
-    ] = None,
+    provider: ProviderFilter = None,
+    model: ModelFilter = None,
     request: Annotated[str | None, typer.Option(metavar="ID", help="Only this call's.")] = None,
-    apply: Annotated[bool, typer.Option("--apply", help="Write the adjustments.")] = False,
+    apply: ApplyOption = False,
     config: ConfigOption = None,
 ) -> None:
     """Show the calls whose cost is an estimate, and then correct them to what was billed."""
@@ -90,7 +94,7 @@ def correct(
     note(f"Estimates corrected: {count:,}. They now cost {for_people(nanos)}.")
 
 
-@group.command()
+@app.command()
 def recover(
     folder: Annotated[
         Path | None, typer.Argument(metavar="DIR", help="Its data folder. Default: this one.")
@@ -124,7 +128,7 @@ def recover(
         note(f"{place} holds no journal, so there is nothing to recover.")
 
 
-@group.command()
+@app.command()
 def forget(
     gateway: Annotated[str, typer.Argument(help="Its id, as `ledger verify` shows it.")],
 ) -> None:

@@ -1,24 +1,19 @@
 """`tallygate limit`."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from gateway.budgets.rate_limit import MAX_RATE, Rate, RateLimit
-from gateway.cli.options import change, query
+from gateway.cli.options import Connection, change, query
 from gateway.cli.output import ListFormat, ListFormatOption, note, print_list
 from gateway.cli.scopes import KeyOption, ScopeOptions, TeamOption
 from gateway.errors import OperatorError
 
-if TYPE_CHECKING:
-    from sqlalchemy.ext.asyncio import AsyncConnection
-
-app = typer.Typer()
-group = typer.Typer(no_args_is_help=True)
-app.add_typer(group, name="limit", help="Set, list and remove rate limits.")
+app = typer.Typer(name="limit", help="Set, list and remove rate limits.", no_args_is_help=True)
 
 
-@group.command("set")
+@app.command("set")
 def set_some(
     team: TeamOption = None,
     key: KeyOption = None,
@@ -39,7 +34,7 @@ def set_some(
     if not any(amounts.values()):
         raise typer.BadParameter("Give at least one.", param_hint="--rpm, --tpm or --in-flight")
 
-    async def work(connection: "AsyncConnection") -> list[RateLimit]:
+    async def work(connection: Connection) -> list[RateLimit]:
         scope = await whose.resolve(connection)
         limits = [RateLimit(scope, rate, amount) for rate, amount in amounts.items() if amount]
         for limit in limits:
@@ -50,7 +45,7 @@ def set_some(
         note(f"Set a {limit}.")
 
 
-@group.command("list")
+@app.command("list")
 def list_all(form: ListFormatOption = ListFormat.TABLE) -> None:
     """List the rate limits."""
     from gateway.budgets.definitions import list_rate_limits
@@ -62,7 +57,7 @@ def list_all(form: ListFormatOption = ListFormat.TABLE) -> None:
     print_list(records, form, "There are no rate limits. Set one with `tallygate limit set`.")
 
 
-@group.command()
+@app.command()
 def remove(
     team: TeamOption = None,
     key: KeyOption = None,
@@ -75,7 +70,7 @@ def remove(
 
     whose = _whose(team, key)
 
-    async def work(connection: "AsyncConnection") -> list[RateLimit]:
+    async def work(connection: Connection) -> list[RateLimit]:
         scope, limits = await whose.resolve(connection), await list_rate_limits(connection)
         found = [limit for limit in limits if limit.scope == scope and rate in (None, limit.rate)]
         if not found:

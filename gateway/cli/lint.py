@@ -1,29 +1,26 @@
 """`tallygate lint`."""
 
-from collections.abc import Iterator
 from datetime import UTC, datetime
-from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from gateway.cli.options import ConfigOption, load_settings, query, read_input
-from gateway.cli.output import note, print_json
-from gateway.cli.reports import FromOption, ToOption, period
+from gateway.cli.filters import FromOption, ToOption, period
+from gateway.cli.options import (
+    ConfigOption,
+    Connection,
+    keyless_config,
+    load_settings,
+    query,
+    read_input,
+)
+from gateway.cli.output import FORMAT, note, print_json
 
 if TYPE_CHECKING:
-    from sqlalchemy.ext.asyncio import AsyncConnection
-
-    from gateway.lint.files import FileRequest
     from gateway.reports.findings import Cause
 
 app = typer.Typer()
-
-
-class LintFormat(StrEnum):
-    TEXT = "text"
-    JSON = "json"
 
 
 @app.command()
@@ -36,9 +33,7 @@ def lint(
             help="Request bodies in the order sent, or a prompt as text. - is standard input.",
         ),
     ] = None,
-    form: Annotated[
-        LintFormat, typer.Option("--format", case_sensitive=False, help="How to print it.")
-    ] = LintFormat.TEXT,
+    form: Annotated[Literal["text", "json"], FORMAT] = "text",
     model: Annotated[
         str | None, typer.Option(metavar="NAME", help="In place of the one in the files.")
     ] = None,
@@ -68,36 +63,28 @@ def lint(
 
 
 def _lint_files(
-    files: list[Path], form: LintFormat, model: str | None, guesses: bool, config: Path | None
+    files: list[Path], form: str, model: str | None, guesses: bool, config: Path | None
 ) -> bool:
     from gateway.catalog.price_list import PriceList
     from gateway.cli import findings
-    from gateway.config.loader import load_without_keys
+    from gateway.lint.files import MAX_FILE_BYTES, read_entries
     from gateway.lint.offline import FileLint
 
-    settings = load_settings(config)
-    linter = FileLint(
-        load_without_keys(settings.config_file), PriceList.saved_in(settings.prices_file), model
-    )
-    found = linter.run(map(_entries, files))
+    prices = PriceList.saved_in(load_settings(config).prices_file)
+    linter = FileLint(keyless_config(config), prices, model)
+    found = linter.run(read_entries(*read_input(path, MAX_FILE_BYTES)) for path in files)
     found = [each for each in found if guesses or not each.finding.miss.is_a_guess]
     for name in sorted(linter.unknown_models):
         note(f"The model {name!r} is unknown, so a usual cache is assumed. --model names another.")
-    if form is LintFormat.JSON:
+    if form == "json":
         print_json({"findings": list(map(findings.as_json, found))})
     else:
         findings.print_located(found, linter.requests, linter.uncacheable)
     return bool(found)
 
 
-def _entries(path: Path) -> "Iterator[FileRequest]":
-    from gateway.lint.files import MAX_FILE_BYTES, read_entries
-
-    return read_entries(*read_input(path, MAX_FILE_BYTES))
-
-
 def _rank_live(
-    form: LintFormat, team: str | None, first: str | None, last: str | None, config: Path | None
+    form: str, team: str | None, first: str | None, last: str | None, config: Path | None
 ) -> bool:
     from gateway.access.teams import find_team
     from gateway.cli import findings
@@ -105,12 +92,12 @@ def _rank_live(
 
     window, zone = period(first, last, config)
 
-    async def read(connection: "AsyncConnection") -> "list[Cause]":
+    async def read(connection: Connection) -> "list[Cause]":
         name = await find_team(connection, team) if team else None
         return await ranked_causes(connection, window, datetime.now(UTC), name)
 
     causes = query(read)
-    if form is LintFormat.JSON:
+    if form == "json":
         print_json({"findings": list(map(findings.cause_as_json, causes))})
     else:
         findings.print_causes(causes, zone)

@@ -1,10 +1,13 @@
 """What several commands take, and how they get at the settings and the database."""
 
+import asyncio
+import getpass
+import socket
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TypeVar
+from typing import TYPE_CHECKING, Annotated, TypeAlias, TypeVar
 
 import typer
 
@@ -14,11 +17,14 @@ from gateway.text import as_label, decode_text
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncConnection
 
+    from gateway.config.loader import Config
+    from gateway.config.schema import ConfigFile
     from gateway.config.settings import Settings
     from gateway.storage.audit_log import Actor
     from gateway.storage.database import Database
 
 _T = TypeVar("_T")
+Connection: TypeAlias = "AsyncConnection"
 
 ConfigOption = Annotated[
     Path | None,
@@ -35,6 +41,9 @@ ApiOption = Annotated[
         help="chat, responses, messages or embeddings. Default: by the body's shape.",
     ),
 ]
+
+
+ApplyOption = Annotated[bool, typer.Option("--apply", help="Write the adjustments.")]
 
 
 def listed(values: list[str] | None) -> list[str]:
@@ -66,6 +75,18 @@ def load_settings(config: Path | None = None) -> "Settings":
         raise OperatorError(f"TALLYGATE_{str(wrong['loc'][0]).upper()} is wrong. {fix}.") from None
 
 
+def config_outline(config: Path | None) -> "ConfigFile":
+    from gateway.config.loader import load_outline
+
+    return load_outline(load_settings(config).config_file)
+
+
+def keyless_config(config: Path | None, policies: Sequence[Path] = ()) -> "Config":
+    from gateway.config.loader import load_without_keys
+
+    return load_without_keys(load_settings(config).config_file, policies)
+
+
 def parsed(parse: Callable[[str], _T], text: str, option: str) -> _T:
     """A ValueError from `parse` is wrong usage."""
     try:
@@ -76,9 +97,6 @@ def parsed(parse: Callable[[str], _T], text: str, option: str) -> _T:
 
 def actor() -> "Actor":
     """As this machine names its user. Whoever can reach the database can claim any name."""
-    import getpass
-    import socket
-
     from gateway.storage.audit_log import Actor
 
     try:
@@ -89,8 +107,6 @@ def actor() -> "Actor":
 
 
 def with_database(work: "Callable[[Database], Awaitable[_T]]") -> _T:
-    import asyncio
-
     from gateway.storage.schema import open_database
 
     async def run() -> _T:
@@ -100,22 +116,20 @@ def with_database(work: "Callable[[Database], Awaitable[_T]]") -> _T:
     return asyncio.run(run())
 
 
-def query(work: "Callable[[AsyncConnection], Awaitable[_T]]") -> _T:
-    return _in_database(work, changes=False)
+def query(work: Callable[[Connection], Awaitable[_T]]) -> _T:
+    async def run(database: "Database") -> _T:
+        async with database.read() as connection:
+            return await work(connection)
+
+    return with_database(run)
 
 
-def change(work: "Callable[[AsyncConnection], Awaitable[_T]]") -> _T:
-    """Change teams, keys or budgets, in one transaction that running gateways then notice."""
-    return _in_database(work, changes=True)
-
-
-def _in_database(work: "Callable[[AsyncConnection], Awaitable[_T]]", changes: bool) -> _T:
+def change(work: Callable[[Connection], Awaitable[_T]]) -> _T:
+    """Changes teams, keys or budgets, in one transaction that running gateways then notice."""
     from gateway.storage.directory_changes import changing_directory
 
     async def run(database: "Database") -> _T:
-        async with (
-            changing_directory(database, actor()) if changes else database.read() as connection
-        ):
+        async with changing_directory(database, actor()) as connection:
             return await work(connection)
 
     return with_database(run)

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from gateway.money import for_people
 from gateway.periods import iso_utc
 
 
@@ -16,9 +17,8 @@ class ListFormat(StrEnum):
     JSON = "json"
 
 
-ListFormatOption = Annotated[
-    ListFormat, typer.Option("--format", case_sensitive=False, help="How to print it.")
-]
+FORMAT = typer.Option("--format", case_sensitive=False, help="How to print it.")
+ListFormatOption = Annotated[ListFormat, FORMAT]
 
 
 def note(message: str) -> None:
@@ -31,6 +31,10 @@ def print_json(value: object) -> None:
 
 def timestamp(moment: datetime | None) -> str | None:
     return iso_utc(moment) if moment else None
+
+
+def cost(nanos: int | None) -> str:
+    return "unpriced" if nanos is None else for_people(nanos)
 
 
 def duration(ms: int) -> str:

@@ -7,39 +7,32 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gateway.cli.options import ConfigOption, load_settings, query
+from gateway.cli.filters import FromOption, ToOption, period
+from gateway.cli.options import ConfigOption, Connection, keyless_config, load_settings, query
 from gateway.cli.output import ListFormat, ListFormatOption, print_json, print_table
-from gateway.cli.reports import FromOption, ToOption, period
 from gateway.errors import OperatorError
 from gateway.money import for_people, usd
 
 if TYPE_CHECKING:
-    from sqlalchemy.ext.asyncio import AsyncConnection
-
     from gateway.simulation.replay import Replay, ReplayChange
     from gateway.simulation.simulator import Simulator
 
-app = typer.Typer()
-policy = typer.Typer(no_args_is_help=True)
-app.add_typer(policy, name="policy", help="Try a policy out, with no call made.")
+app = typer.Typer(name="policy", help="Try a policy out, with no call made.", no_args_is_help=True)
 
 
 def load_simulator(
     config: Path | None, files: Sequence[Path] | None, every_vendor: bool = False
 ) -> "Simulator":
     from gateway.catalog.price_list import PriceList
-    from gateway.config.loader import load_without_keys, with_every_vendor
+    from gateway.config.loader import with_every_vendor
     from gateway.simulation.simulator import Simulator
 
-    settings = load_settings(config)
-    loaded = load_without_keys(settings.config_file, files or ())
-    return Simulator(
-        with_every_vendor(loaded) if every_vendor else loaded,
-        PriceList.saved_in(settings.prices_file),
-    )
+    loaded = keyless_config(config, files or ())
+    prices = PriceList.saved_in(load_settings(config).prices_file)
+    return Simulator(with_every_vendor(loaded) if every_vendor else loaded, prices)
 
 
-@policy.command()
+@app.command()
 def test(
     files: Annotated[
         list[Path] | None, typer.Argument(metavar="[FILE]...", help="Default: the config's.")
@@ -63,7 +56,7 @@ def test(
     raise typer.Exit(bool(failed))
 
 
-@policy.command()
+@app.command()
 def replay(
     drafts: Annotated[
         list[Path], typer.Argument(metavar="DRAFT...", help="In place of all the policy files.")
@@ -80,7 +73,7 @@ def replay(
 
     result, (window, _) = Replay(load_simulator(config, drafts)), period(first, last, config)
 
-    async def run(connection: "AsyncConnection") -> None:
+    async def run(connection: Connection) -> None:
         total = await count_rows(connection, window)
         with tqdm(total=total, unit=" rows", leave=False, delay=1, mininterval=0.5) as bar:
             await result.run(connection, window, bar.update)
@@ -93,16 +86,10 @@ def _print_replay(result: "Replay", form: ListFormat) -> None:
     from gateway.simulation.replay import ASSUMPTIONS, ReplayChange
 
     changes, total = sorted(result.changes.items()), sum(result.changes.values(), ReplayChange())
-    assumptions = list(ASSUMPTIONS)
-    if result.without_facts:
-        assumptions.append(
-            f"{result.without_facts:,} calls are from before the ledger kept facts, and are taken "
-            "to have had no cap, stream, tools, images or effort."
-        )
     if form is ListFormat.JSON:
         rows = [{"team": team, "rule": rule, **_for_json(c)} for (team, rule), c in changes]
         recorded = {"calls": result.calls, "recorded_usd": usd(result.recorded_nanos)}
-        print_json({"rows": rows, "total": recorded | _for_json(total), "assumptions": assumptions})
+        print_json({"rows": rows, "total": recorded | _for_json(total), "assumptions": ASSUMPTIONS})
         return
     if changes:
         header = ["team", "rule", *(name.replace("_", " ") for name in _counts(total)), "change"]
@@ -111,7 +98,7 @@ def _print_replay(result: "Replay", form: ListFormat) -> None:
     before, after = result.recorded_nanos, result.recorded_nanos + total.nanos
     verdict = f"The draft comes to {for_people(after)}." if changes else "No decision changes."
     typer.echo(f"{result.calls:,} calls cost {for_people(before)}. {verdict}\n\nAssumptions:")
-    for assumption in assumptions:
+    for assumption in ASSUMPTIONS:
         typer.echo(f"- {assumption}")
 
 

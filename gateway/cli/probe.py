@@ -1,5 +1,6 @@
 """`tallygate probe`."""
 
+import asyncio
 import os
 import sys
 from pathlib import Path
@@ -9,9 +10,18 @@ import typer
 
 from gateway.cli.calling import PayerOption, UrlOption, gateway_access
 from gateway.cli.options import ConfigOption
-from gateway.cli.output import ListFormat, ListFormatOption, duration, note, print_json, print_table
+from gateway.cli.output import (
+    ListFormat,
+    ListFormatOption,
+    cost,
+    duration,
+    note,
+    print_json,
+    print_table,
+)
 from gateway.errors import CallError, OperatorError
 from gateway.money import for_people, usd
+from gateway.text import counted
 
 if TYPE_CHECKING:
     from gateway.probe.probing import Measured, Probe
@@ -41,8 +51,6 @@ def probe(
     config: ConfigOption = None,
 ) -> None:
     """Measure a model's speed, cost, cache and repeatability, with real calls."""
-    import asyncio
-
     from gateway.probe.caller import calling
     from gateway.probe.probing import Probe
 
@@ -61,13 +69,11 @@ def probe(
 
 
 async def _agree(planned: "Probe", yes: bool) -> None:
-    import asyncio
-
     calls, most = sum(len(point.prompts) for point in planned.points), planned.most_usd
-    cost = "It has no price, so their cost is unknown."
+    price = "It has no price, so their cost is unknown."
     if most is not None:
-        cost = f"They may cost up to {for_people(most)}." if most else "They are free."
-    note(f"The probe makes {calls} calls to {planned.model}. {cost}")
+        price = f"They may cost up to {for_people(most)}." if most else "They are free."
+    note(f"The probe makes {calls} calls to {planned.model}. {price}")
     if yes or most == 0:
         return
     if not sys.stdin.isatty():
@@ -86,8 +92,6 @@ async def _agree(planned: "Probe", yes: bool) -> None:
 
 async def _measure(planned: "Probe", form: ListFormat, file: Path | None) -> None:
     """What was paid for is shown, even if a later call fails or the user stops it."""
-    import asyncio
-
     from gateway.probe.plot import plot
     from gateway.reports.formats import plain
 
@@ -102,8 +106,8 @@ async def _measure(planned: "Probe", form: ListFormat, file: Path | None) -> Non
     finally:
         spent = None if planned.most_usd is None else planned.spent_nanos
         if rows and form is ListFormat.JSON:
-            cost = None if spent is None else usd(spent)
-            print_json({"model": planned.model, "cost_usd": cost, "rows": plain(rows)})
+            dollars = None if spent is None else usd(spent)
+            print_json({"model": planned.model, "cost_usd": dollars, "rows": plain(rows)})
         elif rows:
             _print(planned, rows, spent)
         if rows and file:
@@ -120,8 +124,8 @@ def _print(planned: "Probe", rows: "list[Measured]", spent: int | None) -> None:
         if row.series in ("same prefix", "changing prefix"):
             share = row.cached_tokens / max(row.input_tokens, 1)
             typer.echo(f"With the {row.series}, {share:.0%} of the input was read from the cache.")
-        if count := row.distinct_answers:
-            answers = f"{count} distinct answer{'s' * (count > 1)}"
+        if row.distinct_answers:
+            answers = counted(row.distinct_answers, "distinct answer")
             typer.echo(f"At temperature 0, {row.calls} equal calls gave {answers}.")
         elif row.series == "temperature 0":
             typer.echo("At temperature 0, the cap was reached before any text.")
@@ -142,5 +146,5 @@ def _cells(row: "Measured", longest_ms: int) -> list[str]:
         "" if first_ms is None else duration(first_ms),
         duration(row.total_ms),
         "" if speed is None else f"{speed:,.0f}",
-        "unpriced" if row.cost_usd is None else for_people(row.cost_usd),
+        cost(row.cost_usd),
     ]

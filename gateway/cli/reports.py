@@ -3,49 +3,22 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, BinaryIO
-from zoneinfo import ZoneInfo
+from typing import TYPE_CHECKING, Annotated, BinaryIO, Literal
 
 import typer
 
-from gateway.cli.options import ConfigOption, load_settings, parsed, query
-from gateway.cli.output import note, print_json, print_table
+from gateway.cli.filters import FromOption, TeamFilter, ToOption, period
+from gateway.cli.options import ConfigOption, Connection, load_settings, parsed, query
+from gateway.cli.output import FORMAT, cost, note, print_json, print_table
 from gateway.errors import OperatorError
 from gateway.money import for_people
-from gateway.periods import Window, days, span
 
 if TYPE_CHECKING:
-    from sqlalchemy.ext.asyncio import AsyncConnection
-
     from gateway.ledger.sums import Totals
     from gateway.reports.spend import Report
 
 app = typer.Typer()
-
-
-class ReportFormat(StrEnum):
-    TABLE = "table"
-    JSON = "json"
-    CSV = "csv"
-
-
-class ExportFormat(StrEnum):
-    JSONL = "jsonl"
-    CSV = "csv"
-    XLSX = "xlsx"
-    FOCUS = "focus"
-
-
-FromOption = Annotated[
-    str | None,
-    typer.Option("--from", metavar="DATE", help="The first day. Default: the first of the month."),
-]
-ToOption = Annotated[
-    str | None,
-    typer.Option("--to", metavar="DATE", help="The last day. Default: the end of this month."),
-]
 
 
 @app.command()
@@ -55,9 +28,7 @@ def report(
     ] = "team",
     first: FromOption = None,
     last: ToOption = None,
-    form: Annotated[
-        ReportFormat, typer.Option("--format", case_sensitive=False, help="How to print it.")
-    ] = ReportFormat.TABLE,
+    form: Annotated[Literal["table", "json", "csv"], FORMAT] = "table",
     config: ConfigOption = None,
 ) -> None:
     """Show requests, tokens and dollars."""
@@ -67,11 +38,11 @@ def report(
     window, zone = period(first, last, config)
     result = query(lambda connection: spend.report(connection, fields, window, zone))
     match form:
-        case ReportFormat.JSON:
+        case "json":
             print_json(formats.as_json(result))
-        case ReportFormat.CSV:
+        case "csv":
             formats.write_csv(result, sys.stdout)
-        case ReportFormat.TABLE:
+        case "table":
             start, end = window.days(zone)
             note(f"Usage from {start} to {end} ({zone})\n")
             _print_report(result)
@@ -80,50 +51,32 @@ def report(
 @app.command()
 def export(
     form: Annotated[
-        ExportFormat, typer.Option("--format", case_sensitive=False, help="How to write it.")
-    ] = ExportFormat.JSONL,
+        Literal["jsonl", "csv", "xlsx", "focus"],
+        typer.Option("--format", case_sensitive=False, help="How to write it."),
+    ] = "jsonl",
     first: FromOption = None,
     last: ToOption = None,
     output: Annotated[
         Path | None, typer.Option(metavar="FILE", help="In place of standard output.")
     ] = None,
-    team: Annotated[str | None, typer.Option(metavar="NAME", help="Only this team's.")] = None,
+    team: TeamFilter = None,
     config: ConfigOption = None,
 ) -> None:
     """Write the ledger's rows, a FOCUS 1.2 file, or in XLSX a statement for each month."""
     from gateway.access.teams import find_team
     from gateway.reports import export
 
-    if form is ExportFormat.XLSX and output is None and sys.stdout.isatty():
+    if form == "xlsx" and output is None and sys.stdout.isatty():
         raise typer.BadParameter("A workbook needs a file.", param_hint="--output")
     window, zone = period(first, last, config)
 
-    async def write(connection: "AsyncConnection") -> None:
+    async def write(connection: Connection) -> None:
         only = {"team": await find_team(connection, team)} if team else {}
-        async for chunk in export.export(connection, form.value, window, zone, only):
+        async for chunk in export.export(connection, form, window, zone, only):
             file.write(chunk)
 
     with _destination(output) as file:
         query(write)
-
-
-def period(first: str | None, last: str | None, config: Path | None) -> tuple[Window, ZoneInfo]:
-    from gateway.config.loader import load_outline
-    from gateway.config.values import parse_day
-    from gateway.ledger.journal.folders import any_abandoned
-
-    settings = load_settings(config)
-    zone = load_outline(settings.config_file).timezone
-    given = {"--from": first, "--to": last}
-    since, until = (parsed(parse_day, text, name) if text else None for name, text in given.items())
-    start, end = days(*span(since, until, zone), zone)
-    if start >= end:
-        raise typer.BadParameter("It is after the last day. Check --to.", param_hint="--from")
-    if any_abandoned(settings.journal_dir):
-        note(
-            "A gateway did not stop cleanly. Start it, or `tallygate ledger recover` adds its rows."
-        )
-    return Window(start, end), zone
 
 
 @contextmanager
@@ -176,9 +129,8 @@ def _print_report(result: "Report") -> None:
 def _cells(totals: "Totals") -> list[str]:
     from gateway.storage.tables import TOKEN_COUNTS
 
-    cost = totals.known_cost_nanos
-    shown = "unpriced" if cost is None else for_people(cost)
-    if cost is not None and totals.unpriced_requests:
+    shown = cost(totals.known_cost_nanos)
+    if totals.known_cost_nanos is not None and totals.unpriced_requests:
         shown += " + unpriced"
     counts = [f"{getattr(totals, name):,}" for name in ("requests", *TOKEN_COUNTS)]
     rate = totals.cache_hit_rate

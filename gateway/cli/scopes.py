@@ -1,58 +1,44 @@
 """The options that say whose budget or rate limit is meant."""
 
+import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
-from enum import StrEnum
+from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from gateway.budgets.scope import Scope
-from gateway.cli.options import load_settings
+from gateway.cli.options import Connection, config_outline
 from gateway.cli.output import note
 from gateway.text import suggest
 
 if TYPE_CHECKING:
-    from sqlalchemy.ext.asyncio import AsyncConnection
-
     from gateway.admin.scopes import ModelNames
 
 
-class Each(StrEnum):
-    USER = "user"
-    RUN = "run"
+def _text(metavar: str, about: str, *names: str) -> object:
+    return typer.Option(*names, metavar=metavar, help=about)
 
 
-OrgOption = Annotated[bool, typer.Option("--org", help="Across all teams.")]
-TeamOption = Annotated[str | None, typer.Option(metavar="NAME", help="This team's calls.")]
-KeyOption = Annotated[
-    str | None, typer.Option("--key", metavar="KEY", help="This key's calls, by its id or name.")
-]
-FeatureOption = Annotated[str | None, typer.Option(metavar="NAME", help="This feature's calls.")]
-ModelOption = Annotated[
-    str | None, typer.Option(metavar="NAME", help="Calls to this alias, provider/model or model.")
-]
-EachOption = Annotated[
-    Each | None, typer.Option(case_sensitive=False, help="For each end user or agent run apart.")
-]
-UserOption = Annotated[
-    str | None, typer.Option(metavar="ID", help="One end user, in place of the default for each.")
-]
-RunOption = Annotated[
-    str | None, typer.Option(metavar="ID", help="One run, in place of the default for each.")
-]
+TeamOption = Annotated[str | None, _text("NAME", "This team's calls.")]
+KeyOption = Annotated[str | None, _text("KEY", "This key's calls, by its id or name.", "--key")]
+ModelOption = Annotated[str | None, _text("NAME", "Calls to this alias, provider/model or model.")]
+_OVERRIDES = "in place of the default for each."
+_EACH = typer.Option(case_sensitive=False, help="For each end user or agent run apart.")
 
 
 @dataclass(frozen=True)
 class ScopeOptions:
-    org: bool = False
-    team: str | None = None
-    key: str | None = None
-    feature: str | None = None
-    model: str | None = None
-    each: Each | None = None
-    user: str | None = None
-    run: str | None = None
+    org: Annotated[bool, typer.Option("--org", help="Across all teams.")] = False
+    team: TeamOption = None
+    key: KeyOption = None
+    feature: Annotated[str | None, _text("NAME", "This feature's calls.")] = None
+    model: ModelOption = None
+    each: Annotated[Literal["user", "run"] | None, _EACH] = None
+    user: Annotated[str | None, _text("ID", f"One end user, {_OVERRIDES}")] = None
+    run: Annotated[str | None, _text("ID", f"One run, {_OVERRIDES}")] = None
 
     def check(self) -> None:
         """A forgotten `--team` must not set a budget for everyone."""
@@ -65,22 +51,37 @@ class ScopeOptions:
                 "It needs --team, and no --each.", param_hint="--user or --run"
             )
 
-    async def resolve(self, connection: "AsyncConnection", config: Path | None = None) -> Scope:
+    async def resolve(self, connection: Connection, config: Path | None = None) -> Scope:
         from gateway.admin.scopes import ModelNames, named_scope
 
         models = ModelNames() if self.model is None else _model_names(self.model.lower(), config)
-        names = {name: value for name, value in vars(self).items() if name not in ("org", "each")}
-        return await named_scope(connection, models, each=self.each and str(self.each), **names)
+        names = {name: value for name, value in vars(self).items() if name != "org"}
+        return await named_scope(connection, models, **names)
+
+
+def with_scope_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command the options of `ScopeOptions`, and passes them as its first argument."""
+    shared = inspect.signature(ScopeOptions).parameters
+
+    @wraps(command)
+    def run(**given: Any) -> None:
+        whose = ScopeOptions(**{name: given.pop(name) for name in shared})
+        whose.check()
+        command(whose, **given)
+
+    _, *own = inspect.signature(command).parameters.values()
+    run.__signature__ = inspect.Signature([*shared.values(), *own])  # type: ignore[attr-defined]
+    run.__annotations__ = {each.name: each.annotation for each in (*shared.values(), *own)}
+    return run
 
 
 def _model_names(name: str, config: Path | None) -> "ModelNames":
     """Warns if `name` is none of them, nor of a known line of models."""
     from gateway.admin.scopes import ModelNames
     from gateway.catalog.families import family_of
-    from gateway.config.loader import load_outline
     from policies.model_names import undated
 
-    outline = load_outline(load_settings(config).config_file)
+    outline = config_outline(config)
     names = ModelNames({*map(str.lower, outline.models)}, {*map(str.lower, outline.providers)})
     routed = [d.model for alias in outline.models.values() if alias for d in alias.deployments]
     named = {undated(each.partition("/")[2]) for each in (*routed, *outline.catalog)}

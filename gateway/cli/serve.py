@@ -1,9 +1,13 @@
 """`tallygate serve`."""
 
+import asyncio
 import gc
+import json
 import logging
 import os
+import resource
 import shlex
+import shutil
 import signal
 import sys
 from contextlib import suppress
@@ -59,8 +63,6 @@ def serve(
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Until there is something to reload.
     gc.disable()  # Until it is ready.
     gc.set_threshold(20_000)
-    # While a thread counts a long prompt, the event loop waits this long after each system call.
-    sys.setswitchinterval(0.0005)
 
     import uvloop
 
@@ -73,8 +75,8 @@ def serve(
     settings = load_settings(config)
     start_logging(settings.log_format == "json", settings.log_level, workers > 1 or bool(as_worker))
     _allow_many_connections()
-    # A call wakes the loop many times, and each time waits this long for a thread that is busy
-    # drawing a chart or reading a bill. Python's own 5 ms would add up.
+    # Each time the event loop wakes, it waits this long for a busy thread, such as one that counts
+    # a prompt or draws a chart. Python's default of 5 ms would add up over a call.
     sys.setswitchinterval(0.0002)
     if workers > 1 and not settings.redis_url:
         raise OperatorError(
@@ -105,8 +107,6 @@ async def _serve(
     shared_metrics: "SharedMetrics | None",
 ) -> None:
     """`ready_fd` is a worker's pipe to its supervisor."""
-    import asyncio
-
     from gateway.server.process import serving
 
     loop = asyncio.get_running_loop()
@@ -135,9 +135,6 @@ async def _serve(
 
 async def _welcome(server: "Server", config: "Config", url: str) -> None:
     """Only on the embedded database, since a production gateway's output is a log."""
-    import json
-    import shutil
-
     from gateway.access.keys import create_key
     from gateway.access.teams import PROBES_TEAM, create_team, list_teams
     from gateway.storage.directory_changes import changing_directory
@@ -158,8 +155,6 @@ async def _welcome(server: "Server", config: "Config", url: str) -> None:
 
 def _allow_many_connections() -> None:
     """A stream takes two sockets, and the usual soft limit is 1,024."""
-    import resource
-
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 65_536 if hard == resource.RLIM_INFINITY else min(hard, 65_536)
     with suppress(ValueError, OSError):

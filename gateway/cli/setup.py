@@ -1,10 +1,11 @@
 """`tallygate init`, `check`, `doctor`, `db upgrade` and `prices update`."""
 
+import asyncio
 from typing import Annotated
 
 import typer
 
-from gateway.cli.options import ConfigOption, change, load_settings
+from gateway.cli.options import ConfigOption, change, keyless_config, load_settings
 from gateway.cli.output import note
 from gateway.errors import OperatorError
 
@@ -63,8 +64,6 @@ def check(config: ConfigOption = None) -> None:
 @app.command()
 def doctor(config: ConfigOption = None) -> None:
     """Check the config, the stores, the prices and the estimates. Exits 1 if any needs mending."""
-    import asyncio
-
     from gateway.admin.diagnosis import diagnose
 
     findings = asyncio.run(diagnose(load_settings(config)))
@@ -76,8 +75,6 @@ def doctor(config: ConfigOption = None) -> None:
 @db.command()
 def upgrade() -> None:
     """Create the tables, or bring them up to this version."""
-    import asyncio
-
     from gateway.storage import schema
     from gateway.storage.database import Database
 
@@ -103,11 +100,10 @@ def update(
     """Fetch the newest list prices now. A running gateway does so daily."""
     from gateway.catalog.price_feed import fetch_feed
     from gateway.catalog.shared_prices import store_feed
-    from gateway.config.loader import load_without_keys
 
     settings = load_settings(config)
     try:
-        feed = fetch_feed(url or load_without_keys(settings.config_file).prices.url)
+        feed = fetch_feed(url or keyless_config(config).prices.url)
     except OperatorError as error:
         raise OperatorError(
             f"Cannot fetch the price list. {error} The prices in use are unchanged. "

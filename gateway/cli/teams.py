@@ -4,16 +4,16 @@ from typing import Annotated
 
 import typer
 
-from gateway.cli.options import ConfigOption, change, load_settings, parsed, query
+from gateway.cli.options import ConfigOption, change, config_outline, parsed, query
 from gateway.cli.output import ListFormat, ListFormatOption, note, print_list, timestamp
 from gateway.periods import FIRST_DAY
 
-app = typer.Typer()
-group = typer.Typer(no_args_is_help=True)
-app.add_typer(group, name="team", help="Create and list teams, and give them cost centres.")
+app = typer.Typer(
+    name="team", help="Create and list teams, and give them cost centres.", no_args_is_help=True
+)
 
 
-@group.command()
+@app.command()
 def create(name: Annotated[str, typer.Argument(help="How reports will name it.")]) -> None:
     """Create a team."""
     from gateway.access.teams import create_team
@@ -22,7 +22,7 @@ def create(name: Annotated[str, typer.Argument(help="How reports will name it.")
     note(f"Created the team {team.name!r}. Give it a key with `tallygate key create --team`.")
 
 
-@group.command("cost-centre")
+@app.command("cost-centre")
 def cost_centre(
     team: Annotated[str, typer.Argument(help="The team.")],
     code: Annotated[str, typer.Argument(help="The cost centre that its spend is charged to.")],
@@ -36,17 +36,16 @@ def cost_centre(
 ) -> None:
     """Give a team a cost centre from a day on."""
     from gateway.admin.chargeback import set_cost_centre
-    from gateway.config.loader import load_outline
     from gateway.config.values import parse_day
 
     since = parsed(parse_day, first, "--from") if first else None
-    zone = load_outline(load_settings(config).config_file).timezone
+    zone = config_outline(config).timezone
     done = change(lambda connection: set_cost_centre(connection, team, code, since, zone))
     start = "the start" if done.since == FIRST_DAY else done.since
     note(f"Team {done.team!r} is charged to {done.code!r} from {start}.")
 
 
-@group.command("list")
+@app.command("list")
 def list_all(form: ListFormatOption = ListFormat.TABLE) -> None:
     """List the teams."""
     from gateway.access.teams import list_teams

@@ -1,6 +1,7 @@
 """`tallygate tokens`."""
 
 import os
+import re
 import sys
 from itertools import pairwise
 from pathlib import Path
@@ -73,8 +74,6 @@ def tokens(
 
 def _read(given: str) -> tuple[str, str]:
     """A word with a suffix, such as notes.txt, was meant as a file even if there is none."""
-    import re
-
     from gateway.text import as_label
 
     if given != "-" and not (

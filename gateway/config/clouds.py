@@ -29,6 +29,11 @@ class Account:
     credentials_file: Path | None = None
 
 
+class ProviderMistake(ConfigMistake):
+    def __init__(self, message: str, *inside: str) -> None:
+        super().__init__(message, "providers", *inside)
+
+
 def is_placed(kind: str, environment: Environment) -> bool:
     """Whether the environment says enough to find a vendor's API, with no config."""
     if kind == "azure":
@@ -41,12 +46,12 @@ def _azure(
 ) -> tuple[str, Account]:
     address = entry.base_url or (_azure_address(environment) if name == "azure" else None)
     if address is None:
-        raise _mistake("Add the resource's `base_url`: https://NAME.openai.azure.com.", name)
+        raise ProviderMistake("Add the resource's `base_url`: https://NAME.openai.azure.com.", name)
     if "/deployments/" in address:
         message = f"End it before /openai, and call the deployment as {name}/DEPLOYMENT."
-        raise _mistake(message, name, "base_url")
+        raise ProviderMistake(message, name, "base_url")
     if not api_key and not entry.headers:
-        raise _mistake("Add an `api_key`.", name)
+        raise ProviderMistake("Add an `api_key`.", name)
     return re.sub(r"/openai(/v1)?$", "", address), Account(api_version=entry.api_version)
 
 
@@ -55,9 +60,9 @@ def _bedrock(
 ) -> tuple[str, Account]:
     region = entry.region or _aws_region(environment)
     if region is None and not (entry.base_url and api_key):
-        raise _mistake("Add a `region`, such as us-east-1.", name)
+        raise ProviderMistake("Add a `region`, such as us-east-1.", name)
     if api_key and entry.profile:
-        raise _mistake("Keep either `api_key` or `profile`.", name, "profile")
+        raise ProviderMistake("Keep either `api_key` or `profile`.", name, "profile")
     if not api_key:
         _need("botocore", "aws", name)
     address = entry.base_url or f"https://bedrock-runtime.{region}.amazonaws.com"
@@ -70,14 +75,16 @@ def _vertex(
     file = None
     if entry.credentials_file:
         if api_key:
-            raise _mistake("Keep either `api_key` or `credentials_file`.", name, "credentials_file")
+            raise ProviderMistake(
+                "Keep either `api_key` or `credentials_file`.", name, "credentials_file"
+            )
         file = (folder / os.path.expanduser(entry.credentials_file)).absolute()
         if not file.is_file():
-            raise _mistake(f"There is no file {file}.", name, "credentials_file")
+            raise ProviderMistake(f"There is no file {file}.", name, "credentials_file")
     project = entry.project or environment.get("GOOGLE_CLOUD_PROJECT", "").strip() or None
     if not api_key:
         if project is None:
-            raise _mistake("Add the Google Cloud `project`.", name)
+            raise ProviderMistake("Add the Google Cloud `project`.", name)
         _need("google.auth", "google", name)
     region = entry.location or "global"
     usual = _VERTEX_REGIONS.get(region, f"https://{region}-aiplatform.googleapis.com")
@@ -98,11 +105,9 @@ def _aws_region(environment: Environment) -> str | None:
 def _need(module: str, extra: str, name: str) -> None:
     if not (find_spec(module.partition(".")[0]) and find_spec(module)):
         install = f"run `pip install '.[{extra}]'` in Tallygate's folder"
-        raise _mistake(f"Add an `api_key`, or to use the cloud's own credentials {install}.", name)
-
-
-def _mistake(message: str, *inside: str) -> ConfigMistake:
-    return ConfigMistake(message, "providers", *inside)
+        raise ProviderMistake(
+            f"Add an `api_key`, or to use the cloud's own credentials {install}.", name
+        )
 
 
 _Place = Callable[[str, ProviderEntry, str | None, Environment, Path], tuple[str, Account]]

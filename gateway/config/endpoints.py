@@ -7,8 +7,7 @@ from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from pathlib import Path
 
-from gateway.config.clouds import CLOUDS, Account, is_placed
-from gateway.config.document import ConfigMistake
+from gateway.config.clouds import CLOUDS, Account, ProviderMistake, is_placed
 from gateway.config.schema import ProviderEntry
 from gateway.config.vendors import UNKNOWN_VENDOR, VENDORS, Vendor
 from gateway.text import suggest
@@ -80,12 +79,14 @@ def complete(
 ) -> Endpoint:
     """`folder` is what a relative path is relative to."""
     if not re.fullmatch(r"[a-z0-9][a-z0-9._-]{0,63}", name):
-        raise _mistake("A name has up to 64 letters, digits, dots, dashes and underscores.", name)
+        raise ProviderMistake(
+            "A name has up to 64 letters, digits, dots, dashes and underscores.", name
+        )
     kind = (entry.kind or name).replace("_", "-")
     if kind not in _KINDS:
         problem = f"Unknown kind {kind!r}." if entry.kind else "This provider needs a `kind`."
         kinds = f"{suggest(kind, _KINDS)} The kinds are: {', '.join(_KINDS)}."
-        raise _mistake(problem + kinds, name, "kind")
+        raise ProviderMistake(problem + kinds, name, "kind")
     _check_keys(name, kind, entry)
     if kind == "local":
         return _local(name, entry, folder)
@@ -98,7 +99,7 @@ def _check_keys(name: str, kind: str, entry: ProviderEntry) -> None:
         takes = _HOSTED_KEYS | _OWN_KEYS.get(VENDORS.get(kind, UNKNOWN_VENDOR).kind, set())
     for key in sorted(entry.model_fields_set - takes - {"kind"}):
         fix = f"Write `{_SAME[key]}`." if _SAME.get(key) in takes else "Remove it."
-        raise _mistake(f"A provider of kind {kind} takes no `{key}`. {fix}", name, key)
+        raise ProviderMistake(f"A provider of kind {kind} takes no `{key}`. {fix}", name, key)
 
 
 def _hosted(
@@ -116,7 +117,7 @@ def _hosted(
         base_url, account = _address(name, vendor, entry), Account()
         if not api_key and vendor.key_variable and not entry.base_url:
             variable = f", or set {vendor.key_variable}" if name == vendor_name else ""
-            raise _mistake(f"Add an `api_key`{variable}.", name)
+            raise ProviderMistake(f"Add an `api_key`{variable}.", name)
     fees, premiums = entry.tool_fees, entry.inference_geo
     return HostedEndpoint(
         name, vendor_name, vendor, base_url, api_key, entry.headers, account, fees, premiums
@@ -126,11 +127,13 @@ def _hosted(
 def _address(name: str, vendor: Vendor, entry: ProviderEntry) -> str:
     base_url = entry.base_url or vendor.base_url
     if base_url is None:
-        raise _mistake("Add the server's `base_url`, such as http://localhost:8000/v1.", name)
+        raise ProviderMistake(
+            "Add the server's `base_url`, such as http://localhost:8000/v1.", name
+        )
     version = base_url.rpartition("/")[2]
     if vendor.kind in ("anthropic", "gemini") and version in ("v1", "v1beta"):
         sdk = vendor.kind.capitalize()
-        raise _mistake(f"Leave out /{version}, as the {sdk} SDK does.", name, "base_url")
+        raise ProviderMistake(f"Leave out /{version}, as the {sdk} SDK does.", name, "base_url")
     return base_url
 
 
@@ -151,16 +154,14 @@ def _configured(vendor: Vendor, entry: ProviderEntry) -> Vendor:
 def _local(name: str, entry: ProviderEntry, folder: Path) -> LocalEndpoint:
     model = entry.model or DEFAULT_LOCAL_MODEL
     if entry.kv_cache is not None and entry.kv_cache < _LEAST_KV_BYTES:
-        raise _mistake("Give at least 1MB, with its unit: 512MB or 2GB, say.", name, "kv_cache")
+        raise ProviderMistake(
+            "Give at least 1MB, with its unit: 512MB or 2GB, say.", name, "kv_cache"
+        )
     options = Options(**entry.model_dump(include={*Options.__struct_fields__}, exclude_none=True))
     path = (folder / os.path.expanduser(model)).absolute()
     if (path / "config.json").is_file():
         return LocalEndpoint(name, path.resolve().name, str(path), entry.preload, options)
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model):
         problem = f"{path} holds no config.json, and {model!r} is no Hugging Face id (owner/name)."
-        raise _mistake(problem, name, "model")
+        raise ProviderMistake(problem, name, "model")
     return LocalEndpoint(name, model, model, entry.preload, options)
-
-
-def _mistake(message: str, *inside: str) -> ConfigMistake:
-    return ConfigMistake(message, "providers", *inside)

@@ -6,12 +6,12 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from gateway.config.document import plain_key
+from gateway.config.schema import TokenCap
 from gateway.config.values import (
     AnyCase,
     Count,
     OneOrMany,
     Percent,
-    PositiveCount,
     PositiveSeconds,
     Section,
     mistake,
@@ -34,7 +34,7 @@ _AS_A_KEY = BeforeValidator(lambda word: plain_key(str(word)))
 Repair = Annotated[Literal["markers", "cache_key", "tool_order"], _AS_A_KEY]
 
 
-class _Something(Section):
+class _NonEmpty(Section):
     @model_validator(mode="after")
     def _is_not_empty(self) -> Self:
         if not self.model_fields_set:
@@ -42,28 +42,21 @@ class _Something(Section):
         return self
 
 
-class Allowed(_Something):
+class Allowed(_NonEmpty):
     providers: Names = []
     models: Names = []
 
 
-class RuleMaxTokens(_Something):
-    default: PositiveCount | None = None
-    limit: PositiveCount | None = None
-
-    @model_validator(mode="after")
-    def _default_within_limit(self) -> Self:
-        if self.default and self.limit and self.default > self.limit:
-            raise mistake(f"This is above the limit of {self.limit}. Lower it.", "default")
-        return self
+class RuleMaxTokens(_NonEmpty, TokenCap):
+    pass
 
 
-class ReasoningLimit(_Something):
+class ReasoningLimit(_NonEmpty):
     effort: EffortName | None = None
     budget: Count | None = None
 
 
-class SamplingEntry(_Something):
+class SamplingEntry(_NonEmpty):
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
 
@@ -71,12 +64,12 @@ class SamplingEntry(_Something):
 class Semantic(Section):
     model: PolicyName
     threshold: Annotated[float, Field(ge=0.5, le=1)] = STRICT_SIMILARITY
+    shorthand_for = "model"
 
     @classmethod
-    def expand(cls, shorthand: Any) -> Any:
-        if str(shorthand).lower() in ("true", "yes", "on", "false", "no", "off"):
+    def check_raw(cls, given: Any) -> None:
+        if str(given).lower() in ("true", "yes", "on", "false", "no", "off"):
             raise mistake("Name an embedding model here, or remove it.")
-        return {"model": shorthand} if isinstance(shorthand, str) else shorthand
 
 
 class CacheEntry(Section):
@@ -98,20 +91,14 @@ class CascadeEntry(Section):
     condition: str | None = None
     retry: bool = False
     check_last: bool = True
-
-    @classmethod
-    def expand(cls, shorthand: Any) -> Any:
-        return {"first": shorthand} if isinstance(shorthand, str | list) else shorthand
+    shorthand_for = "first"
 
 
-class Lint(_Something):
+class Lint(_NonEmpty):
     mode: LintMode | None = None
     repair: Annotated[list[Repair], Field(min_length=1), OneOrMany] | None = None
     drop: Names | None = None
-
-    @classmethod
-    def expand(cls, shorthand: Any) -> Any:
-        return {"mode": shorthand} if isinstance(shorthand, str) else shorthand
+    shorthand_for = "mode"
 
 
 class RuleEntry(Section):
@@ -134,14 +121,13 @@ class RuleEntry(Section):
     lint: Lint | None = None
 
     @classmethod
-    def expand(cls, shorthand: Any) -> Any:
+    def check_raw(cls, given: Any) -> None:
         """An empty `when` would otherwise match every call, and an empty `deny` none."""
-        for key, value in shorthand.items() if isinstance(shorthand, dict) else ():
+        for key, value in given.items() if isinstance(given, dict) else ():
             if value in (None, "", {}):
                 raise mistake("This is empty. Fill it in, or remove it.", key)
             if key.lower() == "deny" and str(value).lower() in ("false", "no", "off"):
                 raise mistake("This is the message for a denied call. To allow, remove it.", key)
-        return shorthand
 
     @model_validator(mode="after")
     def _does_one_clear_thing(self) -> Self:
@@ -176,7 +162,7 @@ class Given(Section):
     now: datetime | None = None
 
 
-class Expected(_Something):
+class Expected(_NonEmpty):
     route: str | None = None
     deny: str | None = None
     max_tokens: Count | None = None

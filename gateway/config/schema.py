@@ -1,7 +1,6 @@
 """The shape of tallygate.yaml."""
 
 import re
-from collections import Counter
 from typing import Annotated, Any, Literal, Self
 from zoneinfo import ZoneInfo
 
@@ -41,13 +40,13 @@ Region = Annotated[str, Field(pattern=r"^[a-z0-9-]+$"), AnyCase]
 class DatedPercent(Section):
     percent: Percent
     since: Day | None = Field(None, alias="from")
+    shorthand_for = "percent"
 
     @classmethod
-    def expand(cls, shorthand: Any) -> Any:
-        given = shorthand if isinstance(shorthand, dict) else {"percent": shorthand}
-        if any(re.fullmatch(r"0?\.0*[1-9]\d*", str(value)) for value in given.values()):
+    def check_raw(cls, given: Any) -> None:
+        values = given.values() if isinstance(given, dict) else [given]
+        if any(re.fullmatch(r"0?\.0*[1-9]\d*", str(value)) for value in values):
             raise mistake("This is a percentage. Write a tenth as 10%.")
-        return given
 
 
 class ProviderEntry(Section):
@@ -94,10 +93,7 @@ class ProviderEntry(Section):
 class Deployment(Section):
     model: str
     weight: PositiveCount = 1
-
-    @classmethod
-    def expand(cls, shorthand: Any) -> Any:
-        return {"model": shorthand} if isinstance(shorthand, str) else shorthand
+    shorthand_for = "model"
 
 
 class Alias(Section):
@@ -107,10 +103,7 @@ class Alias(Section):
     affinity: bool = True
     retries: Retries | None = None
     first_byte: PositiveSeconds | None = None
-
-    @classmethod
-    def expand(cls, shorthand: Any) -> Any:
-        return {"deployments": shorthand} if isinstance(shorthand, str | list) else shorthand
+    shorthand_for = "deployments"
 
 
 class RateCard(Section):
@@ -154,21 +147,24 @@ class CatalogEntry(Section):
 
     @model_validator(mode="after")
     def _one_price_a_day(self) -> Self:
-        if any(count > 1 for count in Counter(price.since for price in self.prices).values()):
+        if len({price.since for price in self.prices}) < len(self.prices):
             raise mistake("Two prices start on the same day. Give each its own `from`.", "prices")
         return self
 
 
-class MaxTokens(Section):
+class TokenCap(Section):
     default: PositiveCount | None = None
     limit: PositiveCount | None = None
-    floor: PositiveCount | None = None
 
     @model_validator(mode="after")
     def _default_within_limit(self) -> Self:
         if self.default and self.limit and self.default > self.limit:
             raise mistake(f"This is above the limit of {self.limit}. Lower it.", "default")
         return self
+
+
+class MaxTokens(TokenCap):
+    floor: PositiveCount | None = None
 
 
 class Allowances(Section):
@@ -252,10 +248,7 @@ class Webhook(Section):
 
 class SlackHook(Section):
     url: WebhookUrl = Field(repr=False)
-
-    @classmethod
-    def expand(cls, shorthand: Any) -> Any:
-        return {"url": shorthand} if isinstance(shorthand, str) else shorthand
+    shorthand_for = "url"
 
 
 class Alerts(Section):
@@ -294,10 +287,7 @@ class CacheOptions(Section):
 class GroupRole(Section):
     role: Annotated[Literal["admin", "finance", "viewer"], AnyCase]
     teams: Annotated[list[str], OneOrMany] = []
-
-    @classmethod
-    def expand(cls, shorthand: Any) -> Any:
-        return {"role": shorthand} if isinstance(shorthand, str) else shorthand
+    shorthand_for = "role"
 
     @model_validator(mode="after")
     def _only_a_viewer_has_teams(self) -> Self:
@@ -349,7 +339,6 @@ class ConfigFile(Section):
     timezone: Zone = ZoneInfo("UTC")
 
     @classmethod
-    def expand(cls, shorthand: Any) -> Any:
-        if key := next((key for key in shorthand if plain_key(key) == "rules"), None):
+    def check_raw(cls, given: Any) -> None:
+        if key := next((key for key in given if plain_key(key) == "rules"), None):
             raise mistake("Rules go in a policy file. Name that file under `policies`.", key)
-        return shorthand

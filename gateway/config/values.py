@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from datetime import date
 from decimal import Decimal
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 from urllib.parse import urlsplit
 from zoneinfo import ZoneInfo, available_timezones
 
@@ -32,17 +32,19 @@ class Section(BaseModel):
 
     model_config = ConfigDict(frozen=True, defer_build=True)
 
+    shorthand_for: ClassVar[str | None] = None
+    """The key that a bare value stands for, if the mapping may be shortened to one."""
+
     @classmethod
-    def expand(cls, shorthand: Any) -> Any:
-        """Override to accept something shorter than a mapping."""
-        return shorthand
+    def check_raw(cls, given: Any) -> None:
+        """Override to refuse a value before it is converted."""
 
     @model_validator(mode="before")
     @classmethod
     def _check_keys(cls, data: Any) -> Any:
-        data = {} if data is None else cls.expand(data)
+        cls.check_raw(data := {} if data is None else data)
         if not isinstance(data, dict):
-            return data
+            return {cls.shorthand_for: data} if cls.shorthand_for else data
         known = [field.alias or name for name, field in cls.model_fields.items()]
         for key in data:
             if plain_key(key) not in known:

@@ -54,10 +54,8 @@ class Traffic:
         cacheable, is_broken = int(size * work.hit_rate), has_turned and work.breaks_cache
         read = 0 if is_broken else cacheable
         written = size - read - 20 if provider == "anthropic" and work.steps > 1 else 0
-        request_id, attempts = (
-            f"req_{chance.getrandbits(116):029x}",
-            1 + (chance.random() < work.failure_rate),
-        )
+        request_id = f"req_{chance.getrandbits(116):029x}"
+        attempts = 1 + (chance.random() < work.failure_rate)
         for attempt in range(1, attempts + 1):
             scale, has_failed = chance.uniform(0.5, 1.5), attempt < attempts
             thought, said = (int(n * scale) for n in (work.reasoning_tokens, work.output_tokens))

@@ -101,10 +101,8 @@ async def _csv_lines(
     centres = await load_cost_centres(connection)
 
     def line(row: sa.RowMapping) -> list[object]:
-        day, cost = (
-            (row["booked_at"] or row["started_at"]).astimezone(zone).date(),
-            row["cost_nanos"],
-        )
+        day = (row["booked_at"] or row["started_at"]).astimezone(zone).date()
+        cost = row["cost_nanos"]
         tags = ",".join(f"{name}={value}" for name, value in row["tags"].items())
         texts = centres.of(row["team"], day), *(row[name] for name in _NAMES), tags
         basis = "unpriced" if cost is None else "estimated" if row["estimated"] else "reported"

@@ -45,19 +45,17 @@ def plain(value: object) -> Any:
 
 
 def as_json(report: Report) -> dict[str, Any]:
-    rows = [dict(zip(report.by, names, strict=True)) | _figures(t) for names, t in report.rows]
-    return {"rows": rows, "total": _figures(report.total)}
+    rows = [
+        dict(zip(report.by, names, strict=True)) | plain(Figures.of(t)) for names, t in report.rows
+    ]
+    return {"rows": rows, "total": plain(Figures.of(report.total))}
 
 
 def write_csv(report: Report, output: TextIO) -> None:
     writer = csv.writer(output, lineterminator="\n")
     writer.writerow([*report.by, *Figures.__struct_fields__])
     for names, totals in report.rows:
-        writer.writerow([*map(as_text, names), *_figures(totals).values()])
-
-
-def _figures(totals: Totals) -> dict[str, object]:
-    return dict(plain(Figures.of(totals)))
+        writer.writerow([*map(as_text, names), *plain(Figures.of(totals)).values()])
 
 
 def as_text(name: str) -> str:

@@ -154,19 +154,20 @@ async def _ledger(
     correction = ledger_rows.alias("correction")
     is_corrected = sa.exists().where(correction.c.id == ledger_rows.c.id + CORRECTED)
     fields, in_doubt = ("provider", "model"), (ledger_rows.c.estimated == sa.true()) & ~is_corrected
+
+    def key(day: date, model: str) -> tuple[date, str]:
+        return day, model_in(model) if is_split else ALL_MODELS
+
     for day in map(date.fromordinal, range(first.toordinal(), last.toordinal() + 1)):
-        window = days(day, day, UTC)
-        found = [
-            each for each in await grouped(connection, fields, window) if each[0][0] in providers
-        ]
-        for (_, model), totals in found:
-            sums[day, model_in(model) if is_split else ALL_MODELS] += totals
-        if any(totals.estimated_requests for _, totals in found):
-            for (provider, model), totals in await grouped(
-                connection, fields, window, None, in_doubt
-            ):
-                if provider in providers:
-                    estimated[day, model_in(model) if is_split else ALL_MODELS] += totals
+        window, has_estimates = days(day, day, UTC), False
+        for (provider, model), totals in await grouped(connection, fields, window):
+            if provider in providers:
+                sums[key(day, model)] += totals
+                has_estimates |= bool(totals.estimated_requests)
+        groups = await grouped(connection, fields, window, None, in_doubt) if has_estimates else []
+        for (provider, model), totals in groups:
+            if provider in providers:
+                estimated[key(day, model)] += totals
     return sums, estimated
 
 

@@ -87,8 +87,7 @@ async def page_of_report(
             last = (label, *values) if len(rows) <= page.limit else last
         if len(rows) > page.limit:
             break
-    whole = await grouped(connection, [], window, only, booked=True)
-    total = sum((totals for _, totals in whole), Totals())
+    total = (await report(connection, [], window, zone, only)).total
     return Report(by, rows[: page.limit], total), last if len(rows) > page.limit else None
 
 
@@ -119,9 +118,7 @@ async def _parts(
         yield "", window
         return
     start = window.start
-    while True:
-        if (used := await first_use(connection, start)) is None or used >= window.end:
-            return
+    while (used := await first_use(connection, start)) and used < window.end:
         whole = window_at(used, Period(time), zone)
         label = whole.start.astimezone(zone).strftime("%Y-%m" if time == "month" else "%Y-%m-%d")
         yield label, Window(max(whole.start, start), min(whole.end, window.end))

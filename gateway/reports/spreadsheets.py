@@ -156,26 +156,18 @@ def _day(cell: str, day_first: bool) -> date | None:
     cell = cell.removeprefix("'")
     with suppress(ValueError, OverflowError):
         if found := _YEAR_FIRST.fullmatch(cell):
-            return (
-                date(*map(int, found.groups()[:3])) if _is_midnight(*found.groups()[3:]) else None
-            )
+            year, month, day, *clock = found.groups()
+            return date(int(year), int(month), int(day)) if _is_midnight(*clock) else None
         if found := _YEAR_LAST.fullmatch(cell):
-            first, mark, second, year = found.groups()[:4]
+            first, mark, second, year, *clock = found.groups()
             day, month = (first, second) if day_first or mark == "." else (second, first)
             whole_year = int(year) + 2000 * (len(year) == 2)
-            return (
-                date(whole_year, int(month), int(day))
-                if _is_midnight(*found.groups()[4:])
-                else None
-            )
+            return date(whole_year, int(month), int(day)) if _is_midnight(*clock) else None
         if re.fullmatch(r"[45]\d{4}([.,]0+)?", cell):
             return _EXCEL_EPOCH + timedelta(int(cell[:5]))
         if re.fullmatch(r"\d{10}(000|[.,]0+)?", cell):
-            return (
-                None
-                if int(cell[:10]) % 86_400
-                else datetime.fromtimestamp(int(cell[:10]), UTC).date()
-            )
+            seconds = int(cell[:10])
+            return None if seconds % 86_400 else datetime.fromtimestamp(seconds, UTC).date()
     for form in _WITH_A_NAME:
         with suppress(ValueError):
             return datetime.strptime(f"{cell} +0000", f"{form} %z").date()

@@ -95,11 +95,8 @@ async def variance(
                 await grouped(connection, fields, window, only, booked_late(window), booked=True)
             )
         for names, booked in await grouped(connection, fields, window, only, booked=True):
-            whose, model, totals = (
-                (names[0], names[1]),
-                (names[2], names[3]),
-                booked - late.get(names, Totals()),
-            )
+            whose, model = (names[0], names[1]), (names[2], names[3])
+            totals = booked - late.get(names, Totals())
             lates[whose][index] += booked.cost_nanos - totals.cost_nanos
             both += booked
             if totals.input_tokens or totals.output_tokens or totals.cost_nanos:  # No refusals.

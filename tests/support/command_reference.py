@@ -2,6 +2,7 @@
 
 from enum import EnumType
 from pathlib import Path
+from typing import get_args
 
 import typer
 
@@ -28,7 +29,9 @@ def _sections(command, words):
         is_option = param.param_type_name == "option"
         name = " / ".join([*param.opts, *param.secondary_opts]) if is_option else param.name.upper()
         kind = param.type_descriptor.annotation
-        value = "\\|".join(kind) if isinstance(kind, EnumType) else param.metavar or ""
+        choices = kind if isinstance(kind, EnumType) else get_args(kind)
+        is_choice = choices and all(isinstance(each, str) for each in choices)
+        value = "\\|".join(choices) if is_choice else param.metavar or ""
         extra = " Required." if param.required and is_option else ""
         extra += f" Default: `{param.default}`." if param.default else ""
         yield f"| `{f'{name} {value}'.strip()}` | {param.help}{extra} |\n"
