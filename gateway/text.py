@@ -44,7 +44,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def suggest(name: str, known: Iterable[str], most: int = 1) -> str:
-    """A sentence, with a space before it, that offers the nearest names. Empty if none is near."""
+    """Returns " Did you mean ...?" with the nearest names, or "" if none is near."""
     spellings = {each.casefold(): each for each in known}
     nearest = difflib.get_close_matches(name.casefold(), spellings, most)
     return f" Did you mean {' or '.join(repr(spellings[n]) for n in nearest)}?" if nearest else ""

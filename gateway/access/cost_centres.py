@@ -26,10 +26,10 @@ class CostCentres:
         for each in sorted(assignments, key=lambda each: each.since):
             self._by_team[each.team].append(each)
         self.days = sorted({each.since for team in self._by_team.values() for each in team})
-        """Those on which some team's changes."""
+        """The days on which any team's cost centre changes."""
 
     def of(self, team: str, day: date) -> str:
-        """Empty if it had none."""
+        """Returns the team's cost centre on that day, or an empty string."""
         history = self.history(team)
         started = bisect_right(history, day, key=lambda each: each.since)
         return history[started - 1].code if started else ""

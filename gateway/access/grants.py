@@ -25,7 +25,7 @@ class Grant(msgspec.Struct, frozen=True):
 async def add_grant(
     connection: AsyncConnection, team: str, object_id: str, provider: str, known: Collection[str]
 ) -> Grant:
-    """`known` has the providers of the config. Granting again changes only the provider."""
+    """Grants an object to a team. `known` lists the config's providers."""
     if (provider := provider.strip().lower()) not in known:
         choices = suggest(provider, known) or f" Choose from: {', '.join(sorted(known))}."
         raise OperatorError(f"There is no provider {provider!r}.{choices}")

@@ -36,19 +36,19 @@ class Key:
 
 
 def digest_of(secret: str) -> str:
-    """A key has 192 random bits, so a slow hash would add nothing."""
+    """Hashes a key. It has 192 random bits, so a slow hash would add nothing."""
     return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
 
 
 def offered_keys(headers: Mapping[str, str]) -> list[str]:
-    """A client may send both headers, with a vendor's key left over in one of them."""
+    """Returns the Tallygate keys in both headers, since one may hold a leftover vendor key."""
     scheme, _, token = headers.get("authorization", "").partition(" ")
     offered = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
     return [secret.strip() for secret in offered if secret.strip().startswith(PREFIX)]
 
 
 def usable(key: Key | None, was_offered: bool) -> Key:
-    """Raises a 401 that says why not."""
+    """Returns the key if it is active, or raises a 401 that says why not."""
     if key is None:
         problem = "This key is not known." if was_offered else "The request has no Tallygate key."
         fix = f"Send one, which starts with {PREFIX}, as `Authorization: Bearer` or x-api-key."
@@ -65,7 +65,7 @@ async def create_key(
     role: Role = Role.MEMBER,
     expires_at: datetime | None = None,
 ) -> tuple[Key, str]:
-    """The key's record, and the key itself."""
+    """Returns the new key's record and its secret."""
     secret, key_id = PREFIX + secrets.token_hex(24), f"key_{secrets.token_hex(6)}"
     key = Key(
         id=key_id,
@@ -89,7 +89,7 @@ async def list_keys(connection: AsyncConnection, team: str | None = None) -> lis
 
 
 async def find_key(connection: AsyncConnection, which: str, team: str | None = None) -> Key:
-    """`which` is a key's id, its label, or the key itself."""
+    """Finds a key by its id, its label or its secret."""
     which, digest = which.strip(), digest_of(which.strip())
     known = await list_keys(connection, team)
     found = [key for key in known if which == key.id or digest == key.digest]
@@ -113,7 +113,7 @@ async def revoke_key(connection: AsyncConnection, which: str, team: str | None =
 
 
 async def stored_key(connection: AsyncConnection, **identity: str) -> Key | None:
-    """By its `id` or its `digest`."""
+    """Looks a key up by `id` or by `digest`."""
     row = (await connection.execute(sa.select(keys).filter_by(**identity))).mappings().first()
     return _key(row) if row else None
 

@@ -1,4 +1,4 @@
-"""What a key is for."""
+"""The roles that a key can have."""
 
 from enum import StrEnum
 

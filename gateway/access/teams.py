@@ -12,7 +12,7 @@ from gateway.storage.tables import teams
 from gateway.text import MAX_LABEL_CHARS, as_label, is_label, suggest
 
 PROBES_TEAM = "probe"
-"""It pays for `tallygate probe`, which makes it."""
+"""The team that pays for `tallygate probe`, which creates it."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ async def list_teams(connection: AsyncConnection) -> list[Team]:
 
 
 async def find_team(connection: AsyncConnection, name: str) -> str:
-    """The team's name as it was created."""
+    """Returns the team's name as it was spelled at creation."""
     if spelling := await _spelling(connection, as_label(name.strip())):
         return spelling
     hint = suggest(name, [team.name for team in await list_teams(connection)])

@@ -1,4 +1,4 @@
-"""What is valid in a config and its policy, and probably not what was meant."""
+"""Warnings about settings and rules that are valid, but probably not what was meant."""
 
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
@@ -23,14 +23,14 @@ def advice(config: Config, catalog: Catalog, router: Router) -> Iterator[str]:
     fallbacks = [n for route in config.aliases.values() for n in route.fallback]
     routed += [target for name in fallbacks for target in router.deployments(name)]
     for target in dict.fromkeys([*config.targets, *routed]):
-        yield from _about_a_model(target, catalog)
+        yield from _model_warnings(target, catalog)
     for name, vendor in config.vendors.items():
         if vendor == "azure" and not config.premiums.get(name):
             yield (
                 f"Provider {name} is priced as a Global deployment. Confirm that with "
                 "`premium: 0%`, or give the premium of its Data Zone or region."
             )
-    yield from _about_rules(config, router)
+    yield from _rule_warnings(config, router)
     for loop in _loops(config.aliases):
         yield f"These fall back in a loop, which is followed once: {' -> '.join(loop)}."
     for name, route in config.aliases.items():
@@ -39,7 +39,7 @@ def advice(config: Config, catalog: Catalog, router: Router) -> Iterator[str]:
             yield f"A silent stream to {name} is committed before `first_byte` lets it fall back."
 
 
-def _about_a_model(target: Target, catalog: Catalog) -> Iterator[str]:
+def _model_warnings(target: Target, catalog: Catalog) -> Iterator[str]:
     rates = catalog.model(target).tariff.rates(datetime.now(UTC), Terms(), 0)
     if not rates:
         yield f"{target} has no price. Add one under `catalog`."
@@ -51,7 +51,7 @@ def _about_a_model(target: Target, catalog: Catalog) -> Iterator[str]:
         yield f"{target} is not pinned, so its behaviour and price can change. Name a version."
 
 
-def _about_rules(config: Config, router: Router) -> Iterator[str]:
+def _rule_warnings(config: Config, router: Router) -> Iterator[str]:
     plain = Facts(Traits(at_s=0, steps=0, budget_used=0.0))
     failing = config.policies.policy.decide(plain).failed
     for (place, entry), rule in zip(
@@ -74,10 +74,10 @@ def _about_rules(config: Config, router: Router) -> Iterator[str]:
         if rule.name in failing:
             yield f"{lead} fails for a plain call. Check its arguments, or guard a tag with `in`."
         if entry.cache and entry.cache.semantic:
-            yield from _about_an_embedder(lead, entry.cache.semantic.model, router)
+            yield from _embedder_warnings(lead, entry.cache.semantic.model, router)
 
 
-def _about_an_embedder(lead: str, name: str, router: Router) -> Iterator[str]:
+def _embedder_warnings(lead: str, name: str, router: Router) -> Iterator[str]:
     try:
         if router.deployments(name):
             router.targets(name, EMBEDDINGS, Decision())

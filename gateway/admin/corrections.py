@@ -26,7 +26,7 @@ async def open_estimates(database: Database, which: Selection) -> Estimates:
 
 
 async def correct(database: Database, estimates: Estimates, billed_nanos: int, actor: Actor) -> int:
-    """Share out what they cost together. Returns how many were not corrected meanwhile."""
+    """Spreads the billed amount over the estimates, and returns how many it corrected."""
     costs = list(map(cost_of, estimates))
     change, doubts = billed_nanos - sum(costs), [history[0].doubt_nanos for history in estimates]
     changes = _shares(change, doubts if 0 < change <= sum(doubts) else costs)
@@ -35,7 +35,7 @@ async def correct(database: Database, estimates: Estimates, billed_nanos: int, a
 
 
 async def correct_by_bill(database: Database, found: Reconciliation, actor: Actor) -> int:
-    """Where estimates account for all of a day's difference. A day that is not over is left."""
+    """Corrects the estimates of each past day on which they explain the whole difference."""
     today, corrected = datetime.now(UTC).date(), 0
     for line in found.lines:
         if line.day < today and line.verdict in ("matches", "estimated"):
@@ -52,7 +52,7 @@ async def correct_by_bill(database: Database, found: Reconciliation, actor: Acto
 
 
 def _shares(amount: int, weights: Sequence[int]) -> list[int]:
-    """In proportion, and adding up exactly."""
+    """Splits an amount in proportion to the weights, into parts that add up exactly."""
     weights = weights if any(weights) else [1] * len(weights)
     whole = sum(weights)
     edges = (amount * so_far // whole for so_far in accumulate(weights, initial=0))

@@ -1,4 +1,4 @@
-"""What `tallygate doctor` finds. It needs no running gateway, and calls no provider."""
+"""The checks of `tallygate doctor`. They need no running gateway, and call no provider."""
 
 from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta

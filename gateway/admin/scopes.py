@@ -15,13 +15,13 @@ from policies.model_names import undated
 
 
 class ModelNames(NamedTuple):
-    """Those of a config, in lower case."""
+    """A config's aliases and providers, in lower case."""
 
     aliases: Collection[str] = ()
     providers: Collection[str] = ()
 
     def scope(self, name: str) -> Scope:
-        """A name means what it would mean in a call."""
+        """Returns the scope for a model name, which is read as it would be in a call."""
         name = checked_name(name, "A model").lower()
         provider, _, model = name.partition("/")
         if name in self.aliases:
@@ -41,7 +41,7 @@ async def named_scope(
     each: str | None = None,
     **labels: str | None,
 ) -> Scope:
-    """`labels` are a feature, a user or a run."""
+    """Builds a scope from names. `labels` may be `feature`, `user` and `run`."""
     given = {name: checked_name(v, f"A {name}") for name, v in labels.items() if v is not None}
     scope = replace(Scope() if model is None else models.scope(model), each=each or "", **given)
     if key is None:

@@ -1,4 +1,4 @@
-"""All the checks of `tallygate ledger verify`, in the order in which each rests on the last."""
+"""The checks of `tallygate ledger verify`, ordered so that each relies on the one before."""
 
 from collections.abc import Collection
 from datetime import tzinfo
@@ -46,7 +46,7 @@ async def verify_ledger(
 async def _counters(
     settings: Settings, database: Database, alive: Collection[Gateway], zone: tzinfo, repair: bool
 ) -> AuditResult:
-    """A running gateway is asked first, since it knows its own store and time zone."""
+    """Checks the counters, through a running gateway if any, since it knows its own store."""
     for gateway in sorted(alive, key=lambda gateway: gateway.seen_at, reverse=True):
         if check := await ask_gateway(database, gateway.id, repair):
             return check

@@ -1,4 +1,4 @@
-"""What the commands that call models take, and how they get at a gateway."""
+"""The options and gateway access shared by the commands that call models."""
 
 import os
 from contextlib import AbstractAsyncContextManager, nullcontext
@@ -21,7 +21,7 @@ UrlOption = Annotated[
 def gateway_access(
     url: str | None, team: str | None, config: Path | None
 ) -> AbstractAsyncContextManager[tuple[str, str]]:
-    """It gives a URL and a key."""
+    """Returns a context manager that yields a gateway's URL and a key."""
     from gateway.probe.access import own_access
 
     if not url:

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
-_SETBACKS_SHOWN = 10
+_REGRESSIONS_SHOWN = 10
 
 
 @app.command("eval")
@@ -134,11 +134,11 @@ def _print(result: "RouteComparison") -> None:
     print_table(["", *(score.route for score in result.routes)], rows, numbers_from=1)
     if result.setbacks:
         typer.echo(f"\nWhere {result.gated} does worse:")
-    for each in result.setbacks[:_SETBACKS_SHOWN]:
+    for each in result.setbacks[:_REGRESSIONS_SHOWN]:
         passed, answer = each.passed[result.gated], as_label(" ".join(each.answer.split())[:80])
         how = f"passed {passed} of {result.repeats}, failed `{each.failed}` with {answer!r}"
         typer.echo(f"  {as_label(each.case)}: {how}")
-    if (more := len(result.setbacks) - _SETBACKS_SHOWN) > 0:
+    if (more := len(result.setbacks) - _REGRESSIONS_SHOWN) > 0:
         typer.echo(f"  and {more:,} more, which --format json lists")
     if result.verdict != "none":
         typer.echo(f"\n{_verdict(result)}")

@@ -15,7 +15,7 @@ from policies.lint.fixes import fix_for
 
 _BEFORE_CHARS, _AFTER_CHARS = 48, 32
 _SHOWN = str.maketrans({"\n": "\\n", "\t": "\\t", "\r": "\\r"})
-_SAYS_NOTHING_MORE = (
+_GENERIC_KINDS = (
     *("tools", "marker", "instructions", "model", "setting", "key-order", "text", "unknown"),
 )
 
@@ -38,7 +38,7 @@ def as_json(located: Located) -> dict[str, object]:
 
 
 def print_located(found: Sequence[Located], requests: int, uncacheable: int) -> None:
-    """One cause is shown once, where it first strikes, with the sum of what it loses."""
+    """Prints each cause once, at its first occurrence, with its total loss."""
     causes: dict[tuple[str, ...], list[Located]] = {}
     for located in found:
         miss = located.finding.miss
@@ -63,7 +63,7 @@ def print_located(found: Sequence[Located], requests: int, uncacheable: int) -> 
 def _lines(group: list[Located]) -> list[str]:
     first = group[0]
     miss, where = first.finding.miss, first.finding.miss.where
-    kind = "" if where.kind in _SAYS_NOTHING_MORE else f" ({where.kind})"
+    kind = "" if where.kind in _GENERIC_KINDS else f" ({where.kind})"
     at = "" if where.offset is None else f", character {where.offset}"
     label = "guess: " if miss.is_a_guess else ""
     lines = [f"{_source(first)}: {label}{miss.rule}{kind} at {_path(first)}{at}"]
@@ -86,7 +86,7 @@ def _lines(group: list[Located]) -> list[str]:
 
 
 def _source(located: Located) -> str:
-    """Of a plain prompt, the line and column, as editors take them."""
+    """Names a finding's file, with the line and column for a plain prompt."""
     where, source = located.finding.miss.where, as_label(located.entry.source)
     if not located.entry.is_plain or where.offset is None:
         return source

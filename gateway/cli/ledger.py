@@ -46,11 +46,13 @@ def verify(
     checks = with_database(lambda database: verify_ledger(settings, zone, database, repair))
     for check in checks:
         _print(check)
-    if mended := {check.what: check.faults for check in checks if check.faults and check.repaired}:
-        _audit("ledger.repair", "the ledger", **mended)
+    if repaired := {
+        check.what: check.faults for check in checks if check.faults and check.repaired
+    }:
+        _audit("ledger.repair", "the ledger", **repaired)
     if any(check.faults and not check.repaired for check in checks):
         if not repair and any(c.faults and c.what in ("rollups", "counters") for c in checks):
-            note("`tallygate ledger verify --repair` mends rollups and counters.")
+            note("`tallygate ledger verify --repair` fixes rollups and counters.")
         raise typer.Exit(1)
 
 
@@ -68,7 +70,7 @@ def correct(
     config: ConfigOption = None,
 ) -> None:
     """Show the calls whose cost is an estimate, and then correct them to what was billed."""
-    from gateway.admin import corrections as correcting
+    from gateway.admin import corrections
     from gateway.budgets.budget import Unit
     from gateway.ledger.adjusting import Selection, cost_of
 
@@ -77,7 +79,7 @@ def correct(
         raise OperatorError("Add --usd, with what the provider billed for these calls together.")
     window, zone = period(first, last, config)
     which = Selection(window, [provider.lower()] if provider else None, model, request)
-    estimates = with_database(lambda database: correcting.open_estimates(database, which))
+    estimates = with_database(lambda database: corrections.open_estimates(database, which))
     dates = "from {} to {}".format(*window.days(zone))
     if not estimates:
         note(f"No such call {dates} is an estimate.")
@@ -90,7 +92,7 @@ def correct(
     if nanos is None or not apply:
         note("Nothing is changed. To correct them, add --apply, and their bill with --usd.")
         return
-    count = with_database(lambda database: correcting.correct(database, estimates, nanos, actor()))
+    count = with_database(lambda database: corrections.correct(database, estimates, nanos, actor()))
     note(f"Estimates corrected: {count:,}. They now cost {for_people(nanos)}.")
 
 

@@ -1,4 +1,4 @@
-"""What several commands take, and how they get at the settings and the database."""
+"""Options that commands share, and their access to files, settings and the database."""
 
 import asyncio
 import getpass
@@ -32,7 +32,7 @@ ConfigOption = Annotated[
 ]
 ModelsOption = Annotated[
     list[str] | None,
-    typer.Option("--model", "-m", metavar="NAME", help="Repeat it, or part names with commas."),
+    typer.Option("--model", "-m", metavar="NAME", help="Repeat it, or separate names with commas."),
 ]
 ApiOption = Annotated[
     str | None,
@@ -88,7 +88,7 @@ def keyless_config(config: Path | None, policies: Sequence[Path] = ()) -> "Confi
 
 
 def parsed(parse: Callable[[str], _T], text: str, option: str) -> _T:
-    """A ValueError from `parse` is wrong usage."""
+    """Parses an option's value, and reports a ValueError as a usage error."""
     try:
         return parse(text)
     except ValueError as error:
@@ -96,7 +96,7 @@ def parsed(parse: Callable[[str], _T], text: str, option: str) -> _T:
 
 
 def actor() -> "Actor":
-    """As this machine names its user. Whoever can reach the database can claim any name."""
+    """Names the local user for the audit log. Anyone with database access can claim any name."""
     from gateway.storage.audit_log import Actor
 
     try:

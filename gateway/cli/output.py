@@ -57,7 +57,7 @@ def print_table(
     numbers_from: int | None = None,
     footer: Sequence[str] | None = None,
 ) -> None:
-    """A narrow terminal wraps lines, but never cuts a figure short. Cells are never markup."""
+    """Prints a table that never truncates a figure, and never reads a cell as markup."""
     from rich import box
     from rich.console import Console
     from rich.table import Table

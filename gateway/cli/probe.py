@@ -62,13 +62,13 @@ def probe(
     async def run() -> None:
         async with access as found, calling(*found, "probe") as caller:
             planned = await Probe.of(caller, model, max_input, max_output, repeats)
-            await _agree(planned, yes)
+            await _confirm(planned, yes)
             await _measure(planned, form, plot)
 
     asyncio.run(run())
 
 
-async def _agree(planned: "Probe", yes: bool) -> None:
+async def _confirm(planned: "Probe", yes: bool) -> None:
     calls, most = sum(len(point.prompts) for point in planned.points), planned.most_usd
     price = "It has no price, so their cost is unknown."
     if most is not None:
@@ -91,7 +91,7 @@ async def _agree(planned: "Probe", yes: bool) -> None:
 
 
 async def _measure(planned: "Probe", form: ListFormat, file: Path | None) -> None:
-    """What was paid for is shown, even if a later call fails or the user stops it."""
+    """Runs the probe, and prints what was measured even if it fails or is interrupted."""
     from gateway.probe.plot import plot
     from gateway.reports.formats import plain
 

@@ -81,7 +81,7 @@ def export(
 
 @contextmanager
 def _destination(path: Path | None) -> Iterator[BinaryIO]:
-    """A file appears whole or not at all, so that half an export never passes for one."""
+    """Opens the output. A file appears only when complete, so a partial export is never used."""
     if path is None or str(path) == "-":
         yield sys.stdout.buffer
         return

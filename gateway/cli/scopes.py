@@ -41,7 +41,7 @@ class ScopeOptions:
     run: Annotated[str | None, _text("ID", f"One run, {_OVERRIDES}")] = None
 
     def check(self) -> None:
-        """A forgotten `--team` must not set a budget for everyone."""
+        """Refuses an unclear scope. A forgotten `--team` must not set a budget for everyone."""
         if self.org and (self.team or self.key):
             raise typer.BadParameter("It leaves no room for --team or --key.", param_hint="--org")
         if not (self.org or self.team or self.key or self.feature or self.model or self.each):
@@ -76,7 +76,7 @@ def with_scope_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _model_names(name: str, config: Path | None) -> "ModelNames":
-    """Warns if `name` is none of them, nor of a known line of models."""
+    """Returns the config's model names, and warns if `name` is probably a typo."""
     from gateway.admin.scopes import ModelNames
     from gateway.catalog.families import family_of
     from policies.model_names import undated

@@ -60,8 +60,8 @@ def serve(
     as_worker: Annotated[str | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Run the gateway."""
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Until there is something to reload.
-    gc.disable()  # Until it is ready.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Ignored until there is a config to reload.
+    gc.disable()  # Startup is faster without it.
     gc.set_threshold(20_000)
 
     import uvloop
@@ -106,7 +106,7 @@ async def _serve(
     ready_fd: int | None,
     shared_metrics: "SharedMetrics | None",
 ) -> None:
-    """`ready_fd` is a worker's pipe to its supervisor."""
+    """Serves until a signal. `ready_fd` is a worker's pipe to its supervisor."""
     from gateway.server.process import serving
 
     loop = asyncio.get_running_loop()
@@ -118,7 +118,7 @@ async def _serve(
             )
         loop.add_signal_handler(signal.SIGHUP, server.reloader.ask)
         await _welcome(server, config, listener.url)
-        gc.freeze()  # What is loaded by now stays, so no collection need look at it again.
+        gc.freeze()  # Startup objects live forever, so later collections skip them.
         gc.enable()
         providers = ", ".join(config.providers) or "none"
         log.info("Providers: %s. Ledger: %s", providers, server.database.name)
@@ -134,7 +134,7 @@ async def _serve(
 
 
 async def _welcome(server: "Server", config: "Config", url: str) -> None:
-    """Only on the embedded database, since a production gateway's output is a log."""
+    """Creates and prints a first key. Only on SQLite, since production output goes to logs."""
     from gateway.access.keys import create_key
     from gateway.access.teams import PROBES_TEAM, create_team, list_teams
     from gateway.storage.directory_changes import changing_directory
@@ -154,7 +154,7 @@ async def _welcome(server: "Server", config: "Config", url: str) -> None:
 
 
 def _allow_many_connections() -> None:
-    """A stream takes two sockets, and the usual soft limit is 1,024."""
+    """Raises the open-file limit. A stream takes two sockets, and the usual limit is 1,024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 65_536 if hard == resource.RLIM_INFINITY else min(hard, 65_536)
     with suppress(ValueError, OSError):

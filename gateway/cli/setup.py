@@ -12,8 +12,8 @@ from gateway.errors import OperatorError
 app = typer.Typer()
 db = typer.Typer(no_args_is_help=True)
 prices = typer.Typer(no_args_is_help=True)
-app.add_typer(db, name="db", help="Look after the database.")
-app.add_typer(prices, name="prices", help="Look after the price list.")
+app.add_typer(db, name="db", help="Manage the database.")
+app.add_typer(prices, name="prices", help="Manage the price list.")
 
 
 @app.command()
@@ -63,7 +63,7 @@ def check(config: ConfigOption = None) -> None:
 
 @app.command()
 def doctor(config: ConfigOption = None) -> None:
-    """Check the config, the stores, the prices and the estimates. Exits 1 if any needs mending."""
+    """Check the config, the stores, the prices and the estimates. Exits 1 if any is failing."""
     from gateway.admin.diagnosis import diagnose
 
     findings = asyncio.run(diagnose(load_settings(config)))

@@ -43,7 +43,7 @@ def tokens(
     form: ListFormatOption = ListFormat.TABLE,
     config: ConfigOption = None,
 ) -> None:
-    """Count the tokens in text, for each model, and show where they part."""
+    """Count the tokens in text, for each model, and show their boundaries."""
     from gateway.catalog.vocabularies import Vocabularies
     from gateway.simulation.tokenizing import cutter
 
@@ -73,7 +73,7 @@ def tokens(
 
 
 def _read(given: str) -> tuple[str, str]:
-    """A word with a suffix, such as notes.txt, was meant as a file even if there is none."""
+    """Reads an argument as a file or as text. A word such as notes.txt always means a file."""
     from gateway.text import as_label
 
     if given != "-" and not (
@@ -91,7 +91,7 @@ def _pieces(text: str, cut: "Cut") -> list[str]:
 
 
 def _show(model: str, pieces: list[str], exact: bool) -> None:
-    """Without colours, a bar parts the tokens. A control character is shown, and never sent."""
+    """Prints the tokens in colours or between bars, with control characters made visible."""
     from rich.console import Console
     from rich.text import Text
 

@@ -1,4 +1,4 @@
-"""Where a provider at Azure, AWS or Google Cloud is, and whose account there it uses."""
+"""Resolves the address and account of a provider at Azure, AWS or Google Cloud."""
 
 import os
 import re
@@ -34,8 +34,8 @@ class ProviderMistake(ConfigMistake):
         super().__init__(message, "providers", *inside)
 
 
-def is_placed(kind: str, environment: Environment) -> bool:
-    """Whether the environment says enough to find a vendor's API, with no config."""
+def has_address(kind: str, environment: Environment) -> bool:
+    """Whether the environment alone gives the address of a vendor's API."""
     if kind == "azure":
         return _azure_address(environment) is not None
     return kind != "bedrock" or _aws_region(environment) is not None

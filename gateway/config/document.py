@@ -30,7 +30,7 @@ class ConfigMistake(Exception):
 
 
 def plain_key(key: str | int) -> str:
-    """`Base-URL` and `base_url` are the same setting."""
+    """Normalizes a key, so that `Base-URL` and `base_url` are the same setting."""
     return str(key).strip().lower().replace("-", "_")
 
 
@@ -39,18 +39,18 @@ class Document:
     path: Path
     data: dict[str, object] = field(default_factory=dict)
     unset: list[tuple[Location, str]] = field(default_factory=list)
-    """Each `${NAME}` that has no value, and where it stands."""
+    """The location and name of each `${NAME}` that has no value."""
     lines: dict[tuple[str, ...], int] = field(default_factory=dict)
 
     def place(self, location: Location) -> str:
-        """`file:line`, at the nearest line that the file has."""
+        """Returns `file:line` for a location, or for its nearest parent in the file."""
         keys = tuple(map(plain_key, location))
         while keys and keys not in self.lines:
             keys = keys[:-1]
         return f"{self.path}:{self.lines.get(keys, 1)}"
 
-    def complaint(self, location: Location, message: str) -> str:
-        """`file:line: a.b[0]: message`."""
+    def error_at(self, location: Location, message: str) -> str:
+        """Formats an error as `file:line: a.b[0]: message`."""
         dotted = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in location)
         parts = [self.place(location), dotted.removeprefix("."), message]
         return ": ".join(filter(None, parts))
@@ -84,7 +84,7 @@ def _compose(path: Path) -> yaml.Node | None:
     try:
         root: yaml.Node | None = yaml.compose(text, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
-        raise OperatorError(_syntax_complaint(path, text, error)) from None
+        raise OperatorError(_syntax_error(path, text, error)) from None
     except yaml.YAMLError:
         raise OperatorError(f"{path} holds a control character. Remove it.") from None
     except RecursionError:
@@ -92,8 +92,8 @@ def _compose(path: Path) -> yaml.Node | None:
     return root
 
 
-def _syntax_complaint(path: Path, text: str, error: yaml.MarkedYAMLError) -> str:
-    """The line is never quoted, since it may hold a key."""
+def _syntax_error(path: Path, text: str, error: yaml.MarkedYAMLError) -> str:
+    """Explains a YAML syntax error. It never quotes the line, which may hold a key."""
     number = error.problem_mark.line if error.problem_mark else 0
     line = "".join(text.splitlines()[number : number + 1])
     if "\t" in line:

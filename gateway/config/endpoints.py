@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from pathlib import Path
 
-from gateway.config.clouds import CLOUDS, Account, ProviderMistake, is_placed
+from gateway.config.clouds import CLOUDS, Account, ProviderMistake, has_address
 from gateway.config.schema import ProviderEntry
 from gateway.config.vendors import UNKNOWN_VENDOR, VENDORS, Vendor
 from gateway.text import suggest
@@ -29,7 +29,7 @@ _OWN_KEYS = {
     "bedrock": {"region", "profile", "betas"},
 }
 _LEAST_KV_BYTES = 2**20
-_SAME = {"region": "location", "location": "region"}
+_SYNONYMS = {"region": "location", "location": "region"}
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class HostedEndpoint:
 class LocalEndpoint:
     name: str
     model: str
-    """As callers and the ledger name it: the Hugging Face id, or the folder's own name."""
+    """The name that callers and the ledger use: the Hugging Face id, or the folder's name."""
     source: str
     preload: bool | None
     options: Options
@@ -64,7 +64,7 @@ def vendors_with_keys(environment: Mapping[str, str]) -> list[str]:
     return [
         name
         for name, vendor in VENDORS.items()
-        if _vendor_key(vendor, environment) and is_placed(vendor.kind, environment)
+        if _vendor_key(vendor, environment) and has_address(vendor.kind, environment)
     ]
 
 
@@ -77,7 +77,7 @@ def _vendor_key(vendor: Vendor, environment: Mapping[str, str]) -> str | None:
 def complete(
     name: str, entry: ProviderEntry, environment: Mapping[str, str], folder: Path
 ) -> Endpoint:
-    """`folder` is what a relative path is relative to."""
+    """Builds a provider's endpoint. Relative paths start at `folder`."""
     if not re.fullmatch(r"[a-z0-9][a-z0-9._-]{0,63}", name):
         raise ProviderMistake(
             "A name has up to 64 letters, digits, dots, dashes and underscores.", name
@@ -98,7 +98,7 @@ def _check_keys(name: str, kind: str, entry: ProviderEntry) -> None:
     if kind != "local":
         takes = _HOSTED_KEYS | _OWN_KEYS.get(VENDORS.get(kind, UNKNOWN_VENDOR).kind, set())
     for key in sorted(entry.model_fields_set - takes - {"kind"}):
-        fix = f"Write `{_SAME[key]}`." if _SAME.get(key) in takes else "Remove it."
+        fix = f"Write `{_SYNONYMS[key]}`." if _SYNONYMS.get(key) in takes else "Remove it."
         raise ProviderMistake(f"A provider of kind {kind} takes no `{key}`. {fix}", name, key)
 
 

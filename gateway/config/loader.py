@@ -1,4 +1,4 @@
-"""Loads the configuration, and words every mistake in it with its line and its fix."""
+"""Loads the configuration, and reports every mistake in it with its line and its fix."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -25,8 +25,8 @@ from policies.caps import CapRule
 from policies.choice import Strategy
 from policies.health import Breaker
 
-_HOLD_SECRETS = ("providers", "alerts", "console")
-_STAND_IN = "http://unset.invalid"  # It passes for a key and for an address.
+_SECRET_SECTIONS = ("providers", "alerts", "console")
+_PLACEHOLDER = "http://unset.invalid"  # Valid both as a key and as a URL.
 
 
 class Target(NamedTuple):
@@ -79,7 +79,7 @@ class Config:
 
     @property
     def vendors(self) -> dict[str, str | None]:
-        """Of each hosted provider."""
+        """The vendor of each hosted provider."""
         return {
             n: e.vendor_name for n, e in self.providers.items() if isinstance(e, HostedEndpoint)
         }
@@ -96,9 +96,9 @@ def load_config(
     environment: Mapping[str, str] = os.environ,
     policies: Sequence[Path] = (),
 ) -> Config:
-    """With no file, each well-known vendor whose key is in the environment is a provider.
+    """Loads a config. With no file, each vendor whose key is in the environment is a provider.
 
-    `policies` stand in for those that the file names.
+    `policies` replace the policy files that the file names.
     """
     if path is None:
         with_keys = dict.fromkeys(vendors_with_keys(environment))
@@ -109,43 +109,45 @@ def load_config(
     try:
         config = _resolve(file, environment, document.path.parent)
     except ConfigMistake as mistake:
-        raise OperatorError(document.complaint(mistake.location, str(mistake))) from None
+        raise OperatorError(document.error_at(mistake.location, str(mistake))) from None
     files = policies or _beside(document.path, file.policies)
     aliases = {name: list(map(str, route.deployments)) for name, route in config.aliases.items()}
     return replace(config, policies=load_policies(files, environment, file.timezone, aliases))
 
 
 def load_without_keys(path: Path | None, policies: Sequence[Path] = ()) -> Config:
-    """For commands that call no provider, and may run where the secrets are not."""
+    """Loads a config with placeholders for missing secrets, for commands that call no provider."""
     if path is None:
         return load_config(None, policies=policies)
     unset = read_document(path, os.environ).unset
-    names = [name for location, name in unset if plain_key(location[0]) in _HOLD_SECRETS]
+    names = [name for location, name in unset if plain_key(location[0]) in _SECRET_SECTIONS]
     names += [v.key_variable for v in VENDORS.values() if v.key_variable and v.base_url]
-    stand_ins = {name: _STAND_IN for name in names if not os.environ.get(name)}
-    return load_config(path, os.environ | stand_ins, policies)
+    placeholders = {name: _PLACEHOLDER for name in names if not os.environ.get(name)}
+    return load_config(path, os.environ | placeholders, policies)
 
 
 def with_every_vendor(config: Config) -> Config:
-    """So that a model's bare name has its maker's prices, where no provider will be called."""
-    entry = schema.ProviderEntry(api_key=_STAND_IN)
+    """Adds every known vendor as a provider, so that a bare model name can be priced offline."""
+    entry = schema.ProviderEntry(api_key=_PLACEHOLDER)
     known = {name: complete(name, entry, {}, Path()) for name, v in VENDORS.items() if v.base_url}
     return replace(config, providers=known | config.providers)
 
 
 def load_outline(path: Path | None) -> schema.ConfigFile:
-    """The file without its secrets, for commands that call no provider and may not have them."""
+    """Loads only the file, without its secrets or policies, for commands that need neither."""
     document = Document(Path()) if path is None else read_document(path, os.environ)
     for key, value in list(document.data.items()):
-        if plain_key(key) in _HOLD_SECRETS:
+        if plain_key(key) in _SECRET_SECTIONS:
             names = value if plain_key(key) == "providers" and isinstance(value, dict) else ()
             document.data[key] = dict.fromkeys(names)
-    document.unset = [each for each in document.unset if plain_key(each[0][0]) not in _HOLD_SECRETS]
+    document.unset = [
+        each for each in document.unset if plain_key(each[0][0]) not in _SECRET_SECTIONS
+    ]
     return validate(document, schema.ConfigFile)
 
 
 def policy_files(path: Path) -> list[Path]:
-    """Those that a config names, even if it is wrong in other ways."""
+    """Returns the policy files that a config names, even if the config is otherwise invalid."""
     try:
         data = read_document(path, os.environ).data
     except OperatorError:

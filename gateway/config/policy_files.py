@@ -1,4 +1,4 @@
-"""Loads policy files. A condition is type-checked here, so that no misspelling meets a call."""
+"""Loads policy files. Conditions are type-checked here, so that a typo never reaches a call."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,7 @@ from policies.rules import WHOLE, Allow, Policy, Rule
 
 @dataclass(frozen=True)
 class Policies:
-    """A policy, with what its files say besides. A place is `file:line`."""
+    """A policy with its files, rule entries and tests. Each string is a `file:line`."""
 
     policy: Policy = field(default_factory=Policy)
     files: Sequence[Path] = ()
@@ -34,26 +34,26 @@ def load_policies(
     zone: tzinfo,
     aliases: Mapping[str, Sequence[str]],
 ) -> Policies:
-    """`aliases` has the deployments that each alias stands for in an `allow`."""
+    """Loads the files as one policy. `aliases` expands the model names in an `allow`."""
     entries: dict[str, tuple[str, RuleEntry]] = {}
-    tests, complaints = [], []
+    tests, errors = [], []
     for path in files:
         document = read_document(path, environment, "rules")
         file = validate(document, PolicyFile)
         for index, entry in enumerate(file.rules):
             if first := entries.get(entry.name):
                 problem = f"The rule at {first[0]} has this name too. Rename one."
-                complaints.append(document.complaint(("rules", index, "name"), problem))
-            complaints += _check(document, ("rules", index, "when"), entry.when)
+                errors.append(document.error_at(("rules", index, "name"), problem))
+            errors += _check(document, ("rules", index, "when"), entry.when)
             if entry.cascade and (condition := entry.cascade.condition) is not None:
                 place = "rules", index, "cascade", "condition"
-                complaints += _check(document, place, condition, of_answers=True)
+                errors += _check(document, place, condition, of_answers=True)
             entries[entry.name] = document.place(("rules", index)), entry
         tests += [(document.place(("tests", i)), test) for i, test in enumerate(file.tests)]
-    if complaints:
-        raise OperatorError("\n".join(complaints))
+    if errors:
+        raise OperatorError("\n".join(errors))
     rules = [_rule(entry, aliases) for _, entry in entries.values()]
-    # Of what the rules mean, so that neither a comment nor a test makes a new version.
+    # The version hashes the parsed rules, so neither a comment nor a test changes it.
     version = hashlib.sha256(msgspec.json.encode([rules, str(zone)])).hexdigest()[:12]
     policy = Policy(rules, version if files else None, zone)
     return Policies(policy, files, list(entries.values()), tests)
@@ -69,7 +69,7 @@ def _check(
         names = f" The variables are: {', '.join(sorted(variables))}."
         hint = (suggest(bad.name, variables) or names) if bad.name else ""
         line = "".join(condition.split("\n")[bad.line : bad.line + 1])
-        complaint = document.complaint(place, f"{bad}{hint}")
+        complaint = document.error_at(place, f"{bad}{hint}")
         return [f"{complaint}\n    {line}\n    {' ' * bad.column}^"]
     return []
 

@@ -122,7 +122,7 @@ class RuleEntry(Section):
 
     @classmethod
     def check_raw(cls, given: Any) -> None:
-        """An empty `when` would otherwise match every call, and an empty `deny` none."""
+        """Refuses empty values. An empty `when` would match every call, and `deny` none."""
         for key, value in given.items() if isinstance(given, dict) else ():
             if value in (None, "", {}):
                 raise mistake("This is empty. Fill it in, or remove it.", key)
@@ -141,7 +141,7 @@ class RuleEntry(Section):
 
 
 class Given(Section):
-    """A call, for a test."""
+    """The call that a policy test describes."""
 
     team: str = ""
     key: str = ""

@@ -168,7 +168,7 @@ class MaxTokens(TokenCap):
 
 
 class Allowances(Section):
-    """What to hold for input that a request's body does not show."""
+    """The amounts to hold for input that a request's body does not show."""
 
     preamble: Count = 1_000
     media: Count = 20_000
@@ -203,7 +203,7 @@ class Timeouts(Section):
 
     @property
     def stall_s(self) -> float:
-        """A model may think for half an hour, with nothing to show for it but keep-alives."""
+        """The longest wait with only keep-alives. A model may reason for half an hour."""
         return self.stall or 5 * self.idle
 
 

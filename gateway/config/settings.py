@@ -71,7 +71,7 @@ class Settings(BaseSettings):
 
     @property
     def url_file(self) -> Path:
-        """Where the last gateway to start on this folder listens."""
+        """The file that holds the URL of the last gateway to start on this data folder."""
         return self.data_dir / "url"
 
     def make_data_dir(self) -> Path:

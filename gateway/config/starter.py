@@ -8,7 +8,7 @@ from gateway.config.vendors import VENDORS
 
 
 def starter_config() -> str:
-    """It names the vendors that were served with no file, so that writing it changes nothing."""
+    """Returns the starter file, listing the vendors already served so that nothing changes."""
     lines = [
         f'  {name}: {{api_key: "${{{VENDORS[name].key_variable}}}"}}\n'
         for name in vendors_with_keys(os.environ)

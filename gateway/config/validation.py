@@ -1,4 +1,4 @@
-"""Checks a document against its schema, and words every mistake with its line."""
+"""Checks a document against its schema, and reports every mistake with its line."""
 
 from typing import TypeVar
 
@@ -13,19 +13,19 @@ _S = TypeVar("_S", bound=Section)
 
 
 def validate(document: Document, schema: type[_S]) -> _S:
-    complaints = [
-        document.complaint(location, f"The environment variable {name} is not set. Export it.")
+    errors = [
+        document.error_at(location, f"The environment variable {name} is not set. Export it.")
         for location, name in document.unset
     ]
-    if not complaints:
+    if not errors:
         try:
             return schema.model_validate(document.data)
         except ValidationError as error:
-            complaints = [_word(document, details) for details in error.errors()]
-    raise OperatorError("\n".join(complaints))
+            errors = [_describe(document, details) for details in error.errors()]
+    raise OperatorError("\n".join(errors))
 
 
-def _word(document: Document, details: ErrorDetails) -> str:
+def _describe(document: Document, details: ErrorDetails) -> str:
     location = (*details["loc"], *details.get("ctx", {}).get("inside", ()))
     match details["type"]:
         case "missing":
@@ -34,4 +34,4 @@ def _word(document: Document, details: ErrorDetails) -> str:
             message = "This must be a mapping of `key: value` pairs."
         case _:
             message = details["msg"].removeprefix("Value error, ").replace("Input", "This", 1)
-    return document.complaint(location, message if message[-1] in ".?" else f"{message}.")
+    return document.error_at(location, message if message[-1] in ".?" else f"{message}.")

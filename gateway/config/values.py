@@ -23,7 +23,7 @@ _BYTES = {"": 1, "b": 1} | {
 
 
 def mistake(message: str, *inside: str | int) -> PydanticCustomError:
-    """A validator's complaint. `inside` leads from the value being checked to the wrong part."""
+    """Makes a validation error. `inside` is the path from the checked value to the wrong part."""
     return PydanticCustomError("mistake", "{message}", {"message": message, "inside": inside})
 
 
@@ -69,10 +69,10 @@ def is_off(value: object) -> bool:
 
 
 def parse_day(text: object) -> date:
-    """Year first, since 01/02/2026 is two different days."""
+    """Parses a date with the year first, since 01/02/2026 is ambiguous."""
     found = re.fullmatch(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)", str(text).strip())
     try:
-        if found:  # The far ends stand for "always", and would overflow in a time zone.
+        if found:  # Extreme dates mean "always", and would overflow in a time zone.
             return min(max(date(*map(int, found.groups())), date(1970, 1, 2)), date(9998, 1, 1))
     except ValueError:
         pass
@@ -80,7 +80,7 @@ def parse_day(text: object) -> date:
 
 
 def plain_number(text: object) -> object:
-    """Drop a dollar sign and commas that group thousands. `0,25` and `0,250` are left to fail."""
+    """Drops a dollar sign and thousands separators. `0,25` and `0,250` are left to fail."""
     if not isinstance(text, str):
         return text
     bare = text.strip().removeprefix("$")
@@ -103,7 +103,7 @@ def _zone(name: object) -> ZoneInfo:
 
 
 def parse_thresholds(given: object) -> tuple[int, ...]:
-    """From a list, from `50, 80%, 100`, or from `none`."""
+    """Parses percentages from a list, from `50, 80%, 100`, or from `none`."""
     text = " ".join(map(str, given)) if isinstance(given, list) else str(given)
     words = re.findall(r"[^\s,%]+", text.lower())
     if words in (["none"], ["off"]):

@@ -10,7 +10,7 @@ OpenAIApi = Literal["chat", "responses"]
 CapField = Literal["max_tokens", "max_completion_tokens"]
 
 _EITHER_CAP: tuple[CapField, ...] = ("max_tokens", "max_completion_tokens")
-_OPENAIS_CAP: tuple[CapField, ...] = ("max_completion_tokens", "max_tokens")
+_OPENAI_CAP: tuple[CapField, ...] = ("max_completion_tokens", "max_tokens")
 _CLOUD_BETAS = ("interleaved-thinking-*", "fine-grained-tool-streaming-*", "context-1m-*")
 
 
@@ -21,7 +21,7 @@ class Vendor:
     key_variable: str | None = None
     """The usual environment variable of a vendor that needs a key."""
     price_list: str | None = None
-    """Its id in genai-prices."""
+    """The vendor's id in genai-prices."""
     cap_fields: tuple[CapField, ...] = ("max_tokens",)
     """The Chat fields in which it obeys an output cap. The gateway writes the first."""
     ask_stream_usage: bool = True
@@ -32,17 +32,17 @@ class Vendor:
     resells: bool = False
     """Whether it serves other vendors' models as `vendor/model`."""
     apis: tuple[OpenAIApi, ...] = ("chat",)
-    """Those of OpenAI's APIs that it serves, if it is of OpenAI's kind or a compatible one."""
+    """The OpenAI APIs that it serves, if it is OpenAI or compatible with it."""
     whole_chat: bool = False
-    """It takes all of Chat. Others take no developer role, and no system message but the first."""
+    """Whether it accepts the developer role, and system messages after the first."""
     takes_cache_control: bool = False
-    """It takes Anthropic's cache markers in Chat."""
+    """Whether it accepts Anthropic's cache markers in Chat."""
     wants_reasoning_back: bool = False
-    """It refuses a tool call in the history that has no `reasoning_content`."""
+    """Whether it refuses a tool call in the history that has no `reasoning_content`."""
     short_call_ids: bool = False
-    """It takes no tool call id but nine letters and digits."""
+    """Whether tool call ids must be nine letters and digits."""
     answers_tools_first: bool = False
-    """It takes no user message straight after a tool's."""
+    """Whether it refuses a user message straight after a tool result."""
     betas: tuple[str, ...] = ()
     """Patterns of the `anthropic-beta` values that it is sent."""
 
@@ -53,7 +53,7 @@ VENDORS = {
         "https://api.openai.com/v1",
         "OPENAI_API_KEY",
         "openai",
-        cap_fields=_OPENAIS_CAP,
+        cap_fields=_OPENAI_CAP,
         apis=("chat", "responses"),
         whole_chat=True,
     ),
@@ -64,7 +64,7 @@ VENDORS = {
         "azure",
         key_variable="AZURE_OPENAI_API_KEY",
         price_list="azure",
-        cap_fields=_OPENAIS_CAP,
+        cap_fields=_OPENAI_CAP,
         apis=("chat", "responses"),
         whole_chat=True,
     ),

@@ -1,1 +1,1 @@
-"""The admin API and the web console, which is a face on it."""
+"""The admin API, and the web console that is built on it."""

@@ -1,4 +1,4 @@
-"""What the console shares between requests, and the routes by which a server reaches it."""
+"""The state that console requests share, and how the console is mounted on a server."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -21,10 +21,10 @@ MAX_DOWNLOADS = 2
 @dataclass
 class ConsoleApp:
     database: Database
-    """With connections of its own, so that no report takes one that the ledger needs."""
+    """A separate connection pool, so that reports never take the ledger's connections."""
     current: Callable[[], tuple[Config, Catalog]]
     demo_keys: Mapping[str, str] = field(default_factory=dict)
-    """By role. With any, the data is marked as synthetic."""
+    """The demo's key for each role. If there are any, the data is marked as synthetic."""
     readers: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(MAX_READERS))
     downloads: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(MAX_DOWNLOADS))
 

@@ -1,4 +1,4 @@
-"""One person's view of the books for one request: who they are, and what they may see."""
+"""The context of one console or admin API request: who is calling, and what they may see."""
 
 import asyncio
 from collections.abc import AsyncIterator, Collection, Mapping
@@ -30,7 +30,7 @@ class Principal:
     name: str
     role: Role
     teams: tuple[str, ...] = ()
-    """Those that a viewer may see."""
+    """The teams that a viewer may see."""
 
     @classmethod
     def of(cls, key: Key) -> "Principal":
@@ -51,7 +51,7 @@ class Principal:
         return self.role in SEE_ALL_TEAMS or (team is not None and team.casefold() in own)
 
     def team(self, asked: str | None) -> str | None:
-        """None stands for all teams, which a viewer never gets."""
+        """Returns the team to filter by, or None for all teams, which a viewer never gets."""
         if asked is None:
             return None if self.role in SEE_ALL_TEAMS else self.teams[0]
         if not self.sees(asked):
@@ -80,13 +80,13 @@ class RequestContext:
     async def read(self) -> AsyncIterator[AsyncConnection]:
         try:
             async with (
-                asyncio.timeout(READ_WITHIN_S) as patience,
+                asyncio.timeout(READ_WITHIN_S) as timeout,
                 self.console.readers,
                 self.console.database.read() as connection,
             ):
                 yield connection
         except Exception:
-            if patience.expired():
+            if timeout.expired():
                 message = f"This took over {READ_WITHIN_S} seconds. Choose a team, or fewer days."
                 raise CallError(503, "report_timeout", message) from None
             raise

@@ -1,4 +1,4 @@
-"""Fills an empty database with the story, and writes a bill to reconcile it with."""
+"""Fills an empty database with the demo's traffic, and writes a bill to reconcile it with."""
 
 import csv
 from collections import Counter
@@ -43,7 +43,7 @@ providers:
 async def fill(
     database: Database, catalog: Catalog, bill: Path, days: int = DAYS
 ) -> dict[str, str]:
-    """Returns a key for each role that can open the console."""
+    """Seeds the database, and returns a key for each role that can open the console."""
     now = datetime.now(UTC)
     first = now.date() - timedelta(days)
     async with changing_directory(database, Actor("demo", "cli")) as connection:
@@ -96,7 +96,7 @@ async def _lint_findings(database: Database, catalog: Catalog, traffic: Traffic)
 
 
 def _write_bill(path: Path, rows: list[Row], month: Month) -> None:
-    """As Anthropic's console exports one. On two days, someone went round the gateway."""
+    """Writes a bill in Anthropic's format. On two days, some calls bypassed the gateway."""
     billed: Counter[tuple[date, str]] = Counter()
     for row in rows:
         if row.provider == "anthropic" and Month.of(day := row.started_at.date()) == month:

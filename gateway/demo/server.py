@@ -19,8 +19,8 @@ from gateway.storage.schema import open_database
 
 @asynccontextmanager
 async def demo(listener: Listener, days: int = DAYS) -> AsyncIterator[tuple[ConsoleApp, Path]]:
-    """It reads none of the environment's config, databases or keys. Also gives the sample bill."""
-    listener.open()  # A port that is taken should not be found out after the wait.
+    """Yields a running console and a sample bill. It uses none of the user's config or data."""
+    listener.open()  # Fails on a port in use before the slow seeding.
     with TemporaryDirectory(prefix="tallygate-demo-") as name:
         (file := Path(name, "tallygate.yaml")).write_text(CONFIG)
         settings = Settings(config=file, data_dir=Path(name), database_url=None, redis_url=None)

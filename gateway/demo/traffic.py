@@ -1,4 +1,4 @@
-"""Makes the ledger rows of the story, priced as real ones are."""
+"""Makes the demo's ledger rows, priced as real ones are."""
 
 import random
 from collections.abc import Iterator, Mapping
@@ -46,7 +46,7 @@ class Traffic:
     def _call(
         self, work: Workload, progress: float, at: datetime, run: str, user: str
     ) -> Iterator[Row]:
-        """A failed attempt is followed by another."""
+        """Yields the rows of one call. A failed attempt is followed by a retry."""
         chance, has_turned = self._chance, progress > work.turns_at
         provider, _, model = ((has_turned and work.moves_to) or work.model).partition("/")
         model_info, key = self._catalog.model(Target(provider, model)), self._keys[work.team]

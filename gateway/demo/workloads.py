@@ -9,7 +9,7 @@ UNPRICED = "gpu/qwen3-32b"
 
 @dataclass(frozen=True)
 class Workload:
-    """A pair is a figure at the start of the quarter, and at its end."""
+    """One feature's traffic. A pair is a figure at the quarter's start and at its end."""
 
     team: str
     feature: str
@@ -27,7 +27,7 @@ class Workload:
     moves_to: str = ""
     breaks_cache: bool = False
     turns_at: float = 0.6
-    """How far into the quarter it moves, or breaks its cache."""
+    """How far into the quarter it changes model, or breaks its cache."""
 
 
 WORKLOADS = [

@@ -21,12 +21,12 @@ Grader = Callable[[str], bool]
 class Case:
     name: str
     body: Mapping[str, object]
-    """A Chat Completions request, less its model."""
+    """A Chat Completions request without its model."""
     checks: Mapping[str, Grader]
 
     @classmethod
     def of(cls, fields: Mapping[str, Any], default_name: str) -> "Case":
-        """Raises ValueError, with the fix."""
+        """Builds a case from its fields, or raises a ValueError that gives the fix."""
         makers = {"exact": _exact, "pattern": _pattern, "schema": _schema}
         checks = {name: makers[name](fields[name]) for name in CHECKS if name in fields}
         if not checks:
@@ -68,7 +68,7 @@ def _pattern(wanted: object) -> Grader:
     if not isinstance(wanted, str):
         raise ValueError("`pattern` must be text.")
     try:
-        compiled = regex.compile(_as_it_looks(wanted))
+        compiled = regex.compile(_normalized(wanted))
     except (regex.error, RecursionError) as error:
         raise ValueError(f"`pattern` is no regular expression: {error}.") from None
 
@@ -97,8 +97,8 @@ def _schema(wanted: object) -> Grader:
 
 
 def _plain(text: str) -> str:
-    return _as_it_looks(text).strip()
+    return _normalized(text).strip()
 
 
-def _as_it_looks(text: str) -> str:
+def _normalized(text: str) -> str:
     return regex.sub(r"\p{Zs}", " ", unicodedata.normalize("NFC", text)).replace("\r\n", "\n")

@@ -84,7 +84,7 @@ def _field(name: str) -> str | None:
 
 
 def _fields(pairs: Iterable[tuple[str, Any]], is_json: bool) -> dict[str, Any]:
-    """A misspelt check would let every answer pass, so a near miss is an error."""
+    """Picks out a case's fields. A near miss is an error: a misspelt check would always pass."""
     fields: dict[str, Any] = {}
     for name, value in pairs:
         field = _field(name)

@@ -20,13 +20,13 @@ class Score(Struct):
     pass_rate: float
     interval: tuple[float, float]
     cost_usd: Usd | None
-    """None if a model that answered has no price."""
+    """The total cost, or None if a model that answered has no price."""
     cost_per_pass_usd: Usd | None
     p95_ms: int
     failures: dict[str, int]
 
 
-class Setback(Struct):
+class Regression(Struct):
     """A case that the gated route passes less often, with one of its wrong answers."""
 
     case: str
@@ -40,15 +40,15 @@ class RouteComparison(Struct):
     repeats: int
     routes: list[Score]
     gated: str
-    """The cheaper route. Where the costs do not tell, the second."""
+    """The route being judged: the cheaper one, or the second if neither is cheaper."""
     is_cheaper: bool
     difference: float
-    """Its pass rate, less the other's."""
+    """The gated route's pass rate minus the other's."""
     interval: tuple[float, float]
     margin: float
     verdict: Literal["pass", "fail", "none"]
-    """There is none if nothing passed, since the cases are then the likelier fault."""
-    setbacks: list[Setback]
+    """It is "none" if nothing passed, since the cases are then probably at fault."""
+    setbacks: list[Regression]
 
 
 def compare(plan: TrialPlan, trials: Sequence[Trial], margin: Fraction) -> RouteComparison:
@@ -67,7 +67,7 @@ def compare(plan: TrialPlan, trials: Sequence[Trial], margin: Fraction) -> Route
     difference = Fraction(sum(gaps), gated.calls)
     wrong = {each.case: each for each in trials if each.route == gated.route and each.failed}
     setbacks = [
-        Setback(
+        Regression(
             plan.cases[case].name,
             {route: passes[route][case] for route in plan.routes},
             wrong[case].failed,

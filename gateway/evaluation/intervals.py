@@ -8,7 +8,7 @@ _Z = NormalDist().inv_cdf(0.975)
 
 
 def of_pass_rate(rates: Sequence[float], repeats: int) -> tuple[float, float]:
-    """Wilson's, from each case's own rate, for the number of trials that they are worth.
+    """Returns Wilson's interval from each case's pass rate, for the effective sample size.
 
     That is the number of cases if each always goes the same way, and of calls at the most.
     """
@@ -23,7 +23,7 @@ def of_pass_rate(rates: Sequence[float], repeats: int) -> tuple[float, float]:
 
 
 def of_difference(differences: Sequence[float]) -> tuple[float, float]:
-    """Agresti and Min's, for pairs: two cases are added, of which each route wins a quarter."""
+    """Returns Agresti and Min's paired interval, which adds two pseudo-cases."""
     cases = len(differences) + 2
     mean = sum(differences) / cases
     spread = (sum(each**2 for each in differences) + 1) / cases - mean**2

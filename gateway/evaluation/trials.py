@@ -10,9 +10,9 @@ from gateway.evaluation.case import Case
 from gateway.probe.caller import Caller, as_usd
 from gateway.text import as_label
 
-_PATIENCE_S = 120
+_RETRY_FOR_S = 120
 _OUTAGE_RETRIES = 2
-_ROUTES_OWN_FAILURES = ("no_answer_passed", "context_length_exceeded", "unsupported_parameter")
+_QUALITY_FAILURES = ("no_answer_passed", "context_length_exceeded", "unsupported_parameter")
 
 
 class Trial(NamedTuple):
@@ -20,7 +20,7 @@ class Trial(NamedTuple):
     case: int
     answer: str
     failed: str | None
-    """The check, or the code of the error that the route answered with."""
+    """The check that failed, or the code of the error that the route answered with."""
     cost_nanos: int | None
     ms: int
 
@@ -30,7 +30,7 @@ class TrialPlan(NamedTuple):
     routes: Sequence[str]
     repeats: int
     max_tokens: int | None
-    """For cases that set none."""
+    """The output cap for cases that set none."""
 
     @property
     def calls(self) -> int:
@@ -46,10 +46,10 @@ class TrialPlan(NamedTuple):
 async def run_trials(
     caller: Caller, plan: TrialPlan, concurrency: int, done: Callable[[Trial], None]
 ) -> None:
-    """An error that says nothing of a route's quality ends it, once the calls in flight are in."""
+    """Runs all trials. An error unrelated to quality stops it, after the calls in flight."""
     for route in plan.routes:
         try:
-            await caller.wake(plan.request(route, plan.cases[0]))
+            await caller.warm_up(plan.request(route, plan.cases[0]))
         except CallError as error:
             if error.status == 404:
                 raise OperatorError(error.message) from None
@@ -74,13 +74,13 @@ async def run_trials(
 
 
 async def _trial(caller: Caller, plan: TrialPlan, route: str, index: int) -> Trial:
-    case, outages, deadline = plan.cases[index], 0, time.monotonic() + _PATIENCE_S
+    case, outages, deadline = plan.cases[index], 0, time.monotonic() + _RETRY_FOR_S
     while True:
         began = time.monotonic()
         try:
             answer, cost = await caller.answer(plan.request(route, case))
         except CallError as error:
-            if error.code in _ROUTES_OWN_FAILURES:
+            if error.code in _QUALITY_FAILURES:
                 cost = as_usd(error.headers.get("x-tallygate-cost-usd", "0"))
                 return Trial(route, index, error.message, error.code, cost, _ms_since(began))
             outages += error.status >= 500

@@ -51,13 +51,13 @@ def read_entries(name: str, text: str) -> Iterator[FileRequest]:
 
 
 def _documents(name: str, content: bytes) -> Iterator[tuple[str, bytes]]:
-    """One JSON document, which may be a list of bodies, or else one on each line."""
+    """Splits a file into bodies. It holds one, a JSON list of them, or one on each line."""
     try:
         whole = bytes(msgspec.json.decode(content, type=msgspec.Raw))
     except (msgspec.DecodeError, RecursionError):
         lines = [(n, line) for n, line in enumerate(content.split(b"\n"), 1) if line.strip()]
         if lines[0][1].strip() in (b"{", b"["):  # It is one document, with a mistake in it.
-            raise OperatorError(_syntax_complaint(name, content)) from None
+            raise OperatorError(_syntax_error(name, content)) from None
         yield from ((f"{name}:{number}", line) for number, line in lines)
         return
     if not whole.startswith(b"["):
@@ -68,7 +68,7 @@ def _documents(name: str, content: bytes) -> Iterator[tuple[str, bytes]]:
         raise OperatorError(f"{name} is an empty list. Give the lint request bodies or a prompt.")
 
 
-def _syntax_complaint(name: str, content: bytes) -> str:
+def _syntax_error(name: str, content: bytes) -> str:
     try:
         json.loads(content)
     except json.JSONDecodeError as error:
@@ -79,7 +79,7 @@ def _syntax_complaint(name: str, content: bytes) -> str:
 
 
 def _entry(source: str, body: Body) -> FileRequest:
-    """A line of a batch file or of a log holds the body, and may say when it was sent."""
+    """Reads one request. A batch or log line wraps the body, and may say when it was sent."""
     at = next((_moment(source, decoded(body.fields[n])) for n in _CLOCKS if n in body), None)
     if not any(name in body for name in _PROMPT_FIELDS):
         inner = next((body.text(name) for name in _WRAPPERS if name in body), "{}")
@@ -95,7 +95,7 @@ def _entry(source: str, body: Body) -> FileRequest:
 
 
 def _moment(source: str, value: object) -> datetime:
-    """Without an offset it is UTC."""
+    """Parses a timestamp. One without an offset is in UTC."""
     try:
         if isinstance(value, int | float):
             return datetime.fromtimestamp(value / 1000 if value > 1e11 else value, UTC)

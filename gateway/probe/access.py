@@ -1,4 +1,4 @@
-"""Gets a probe a gateway and a key, where it has the config and the database."""
+"""Finds or starts a gateway for a probe, and makes it a key, from the local config."""
 
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -24,7 +24,7 @@ _KEY_LASTS = timedelta(hours=6)
 async def own_access(
     settings: Settings, team: str | None, actor: Actor
 ) -> AsyncIterator[tuple[str, str]]:
-    """A gateway's URL, and a key that is revoked afterwards."""
+    """Yields a gateway's URL, and a key that is revoked afterwards."""
     async with AsyncExitStack() as stack:
         database = await stack.enter_async_context(open_database(settings))
         url = await _gateway(stack, settings)
@@ -45,7 +45,7 @@ async def own_access(
 
 
 async def _gateway(stack: AsyncExitStack, settings: Settings) -> str:
-    """The one that runs on this data folder, or else one for the probe alone."""
+    """Returns the URL of the gateway on this data folder, or starts one for the probe."""
     if any_running(settings.data_dir) and settings.url_file.exists():
         return settings.url_file.read_text()
     listener, config = Listener("127.0.0.1", 0), load_config(settings.config_file)

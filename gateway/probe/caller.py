@@ -18,12 +18,12 @@ from gateway.errors import CallError, OperatorError
 from gateway.money import Usd, to_nanos
 
 _STORED_WITHIN_S = 10
-_SAID = ("content", "reasoning", "reasoning_content")
+_TEXT_FIELDS = ("content", "reasoning", "reasoning_content")
 
 
 class Timing(NamedTuple):
     first_s: float | None
-    """None if the whole cap went on reasoning that is not shown."""
+    """Seconds to the first token, or None if hidden reasoning used the whole cap."""
     total_s: float
     text: str
     usage: dict[str, Any]
@@ -49,22 +49,22 @@ class Caller:
                 for data in map(data_of, splitter.feed(received)):
                     event = msgspec.json.decode(data) if data.startswith(b"{") else {}
                     if event.get("error"):
-                        raise CallError(502, "provider_error", _complaint(data))
+                        raise CallError(502, "provider_error", _error_message(data))
                     usage = event.get("usage") or usage
                     delta = (event.get("choices") or [{}])[0].get("delta") or {}
-                    if first_s is None and any(map(delta.get, _SAID)):
+                    if first_s is None and any(map(delta.get, _TEXT_FIELDS)):
                         first_s = time.perf_counter() - began
                     text += str(delta.get("content") or "")
         changed = reply.headers.get("x-tallygate-changed", "").split(",")
         return Timing(first_s, time.perf_counter() - began, text, usage, changed)
 
-    async def wake(self, body: dict[str, object]) -> None:
-        """For nothing, find out that its model exists, and wait for a local one to load."""
+    async def warm_up(self, body: dict[str, object]) -> None:
+        """Checks at no cost that the model exists, and waits for a local one to load."""
         async with self._ask("POST", "/v1/estimate", json=body):
             pass
 
     async def answer(self, body: dict[str, object]) -> tuple[str, Usd | None]:
-        """Its text, or as JSON its first tool call, and what it cost."""
+        """Returns the reply's text, or its first tool call as JSON, and its cost."""
         async with self._ask("POST", "/v1/chat/completions", json=body) as reply:
             content = await reply.read()
         answer = read_answer(CHAT, content)
@@ -99,7 +99,7 @@ class Caller:
                 if reply.status != 200:
                     code = reply.headers.get("x-tallygate-error", "provider_error")
                     headers = {name.lower(): value for name, value in reply.headers.items()}
-                    message = _complaint(await reply.read())
+                    message = _error_message(await reply.read())
                     raise CallError(reply.status, code, message, headers=headers)
                 yield reply
         except (aiohttp.ClientError, TimeoutError) as error:
@@ -122,7 +122,7 @@ def as_usd(dollars: str | None) -> Usd | None:
     return None if dollars is None else Usd(to_nanos(Decimal(dollars)))
 
 
-def _complaint(content: bytes) -> str:
+def _error_message(content: bytes) -> str:
     try:
         return str(msgspec.json.decode(content)["error"]["message"])
     except (msgspec.DecodeError, KeyError, TypeError):

@@ -8,9 +8,9 @@ LEAST_INPUT, LEAST_OUTPUT = 64, 16
 _SHORT_OUTPUT = 32
 _CACHE_REPEATS, _SAME_REPEATS = 2, 5
 _TEMPLATE_TOKENS = 100
-"""At most this many are added to a prompt by a chat template."""
+"""The most tokens that a chat template adds to a prompt."""
 _USUAL_TOKENS = 50
-"""About this many are not filler."""
+"""The approximate number of a prompt's tokens that are not filler."""
 _WORDS = (  # Each is one token to the common tokenizers.
     "air art bed book box car city day door eye fire fish game hand home idea king land life "
     "line map moon name night rain road room sea ship side song star sun time town tree war wind"
@@ -32,7 +32,7 @@ class Point(NamedTuple):
 
 
 def plan(most_input: int, most_output: int, repeats: int) -> list[Point]:
-    """The first call opens a connection and wakes the model, and is not shown."""
+    """Plans the calls. The first only warms up the connection and the model."""
 
     def sized(series: str, size: int, cap: int) -> Point:
         return Point(series, [_unseen(_filler(size)) for _ in range(repeats)], cap)
@@ -54,11 +54,11 @@ def plan(most_input: int, most_output: int, repeats: int) -> list[Point]:
 
 
 def _filler(tokens: int) -> str:
-    """Sentences of seven tokens."""
+    """Returns about that many tokens of text, in sentences of seven."""
     pairs = (random.sample(_WORDS.split(), 2) for _ in range((tokens - _USUAL_TOKENS) // 7))
     return " ".join(f"The {one} is by the {other}." for one, other in pairs)
 
 
 def _unseen(filler: str) -> str:
-    """No cache has a prompt that starts so."""
+    """Makes a prompt with a random start, which no cache can hold."""
     return f"{random.randrange(10**9)} {filler}\n\n{_GO_ON}"

@@ -29,7 +29,7 @@ _FIGURES: dict[str, _Figure] = {
 
 
 def plot(rows: Sequence[Measured]) -> str:
-    """Each figure as the input grows, above the same as the output grows."""
+    """Draws each figure against input size, and below that against output size."""
     charts = [
         _chart(rows, series, title, figure, x=across * _WIDTH, y=down * _HEIGHT)
         for down, series in enumerate(("input", "output"))

@@ -18,7 +18,7 @@ _ROOM = 0.75
 
 
 class Measured(msgspec.Struct, kw_only=True):
-    """Counts and cost are the mean of its calls, by the ledger. Times are their median."""
+    """One point's results: mean counts and cost from the ledger, and median times."""
 
     series: str
     calls: int
@@ -37,7 +37,7 @@ class Probe:
     model: str
     points: list[Point]
     most_usd: Usd | None
-    """None if the model has no price."""
+    """The worst-case cost, or None if the model has no price."""
     _caller: Caller
     _needs_marker: bool
     takes_temperature: bool = True
@@ -47,7 +47,7 @@ class Probe:
     async def of(
         cls, caller: Caller, name: str, most_input: int, most_output: int, repeats: int
     ) -> Self:
-        """Of an alias's deployments the first is probed, by its own name, so none falls back."""
+        """Plans a probe. For an alias it calls the first deployment, so nothing falls back."""
         facts = await _first_estimate(caller, name, input_tokens=LEAST_INPUT)
         model, room = facts["model"], int((facts["context_window"] or 10**9) * _ROOM)
         most_output = max(
@@ -64,7 +64,7 @@ class Probe:
         return cls(model, points, most, caller, facts["needs_cache_marker"])
 
     async def run(self) -> AsyncIterator[Measured]:
-        """One call at a time. The first that fails ends it."""
+        """Makes the calls one at a time, and stops at the first failure."""
         name = f"probe-{secrets.token_hex(4)}"
         for number, point in enumerate(self.points):
             if point.series == "temperature 0" and not self.takes_temperature:
@@ -123,7 +123,7 @@ def _measured(point: Point, timings: Sequence[Timing], spent: dict[str, Any]) ->
 
 
 def _speed(timing: Timing) -> float | None:
-    """After the first token. Reasoning may come unseen before that, so with it, overall."""
+    """Returns tokens a second after the first token, or overall if there was reasoning."""
     tokens = timing.usage.get("completion_tokens") or 0
     if (timing.usage.get("completion_tokens_details") or {}).get("reasoning_tokens"):
         return tokens / timing.total_s

@@ -1,1 +1,1 @@
-"""Reading the ledger."""
+"""Reports and exports of the ledger."""

@@ -17,7 +17,7 @@ LATENCY_SAMPLE = 2_000
 
 
 class Latency(msgspec.Struct):
-    """Of the answered calls among the slice's latest rows."""
+    """The latency of the answered calls among the slice's latest rows."""
 
     calls: int
     median_ms: int
@@ -28,7 +28,7 @@ class Latency(msgspec.Struct):
 class Part(msgspec.Struct):
     value: str
     name: str
-    """The value, but for a key's id, where it is the key's name."""
+    """The value for display. For a key's id, it is the key's name."""
     figures: Figures
     latency: Latency | None
 
@@ -38,7 +38,7 @@ class Breakdown(msgspec.Struct):
     figures: Figures
     latency: Latency | None
     parts: list[Part]
-    """The dearest first."""
+    """The most expensive first."""
     others: Figures | None
 
 

@@ -1,4 +1,4 @@
-"""Exports, each as a stream of bytes in memory that does not grow with the ledger."""
+"""Exports, each streamed as bytes, so that memory does not grow with the ledger."""
 
 import csv
 import io

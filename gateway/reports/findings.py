@@ -1,4 +1,4 @@
-"""What cache misses have cost over a time, by team, feature and cause."""
+"""The cost of prompt cache misses over a period, by team, feature and cause."""
 
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -24,17 +24,17 @@ class Cause:
     calls: int
     tokens_lost: int
     lost_nanos: int | None
-    """None where nothing had a price."""
+    """The money lost, or None if nothing had a price."""
     monthly_nanos: int | None
-    """At the rate since it was first seen, which is taken over a day at least."""
+    """The loss projected to a month, from its rate since first seen (over a day at least)."""
     last_seen: datetime
-    """To a quarter of an hour."""
+    """Rounded down to a quarter of an hour."""
 
 
 async def ranked_causes(
     connection: AsyncConnection, window: Window, now: datetime, team: str | None = None
 ) -> list[Cause]:
-    """The dearest first."""
+    """Returns the causes of cache misses, the most expensive first."""
     column = lint_findings.c
     names, start_s = [column[name] for name in FINDING_DIMENSIONS], column.start_s
     sums = [sa.func.sum(column[name]) for name in FINDING_SUMS]

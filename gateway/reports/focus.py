@@ -63,7 +63,7 @@ class _Sums:
 async def lines(
     connection: AsyncConnection, window: Window, zone: ZoneInfo, only: Only
 ) -> AsyncIterator[list[list[object]]]:
-    """Rows come in order of time, so only one day's lines are open at once."""
+    """Yields batches of lines. Rows come in time order, so only one day's sums are in memory."""
     writer = _Writer(await installation_id(connection), await load_cost_centres(connection), zone)
     sums: dict[_Key, _Sums] = {}
     async for batch in stream_rows(connection, window, only, _READ):
@@ -90,14 +90,14 @@ def _add(sums: dict[_Key, _Sums], row: sa.RowMapping, zone: ZoneInfo) -> None:
 def _charges(
     row: sa.RowMapping,
 ) -> Iterator[tuple[str, str, int, str | None, str | None, int, int]]:
-    """A stated charge has a rate of its own each time, which would make a line of every call."""
+    """Yields a row's charges. Lump sums get no rate, or each call would make its own line."""
     left = row["cost_nanos"] or 0
     for line in row["charges"]:
         nanos, is_stated = to_nanos(Decimal(line["cost_usd"] or 0)), line["class"] in LUMP_SUMS
         rates = ("" if is_stated else line["rate"]), line.get("list_rate")
         yield line["model"], line["class"], line["quantity"], *rates, line["per"], nanos
         left -= nanos
-    if left:  # So that the file agrees with the ledger even where `ledger verify` would complain.
+    if left:  # Keeps the total equal to the ledger even if the charges do not add up.
         yield row["model"], "unitemised", 1, "", None, 1, left
 
 
@@ -108,7 +108,7 @@ class _Writer:
         self._zone = zone
 
     def line(self, key: _Key, sums: _Sums) -> list[object]:
-        """In the order of COLUMNS."""
+        """Returns one line's cells, in the order of COLUMNS."""
         cost, units = _decimal(usd(sums.nanos)), Decimal(sums.quantity) / key.per
         listed = _decimal(usd(to_nanos(units * Decimal(key.list_rate)))) if key.list_rate else cost
         unit = "Requests" if is_fee(key.class_) or key.per == 1 else "Tokens"
@@ -134,5 +134,5 @@ class _Writer:
 
 
 def _decimal(number: str) -> str:
-    """A tool that guesses a column's type would take whole numbers for integers."""
+    """Adds a decimal point, so that tools do not guess that the column holds integers."""
     return number if "." in number else f"{number}.0"

@@ -40,7 +40,7 @@ class Figures(msgspec.Struct):
 
 
 def plain(value: object) -> Any:
-    """As JSON has it, with money as decimal strings."""
+    """Converts a value to JSON types, with money as decimal strings."""
     return msgspec.to_builtins(value, enc_hook=usd)
 
 
@@ -59,5 +59,5 @@ def write_csv(report: Report, output: TextIO) -> None:
 
 
 def as_text(name: str) -> str:
-    """A spreadsheet would run a name that looks like a formula."""
+    """Escapes a name that a spreadsheet would run as a formula."""
     return f"'{name}" if name.lstrip().startswith(_FORMULA_STARTS) else name

@@ -24,7 +24,7 @@ _OTHER_ITEMS = ("line_item", "cost_type", "description", "usage_type")
 class InvoiceLine(NamedTuple):
     day: date
     item: str
-    """As the provider names the model or the fee. Empty if the file is not split by model."""
+    """The provider's name for the model or fee. Empty if the file is not split by model."""
     nanos: int
     is_rounded: bool = False
 
@@ -34,7 +34,7 @@ class Invoice:
     vendor: str | None
     lines: list[InvoiceLine] = field(default_factory=list)
     days: set[date] = field(default_factory=set)
-    """Those that it covers, with or without a charge."""
+    """The days that the invoice covers, with or without a charge."""
     warnings: list[str] = field(default_factory=list)
 
 
@@ -67,7 +67,7 @@ def _from_csv(text: str) -> Invoice:
         for line, cell in currencies.cells:
             if cell.lower() not in ("", "usd"):
                 raise OperatorError(
-                    currencies.complaint(line, cell, "is not USD, as the ledger is.")
+                    currencies.error_at(line, cell, "is not USD, as the ledger is.")
                 )
     columns = list(filter(None, (table.column(*_ITEMS), table.column(*_OTHER_ITEMS))))
     items = [
@@ -84,7 +84,7 @@ def _from_csv(text: str) -> Invoice:
     for (line, _), day, item, dollars in zip(amounts.cells, days, items, values, strict=True):
         if day is None and dollars:
             raise OperatorError(
-                dates.complaint(line, "", "is no day. If this is a total, remove it.")
+                dates.error_at(line, "", "is no day. If this is a total, remove it.")
             )
         if day:
             invoice.days.add(day)
@@ -99,15 +99,15 @@ def _is_a_total(cells: list[str]) -> bool:
 
 
 def _days(table: Table) -> tuple[Column, list[date | None]]:
-    """A spreadsheet spoils the ISO column in one way and the column of seconds in another."""
-    complaints = []
+    """Reads the first usable date column, since a spreadsheet may have mangled another."""
+    errors = []
     for column in filter(None, map(table.column, _DAYS)):
         try:
             return column, column.days()
         except OperatorError as error:
-            complaints.append(error)
+            errors.append(error)
     wanted = "`start_time_iso` (OpenAI) or `usage_date_utc` (Anthropic)"
-    raise complaints[0] if complaints else _missing(table, "days", wanted)
+    raise errors[0] if errors else _missing(table, "days", wanted)
 
 
 def _missing(table: Table, what: str, wanted: str) -> OperatorError:
@@ -142,7 +142,7 @@ def _from_json(text: str) -> Invoice:
 
 
 def _pages(text: str) -> Iterator[Any]:
-    """One reply, a list of replies or of their buckets, or replies one after another."""
+    """Yields the pages in one reply, a list of replies or buckets, or concatenated replies."""
     decoder, at = json.JSONDecoder(parse_float=Decimal), 0
     while rest := len(text[at:].lstrip()):
         try:
@@ -163,7 +163,7 @@ def _bucket_day(bucket: dict[str, Any]) -> date:
 
 
 def _result(result: dict[str, Any], day: date) -> InvoiceLine:
-    """OpenAI gives an object in dollars, and Anthropic a string in cents."""
+    """Reads one charge. OpenAI gives an object in dollars, and Anthropic a string in cents."""
     amount = result["amount"]
     if isinstance(amount, dict):
         dollars, currency = Decimal(amount["value"] or 0), amount.get("currency")

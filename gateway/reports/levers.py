@@ -1,4 +1,4 @@
-"""What each lever has saved, by team and feature, net of what it cost."""
+"""The net saving of each lever, by team and feature."""
 
 import msgspec
 import sqlalchemy as sa
@@ -16,20 +16,20 @@ class LeverSaving(msgspec.Struct):
     team: str
     feature: str
     calls: int
-    """Those that it answered."""
+    """The calls that the lever answered."""
     extra_calls: int
-    """Attempts that only it made necessary: embeddings, and answers that failed a check."""
+    """Attempts that the lever added: embeddings, and answers that failed a check."""
     baseline_usd: Usd
     """What the calls that it answered would have cost without it."""
     cost_usd: Usd
     saved_usd: Usd
-    """Negative where it costs more than it saves."""
+    """The net saving, which is negative if the lever costs more than it saves."""
 
 
 async def lever_savings(
     connection: AsyncConnection, window: Window, only: Only
 ) -> list[LeverSaving]:
-    """The largest first."""
+    """Returns each lever's saving, the largest first."""
     column = lever_sums.c
     names = column.lever, column.team, column.feature
     query = sa.select(*names, *(sa.func.sum(column[n]) for n in LEVER_SUMS)).group_by(*names)

@@ -1,4 +1,4 @@
-"""The figures of the first page, all from rollups: spend by day and team, and where it is going."""
+"""The overview page's figures, all from rollups: spend by day and team, and a forecast."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ class Bar(msgspec.Struct):
 
 
 class Outlook(msgspec.Struct):
-    """The current month, whatever period the rest is for."""
+    """The current month's spend, forecast and budget, whichever period was asked for."""
 
     spent_usd: Usd
     forecast_usd: Usd
@@ -118,7 +118,7 @@ async def _bars(
 async def _this_month(
     connection: AsyncConnection, only: Only, zone: tzinfo, now: datetime
 ) -> tuple[Counter[str], Counter[str]]:
-    """By team: what is booked so far, and that with the rest at the rate of the last week.
+    """Returns each team's spend this month, and its forecast at the last week's rate.
 
     A whole week has each weekday once. A ledger younger than that has its own age, or one day.
     """
@@ -135,7 +135,7 @@ async def _this_month(
 
 
 def _monthly_budget(budgets: Sequence[Budget], team: str) -> Usd | None:
-    """The team's own, or with no team the organisation's. A hard one goes before a soft one."""
+    """Returns a team's monthly budget, or the organisation's. A hard one wins over a soft one."""
     own = [
         budget
         for budget in budgets

@@ -1,4 +1,4 @@
-"""A provider's cost export against the ledger, by UTC day and model."""
+"""Compares a provider's cost export with the ledger, by UTC day and model."""
 
 import math
 import re
@@ -36,7 +36,7 @@ class Comparison(msgspec.Struct):
     invoice_usd: Usd
     ledger_usd: Usd
     difference_usd: Usd
-    """The invoice less the ledger."""
+    """The invoice minus the ledger."""
     unexplained_usd: Usd
     verdict: Verdict
 
@@ -52,9 +52,9 @@ class Reconciliation(msgspec.Struct):
     estimated_usd: Usd
     unpriced_usd: Usd
     unexplained_usd: Usd
-    """The difference, less the three parts before this that account for some of it."""
+    """The part of the difference that rounding, estimates and unpriced calls do not explain."""
     is_reconciled: bool
-    """No line is unpriced, has a remainder, or has estimates that are off by a dollar or more."""
+    """Whether no line is unpriced, unexplained, or misestimated by a dollar or more."""
     warnings: list[str]
     lines: list[Comparison]
 
@@ -62,7 +62,7 @@ class Reconciliation(msgspec.Struct):
 def providers_for(
     invoice: Invoice, vendors: Mapping[str, str | None], asked: Iterable[str] = ()
 ) -> list[str]:
-    """Those `asked` for, or else all of its vendor's. `vendors` has each provider's."""
+    """Returns the providers asked for, or else all providers of the invoice's vendor."""
     if chosen := sorted({name.strip().lower() for name in asked} - {""}):
         return chosen
     named = {family_of(model_in(line.item)).vendor for line in invoice.lines} - {None}
@@ -75,7 +75,7 @@ def providers_for(
 
 
 def model_in(item: str) -> str:
-    """One spelling for `GPT-4o-2024-08-06, input`, and for `Claude Haiku 3.5` and its id."""
+    """Normalizes an invoice item, such as `GPT-4o-2024-08-06, input`, to a model name."""
     name = item.rpartition("|")[2].partition(",")[0].strip().lower()
     name = re.sub(r" usage\b.*| \(.*| \d{4}-\d\d-\d\d$", "", name)
     if name.startswith("claude"):
@@ -86,7 +86,7 @@ def model_in(item: str) -> str:
 async def reconcile(
     connection: AsyncConnection, invoice: Invoice, providers: Collection[str]
 ) -> Reconciliation:
-    """By when calls were made, whichever month they were booked in."""
+    """Compares by the day on which calls were made, whichever month they were booked in."""
     first, last = min(invoice.days), max(invoice.days)
     if (last - first).days >= MAX_DAYS or not date(2000, 1, 1) < first <= last < date(9000, 1, 1):
         raise OperatorError(
@@ -148,7 +148,7 @@ async def reconcile(
 async def _ledger(
     connection: AsyncConnection, first: date, last: date, providers: Collection[str], is_split: bool
 ) -> tuple[_Sums, _Sums]:
-    """Of all rows, and of those that are still estimates."""
+    """Returns the sums of all rows, and of the rows that are still estimates."""
     sums: _Sums = defaultdict(Totals)
     estimated: _Sums = defaultdict(Totals)
     correction = ledger_rows.alias("correction")
@@ -172,14 +172,14 @@ async def _ledger(
 
 
 def _slack(rounded_lines: int) -> int:
-    """Rounding errors mostly cancel. This is over three times their standard deviation."""
+    """Returns the tolerance for rounding: over three standard deviations of the errors."""
     return min(rounded_lines * NANOS_PER_CENT // 2, math.isqrt(rounded_lines * NANOS_PER_CENT**2))
 
 
 def _compare(
     key: tuple[date, str], billed: int | None, ours: Totals, estimated: Totals, slack: int
 ) -> Comparison:
-    """An estimate can account for a difference as large as itself, or as what is in doubt."""
+    """Judges one line. Estimates explain a difference up to their own size, or their doubt."""
     difference = (billed or 0) - ours.cost_nanos
     below, above = estimated.cost_nanos, max(estimated.cost_nanos, estimated.doubt_nanos)
     rest = difference - max(-below, min(above, difference))

@@ -34,7 +34,7 @@ _ORDER = _column.started_at, _column.id
 
 
 def _parts(window: Window, only: Only, columns: Sequence[str] = ()) -> list[sa.Select[Any]]:
-    """Oldest first: a late row belongs to an earlier month than those that were on time."""
+    """Returns the queries for late rows and for on-time rows. Late rows are the older ones."""
     query = sa.select(*(_column[name] for name in columns) if columns else _column)
     query = query.where(*(_column[name] == value for name, value in only.items()))
     return [query.where(booked_late(window)), query.where(on_time(window))]
@@ -43,7 +43,7 @@ def _parts(window: Window, only: Only, columns: Sequence[str] = ()) -> list[sa.S
 async def stream_rows(
     connection: AsyncConnection, window: Window, only: Only, columns: Sequence[str] = ()
 ) -> AsyncIterator[Sequence[sa.RowMapping]]:
-    """In batches, of those booked in the window."""
+    """Yields the rows booked in the window, in batches."""
     for part in _parts(window, only, columns):
         query = part.order_by(*_ORDER).execution_options(yield_per=_BATCH_ROWS)
         async with connection.stream(query) as result:
@@ -59,7 +59,7 @@ async def page_of_rows(
     before: tuple[datetime, str] | None = None,
     columns: Sequence[str] = (),
 ) -> list[sa.RowMapping]:
-    """Newest first. `before` is the time and id of the last row of the page before."""
+    """Returns rows, newest first. `before` is the time and id of the previous page's last."""
     found: list[sa.RowMapping] = []
     for part in _parts(window, only, columns):
         query = part.order_by(*(column.desc() for column in _ORDER)).limit(limit)
@@ -72,7 +72,7 @@ async def page_of_rows(
 
 
 async def rows_of_call(connection: AsyncConnection, request_id: str) -> list[sa.RowMapping]:
-    """Its attempts, and their adjustments."""
+    """Returns a call's attempts, and their adjustments."""
     ids = [f"{request_id}-{attempt}" for attempt in range(1, _MOST_ATTEMPTS + 1)]
     times = sa.select(_column.started_at).where(_column.id.in_(ids))
     query = sa.select(ledger_rows).filter_by(request_id=request_id)
@@ -82,7 +82,7 @@ async def rows_of_call(connection: AsyncConnection, request_id: str) -> list[sa.
 
 
 def exported(row: sa.RowMapping, for_a_team: bool = False) -> dict[str, Any]:
-    """A team is not shown `budget_used`, which may be that of a budget that teams share."""
+    """Converts a row for export. Teams do not see `budget_used`, which may be a shared budget's."""
     cost, baseline, decision = row["cost_nanos"], row["baseline_nanos"], row["decision"] or {}
     written = {
         "policy_version": decision.get("version"),

@@ -1,4 +1,4 @@
-"""What runs cost: each, by outcome, and those that ran away."""
+"""The cost of agent runs: on average, by outcome, and for runaways."""
 
 from typing import Any
 
@@ -56,7 +56,7 @@ def _runs(window: Window, only: Only, *more: str) -> sa.Subquery:
 
 
 async def run_costs(connection: AsyncConnection, window: Window, only: Only) -> RunCosts:
-    """A run that began before the window counts with what it cost inside it."""
+    """Sums runs by outcome. One that began before the window counts only its cost inside it."""
     runs, said = _runs(window, only), run_outcomes.c
     joined = runs.outerjoin(run_outcomes, (said.team == runs.c.team) & (said.run == runs.c.run))
     query = sa.select(said.outcome, sa.func.count(), sa.func.sum(runs.c.cost)).select_from(joined)
@@ -70,7 +70,7 @@ async def run_costs(connection: AsyncConnection, window: Window, only: Only) -> 
 
 
 async def runaways(connection: AsyncConnection, window: Window, only: Only) -> list[Runaway]:
-    """Long runs that cost many times their feature's median, the dearest first."""
+    """Returns long runs that cost many times their feature's median, most expensive first."""
     runs = _runs(window, only, "feature")
     peers = runs.c.team, runs.c.feature
     place = sa.func.row_number().over(partition_by=peers, order_by=runs.c.cost)

@@ -1,4 +1,4 @@
-"""Money that need not have been spent, each sum with its evidence and what would stop it."""
+"""Possible savings, each with its evidence and its fix."""
 
 import json
 import re
@@ -41,7 +41,7 @@ class Saving(msgspec.Struct):
     feature: str
     usd: Usd
     is_upper_bound: bool
-    """Whether the fix saves some of it, and not all."""
+    """Whether the fix saves only part of the amount."""
     evidence: str
     fix: str
     rule: str
@@ -52,7 +52,7 @@ class Saving(msgspec.Struct):
 async def savings(
     connection: AsyncConnection, window: Window, only: Only, rates_of: RatesOf, now: datetime
 ) -> list[Saving]:
-    """The largest first. One call can be part of two, so they do not quite add up."""
+    """Returns the savings, the largest first. They can overlap, since a call can be in two."""
     fields = "team", "feature", "provider", "model", "status"
     groups = await grouped(connection, fields, window, only)
     causes = await ranked_causes(connection, window, now, only.get("team"))
@@ -76,7 +76,7 @@ async def savings(
 
 
 def _rule(name: str, team: str, feature: str, action: str) -> str:
-    """A JSON string is one in CEL and in YAML too, whatever the name holds but a variable."""
+    """Writes a policy rule. JSON strings are valid in CEL and YAML, once `$` is escaped."""
     name = re.sub(r"[^a-z0-9]+", "-", f"{name} {team} {feature}".lower()).strip("-")[:120]
     team, feature = (
         json.dumps(each, ensure_ascii=False).replace("$", "\\x24") for each in (team, feature)

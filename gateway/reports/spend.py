@@ -27,7 +27,7 @@ class Report:
 
 
 def parse_groupings(text: str) -> list[str]:
-    """From `team, model, tag:env`. Raises ValueError with the fix."""
+    """Parses a list such as `team, model, tag:env`, or raises a ValueError with the fix."""
     names = []
     for word in filter(None, re.split(r"[,\s]+", text)):
         kind, tagged, tag = word.partition(":")
@@ -51,7 +51,7 @@ async def report(
     zone: tzinfo,
     only: Mapping[str, str] | None = None,
 ) -> Report:
-    """Of the rows booked in the window: in order of time where grouped by it, then of cost."""
+    """Sums the rows booked in the window, ordered by time if grouped by it, then by cost."""
     time = next((name for name in by if name in TIMES), None)
     fields = [name for name in by if name != time]
     rows = []
@@ -72,7 +72,7 @@ async def page_of_report(
     only: Mapping[str, str],
     page: PageRequest,
 ) -> tuple[Report, Sequence[str] | None]:
-    """In order of time and then of names, with the whole window's total and where to go on."""
+    """Returns one page, ordered by time and name, with the whole total and the next cursor."""
     time = next((name for name in by if name in TIMES), None)
     fields, last = [name for name in by if name != time], page.after
     rows: list[tuple[tuple[str, ...], Totals]] = []
@@ -94,7 +94,7 @@ async def page_of_report(
 async def first_use(
     connection: AsyncConnection, since: datetime = ALL_TIME.start
 ) -> datetime | None:
-    """The start of the first quarter of an hour from then on that has anything booked in it."""
+    """Returns the start of the first quarter of an hour after `since` that has any rows."""
     start_s = rollups.c.start_s
     earliest = sa.select(sa.func.min(start_s)).where(start_s >= int(since.timestamp()))
     spans = (earliest.where(rollups.c.span_s == n).scalar_subquery() for n in (QUARTER_S, MOVED))

@@ -39,21 +39,21 @@ def plain_header(name: str) -> str:
 class Column:
     name: str
     cells: Sequence[tuple[int, str]]
-    """Each with its line."""
+    """The line number and text of each cell."""
     decimal_mark: str | None
 
-    def complaint(self, line: int, cell: str, problem: str) -> str:
+    def error_at(self, line: int, cell: str, problem: str) -> str:
         return f"Column `{as_label(self.name)}`, line {line}: {as_label(cell[:40])!r} {problem}"
 
     def amounts(self) -> list[Decimal | None]:
-        """None for an empty cell."""
+        """Reads the cells as amounts. An empty cell gives None."""
         readings = [[_amount(cell, mark) for _, cell in self.cells] for mark in _NUMBER]
         unclear = "may have a decimal mark or a thousands separator. Save it with no separator."
         invalid = "is no amount in dollars like the others."
         return self._agreed(readings, invalid, None if self.decimal_mark else unclear)
 
     def days(self) -> list[date | None]:
-        """In UTC, as the providers' exports have them."""
+        """Reads the cells as UTC days, as the providers export them."""
         readings = [[_day(cell, order) for _, cell in self.cells] for order in (True, False)]
         fix = "Format the column as YYYY-MM-DD."
         unclear = f"may have its day or its month first. {fix}"
@@ -69,16 +69,16 @@ class Column:
         ]
         valid = [values for values, bad in zip(readings, failures, strict=True) if not bad]
         if not valid:
-            raise OperatorError(self.complaint(*min(failures, key=len)[0], invalid))
+            raise OperatorError(self.error_at(*min(failures, key=len)[0], invalid))
         for at, first, last in zip(self.cells, valid[0], valid[-1], strict=True):
             if unclear and first != last:
-                raise OperatorError(self.complaint(*at, unclear))
+                raise OperatorError(self.error_at(*at, unclear))
         return valid[0]
 
 
 class Table:
     def __init__(self, text: str, is_header: Callable[[list[str]], bool]) -> None:
-        """`is_header` tells the header from a title above it, by its plain names."""
+        """Parses a table. `is_header` tells the header row from a title above it."""
         text = re.sub(r"\A\"?sep=.\"?(?=\s)", "", text)
         choices = [(each, self._records(text, each, _HEADER_WITHIN)) for each in _DELIMITERS]
         delimiter, start = next(
@@ -125,7 +125,7 @@ class Table:
         return records
 
     def column(self, *names: str, on_every_line: bool = False) -> Column | None:
-        """The first of these that it has. A spreadsheet may leave off a line's empty end."""
+        """Returns the first of these columns that exists. A line may omit empty last cells."""
         plain = list(map(plain_header, self.names))
         if (name := next((name for name in names if name in plain), None)) is None:
             return None
@@ -152,7 +152,7 @@ def _amount(cell: str, mark: str) -> Decimal | None:
 
 
 def _day(cell: str, day_first: bool) -> date | None:
-    """A time other than midnight shows that the column was moved to another zone."""
+    """Parses a day. A time other than midnight is refused, as a sign of another time zone."""
     cell = cell.removeprefix("'")
     with suppress(ValueError, OverflowError):
         if found := _YEAR_FIRST.fullmatch(cell):

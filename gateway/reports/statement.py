@@ -26,7 +26,7 @@ class StatementLine(msgspec.Struct):
     model: str
     figures: Figures
     charged_usd: Usd
-    """To the cent."""
+    """The cost, rounded to the cent."""
     late_usd: Usd
     """The part of its cost that arose in a month that was already closed."""
 
@@ -54,7 +54,7 @@ class Statement(msgspec.Struct):
 async def statements(
     connection: AsyncConnection, window: Window, zone: ZoneInfo, only: Only
 ) -> list[Statement]:
-    """For each month of the window that has any usage, or else for its first."""
+    """Returns a statement for each month that has usage, or else for the first month."""
     used = await report(connection, ["month"], window, zone, only)
     first, last = window.days(zone)
     months = [Month.parse(label) for (label,), _ in used.rows] or [Month.of(first)]
@@ -69,7 +69,7 @@ async def statement(
     first: date = date.min,
     last: date = date.max,
 ) -> Statement:
-    """A closed month keeps the zone that it was closed in, and the next begins at its end."""
+    """Builds a month's statement. A closed month keeps the time zone that it was closed in."""
     closing = await closing_of(connection, month)
     zone = ZoneInfo(closing.timezone) if closing else zone
     first, last = max(first, month.first_day), min(last, month.last_day)
@@ -115,7 +115,7 @@ async def _by_cost_centre(
     zone: ZoneInfo,
     only: Only,
 ) -> tuple[dict[_Key, Totals], dict[_Key, int]]:
-    """The month is cut wherever some team's cost centre changes."""
+    """Sums all rows and late rows, splitting the month wherever a cost centre changes."""
     centres = await load_cost_centres(connection)
     cuts = [first, *(day for day in centres.days if first < day <= last), last + timedelta(1)]
     sums: defaultdict[_Key, Totals] = defaultdict(Totals)

@@ -22,7 +22,7 @@ from gateway.reports.spend import has_late_rows
 
 ModelKey = tuple[str, str]
 RatesOf = Callable[[str, str], Mapping[str, int]]
-"""A provider's model's rates by class. Only their proportions matter."""
+"""Gives the rates of a provider's model, by token class. Only their proportions matter."""
 _Usage = dict[ModelKey, Totals]
 
 _USUAL_PROPORTIONS = {"input": 20, "cache_read": 2, "cache_write": 25, "output": 100}
@@ -84,7 +84,7 @@ class Variance(msgspec.Struct):
 async def variance(
     connection: AsyncConnection, before: Window, after: Window, only: Only, rates_of: RatesOf
 ) -> Variance:
-    """What was booked late says nothing of a period's usage, so all of it counts as price."""
+    """Explains the change in spend. Rows booked late are no usage, so they count as price."""
     usages: defaultdict[tuple[str, str], tuple[_Usage, _Usage]] = defaultdict(lambda: ({}, {}))
     lates: defaultdict[tuple[str, str], list[int]] = defaultdict(lambda: [0, 0])
     fields, both = ("team", "feature", "provider", "model", "status"), Totals()
@@ -122,7 +122,7 @@ def _parts(before: _Usage, after: _Usage, late: list[int], rates_of: RatesOf) ->
 def _steps(
     before: _Usage, after: _Usage, old: Totals, new: Totals, rates_of: RatesOf
 ) -> list[Fraction]:
-    """The cost after each of the first four steps. A model that is new has its own price."""
+    """Returns the cost after each of the first four steps. A new model uses its own price."""
     volume = Fraction(new.requests, old.requests) * old.cost_nanos
     sized = mixed = cached = Fraction(0)
     for model in before.keys() | after.keys():

@@ -29,7 +29,7 @@ _DOLLARS = "#,##0.00"
 
 
 def workbook(statements: Sequence[Statement]) -> bytes:
-    """Names are written as strings, so none can become a formula or a link."""
+    """Builds the workbook. Names are written as strings, so none becomes a formula or a link."""
     with Workbook(content := io.BytesIO(), {"in_memory": True}) as book:
         for statement in statements:
             _Sheet(book, statement).write()
@@ -96,7 +96,7 @@ class _Sheet:
             sheet.write_string(row, _AMOUNT + 1, note)
 
     def _sum(self, label: str, start: int, nanos: int) -> None:
-        """SUBTOTAL leaves out other subtotals. The value is for readers that do not compute."""
+        """Writes a SUBTOTAL, which skips other subtotals, with its value for simple viewers."""
         self._row += 1
         for column in range(_AMOUNT):
             self._sheet.write_string(self._row, column, "" if column else label, self._total)

@@ -1,1 +1,1 @@
-"""What the gateway tells the world about itself."""
+"""Metrics, traces, logs and alerts."""

@@ -1,4 +1,4 @@
-"""Alerts, and the table that makes each happen once however many gateways notice it."""
+"""Alerts, and the outbox table that sends each once however many gateways notice it."""
 
 import asyncio
 import logging
@@ -23,7 +23,7 @@ _BATCH = 20
 class Alert(Protocol):
     @property
     def id(self) -> str:
-        """The same wherever and however often the same thing is noticed."""
+        """The deduplication key, which is the same wherever the event is noticed."""
 
     def event(self, now: datetime) -> dict[str, Any]: ...
 
@@ -54,14 +54,14 @@ class Outbox:
                 log.warning("%s", event["data"]["text"])
 
     async def deliver(self) -> None:
-        """Destinations go side by side, so that one that is down holds up no other."""
+        """Sends the due alerts to all destinations at once, so one outage delays no other."""
         sending = map(self._deliver_to, self._destinations.names)
         for failure in await asyncio.gather(*sending, return_exceptions=True):
             if failure:
                 raise failure
 
     async def _deliver_to(self, destination: str) -> None:
-        """Pushing a row's time back is what keeps other gateways from sending it too."""
+        """Sends one destination's alerts. Moving `due_at` on leases a row to this gateway."""
         due = alerts.c.destination == destination, alerts.c.due_at <= datetime.now(UTC)
         async with self._database.read() as connection:
             query = sa.select(alerts).where(*due).order_by(alerts.c.due_at).limit(_BATCH)

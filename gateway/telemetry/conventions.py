@@ -23,7 +23,7 @@ TOKEN_CLASSES = {
     "output_tokens": "output_tokens",
     "reasoning_tokens": "reasoning.output_tokens",
 }
-"""By a ledger row's field. In both, input and output include their parts."""
+"""The GenAI name of each token field. In both, input and output include their parts."""
 USAGE = {field: f"gen_ai.usage.{name}" for field, name in TOKEN_CLASSES.items()}
 
 _SYSTEMS = {
@@ -55,7 +55,7 @@ class Instrument(NamedTuple):
 
     @property
     def prometheus_name(self) -> str:
-        """What a collector makes of it too, so that one dashboard serves both ways."""
+        """The name that an OTLP collector derives too, so one dashboard works with both."""
         name = self.name.replace(".", "_") + _SPELLED_OUT.get(self.unit, "")
         return f"{name}_total" if self.kind == "counter" else name
 
@@ -103,7 +103,9 @@ REQUESTS = _seconds("http.server.request.duration", "Requests to /v1, as their c
 IN_FLIGHT = _gauge("tallygate.calls.in_flight", "{call}", "Calls under way")
 FAILING = _gauge("tallygate.failing", "{state}", "1 for a part that /readyz does not call ok")
 BUDGET_USED = _gauge("tallygate.budget.used", "1", "The share of a budget that is spent")
-BREAKER_OPEN = _gauge("tallygate.breaker.open", "{state}", "1 for a deployment that is at rest")
+BREAKER_OPEN = _gauge(
+    "tallygate.breaker.open", "{state}", "1 for a deployment whose circuit is open"
+)
 JOURNAL_LAG = _gauge("tallygate.journal.lag", "s", "How far the database is behind the journal")
 UNSTORED = _gauge("tallygate.journal.unstored", "{row}", "Rows that are only in the journal")
 PRICES_AGE = _gauge("tallygate.prices.age", "s", "Since the price list in use was fetched")

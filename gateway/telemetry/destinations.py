@@ -22,7 +22,7 @@ class Destinations:
         hooks: list[Webhook | SlackHook] = [*config.webhooks, *config.slack]
         self._hooks = {_name(hook): hook for hook in hooks}
         self.names = list(self._hooks)
-        """An address can be a secret, so the database and the log know only these."""
+        """The destinations' names, for the database and the log. A URL can be a secret."""
 
     async def send(self, name: str, alert_id: str, event: dict[str, Any]) -> str | None:
         """Returns what went wrong, if anything did."""

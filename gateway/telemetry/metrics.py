@@ -1,4 +1,4 @@
-"""Counts rows and requests in plain lists, under labels that no caller can multiply without end."""
+"""Counts rows and requests in plain lists, with bounded label cardinality."""
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
@@ -14,10 +14,10 @@ from gateway.telemetry.conventions import Instrument
 OTHER = "(other)"
 MAX_TEAMS = 500
 MAX_FEATURES = 20
-"""Of each team."""
+"""The limit for each team."""
 MAX_MODELS = 200
 MAX_FAILED_MODELS = 50
-"""Those that never answered are limited apart, so that misspelt names crowd out no real one."""
+"""Models that never answered have their own limit, so that typos crowd out no real model."""
 MAX_COMBINATIONS = 2_000
 
 _SUMS = (
@@ -33,16 +33,16 @@ Labels = dict[str, str]
 _Model = tuple[str, str, str]
 """The operation, the provider and the model."""
 _Spender = tuple[str, str, _Model]
-"""With the team and the feature."""
+"""The team, the feature and the model."""
 
 
 class Sample(msgspec.Struct, array_like=True):
     name: str
     labels: Labels
     value: float
-    """For a histogram, the sum."""
+    """The value, or a histogram's sum."""
     counts: list[int] = []
-    """Of each bucket alone. The last has no upper bound."""
+    """A histogram's count for each bucket, not cumulative. The last has no upper bound."""
 
 
 class _Histogram:
@@ -110,7 +110,7 @@ class Metrics:
                 self._later_tokens[model].add(later_s / (row.output_tokens - 1))
 
     def samples(self, system_of: Callable[[str], str]) -> Iterator[Sample]:
-        """`system_of` gives the conventional name of a provider's vendor."""
+        """Yields every sample. `system_of` gives the GenAI name of a provider's vendor."""
 
         def about(model: _Model) -> Labels:
             operation, provider, name = model

@@ -1,4 +1,4 @@
-"""Sends spans and metrics to a collector. Only threads of its own ever wait for one."""
+"""Sends spans and metrics to an OTLP collector, from background threads only."""
 
 import asyncio
 import logging
@@ -24,10 +24,10 @@ from gateway.telemetry.metrics import Sample
 from gateway.telemetry.traces import Traces
 
 FLUSH_WITHIN_S = 2
-COMPLAIN_EVERY_S = 60
+LOG_EVERY_S = 60
 
 _CUMULATIVE = export.AggregationTemporality.CUMULATIVE
-_COMPLAINERS = (
+_NOISY_LOGGERS = (
     "opentelemetry.exporter.otlp.proto.http.metric_exporter",
     "opentelemetry.exporter.otlp.proto.http.trace_exporter",
     "opentelemetry.sdk._shared_internal",
@@ -51,9 +51,9 @@ class Collector:
         if "TRACES" in signals:
             self._spans.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
             self.traces = Traces(self._spans.get_tracer("tallygate", self._scope.version))
-        for name in _COMPLAINERS:
-            logging.getLogger(name).filters = [_Seldom()]
-        # It would quote a caller's malformed `tracestate`, once for each call.
+        for name in _NOISY_LOGGERS:
+            logging.getLogger(name).filters = [_RateLimitFilter()]
+        # This logger would quote a caller's malformed `tracestate`, once for each call.
         logging.getLogger("opentelemetry.trace.span").disabled = True
 
     @property
@@ -61,7 +61,7 @@ class Collector:
         return self._metrics is not None
 
     def send(self, samples: list[Sample]) -> None:
-        """They are sums since the start, so nothing is lost if the last are still on their way."""
+        """Exports the samples, unless an export is under way. They are cumulative."""
         if (metrics := self._metrics) and not (self._sending and self._sending.is_alive()):
             self._sending = _in_the_background(lambda: metrics.export(self._data(samples)))
 
@@ -102,18 +102,18 @@ class Collector:
         return export.Gauge(points) if is_a_gauge else export.Sum(points, _CUMULATIVE, True)
 
 
-class _Seldom(logging.Filter):
-    """An exporter complains at every try, and a full queue at every span."""
+class _RateLimitFilter(logging.Filter):
+    """Rate-limits a logger. An exporter logs every failed try, and a full queue every span."""
 
     _next_at = -math.inf
 
     def filter(self, record: logging.LogRecord) -> bool:
         if is_due := record.created >= self._next_at:
-            self._next_at = record.created + COMPLAIN_EVERY_S
+            self._next_at = record.created + LOG_EVERY_S
         return is_due
 
 
 def _in_the_background(work: Callable[[], object]) -> threading.Thread:
-    """A daemon, so that a collector which hangs cannot hold up a shutdown."""
+    """Starts a daemon thread, so that a collector which hangs cannot hold up a shutdown."""
     (thread := threading.Thread(target=work, daemon=True)).start()
     return thread

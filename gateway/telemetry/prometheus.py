@@ -1,4 +1,4 @@
-"""Samples in the text that Prometheus scrapes."""
+"""Writes samples in Prometheus's text format."""
 
 from collections.abc import Iterable
 from itertools import accumulate

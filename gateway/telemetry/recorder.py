@@ -63,7 +63,7 @@ def export_every_s() -> float:
 
 
 def _collector() -> "Collector | None":
-    """By OpenTelemetry's own variables. A mistake in them stops no gateway."""
+    """Builds the exporter from the OTEL_ variables. A mistake in them only logs a warning."""
     if not (signals := [signal for signal in ("TRACES", "METRICS") if _is_exported(signal)]):
         return None
     from gateway.telemetry.otlp import Collector

@@ -1,4 +1,4 @@
-"""Where workers post their samples, since a scrape reaches only one of them.
+"""Shares metric samples between workers, since a scrape reaches only one of them.
 
 Each has a nameless file, which the supervisor holds open. Its samples carry its number, so a worker
 that is replaced looks to Prometheus like any process that restarts.
@@ -39,7 +39,7 @@ class SharedMetrics:
         for worker, each in enumerate(self._files):
             with _locked(each, fcntl.LOCK_SH) as file:
                 content = os.pread(file, os.fstat(file).st_size, 0)
-            with suppress(msgspec.DecodeError):  # It has yet to post, or was killed as it did.
+            with suppress(msgspec.DecodeError):  # The worker has not posted, or died midway.
                 for sample in _decode(content):
                     sample.labels["worker"] = str(worker)
                     yield sample

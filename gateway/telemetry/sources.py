@@ -1,4 +1,4 @@
-"""What telemetry is told of a call, besides its rows. Loading this loads no OpenTelemetry."""
+"""The facts about a call that telemetry gets besides its rows. It imports no OpenTelemetry."""
 
 import time
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ class Arrival:
     request_id: str
     method: str
     route: str
-    """Its pattern, with no part that the caller chose."""
+    """The route's pattern, with no part that the caller chose."""
     headers: Mapping[str, str]
     at_ns: int = field(default_factory=time.time_ns)
     span: "Span | None" = None
@@ -25,10 +25,10 @@ current_arrival: ContextVar[Arrival | None] = ContextVar("current_arrival", defa
 
 
 class Answered(NamedTuple):
-    """Who was asked, and what its reply said of itself."""
+    """The provider that an attempt went to, and the model and id in its reply."""
 
     system: str
     address: str = ""
-    """Empty if the attempt did not leave this gateway."""
+    """The provider's host, or empty if the attempt did not leave this gateway."""
     model: str = ""
     reply_id: str = ""

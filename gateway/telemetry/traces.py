@@ -1,4 +1,4 @@
-"""Makes spans of calls that have ended, so that no reply waits for one. None has a prompt."""
+"""Makes spans after calls have ended, so that no reply waits for one. None holds a prompt."""
 
 import asyncio
 import time

@@ -52,7 +52,7 @@ class CreatedKey(KeyRecord):
 
 
 class BudgetRecord(msgspec.Struct):
-    """Dollars are decimal strings. One for each user or run shows its top spender."""
+    """A budget and its spend. One for each user or run shows its top spender."""
 
     id: str
     scope: dict[str, str]

@@ -1,4 +1,4 @@
-"""How an endpoint is declared, how its parameters are read, and how a list is paged."""
+"""Declares endpoints, reads their parameters, and pages their lists."""
 
 import base64
 import inspect
@@ -27,7 +27,7 @@ _MAX_CURSOR_CHARS = 32_768
 
 
 class Parameters(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
-    """A misspelt filter is an error, since ignoring it would give a wrong total."""
+    """An endpoint's parameters. An unknown one is an error, lest a typo give a wrong total."""
 
 
 class Paged(Parameters, kw_only=True):
@@ -77,7 +77,7 @@ ENDPOINTS: list[AdminEndpoint[Any, Any]] = []
 def endpoint(
     route: str, roles: Collection[Role], status: int = 200, takes_a_file: bool = False
 ) -> Callable[[Callable[[RequestContext, _P], Awaitable[_R]]], AdminEndpoint[_P, _R]]:
-    """No endpoint exists without naming who may use it."""
+    """Declares an endpoint, with the roles that may use it."""
 
     def declare(work: Callable[[RequestContext, _P], Awaitable[_R]]) -> AdminEndpoint[_P, _R]:
         method, path = route.split()
@@ -100,7 +100,7 @@ def read_parameters(kind: type[_P], given: Mapping[str, object], from_text: bool
 
 
 def _choices(kind: type[msgspec.Struct], problem: str) -> str:
-    """The values of the parameter that the problem names, if it has a list, or else all names."""
+    """Lists the allowed values of the parameter at fault, or else all parameter names."""
     fields = cast(StructType, type_info(kind)).fields
     for field in (each for each in fields if problem.endswith(f"at `{each.encode_name}`")):
         for each in field.type.types if isinstance(field.type, UnionType) else [field.type]:
@@ -133,7 +133,7 @@ def bad_cursor() -> Exception:
 
 
 def paged(items: Sequence[_R], key: Callable[[_R], str], asked: Paged) -> Listing[_R]:
-    """For a list that is small enough to read whole. `key` is unique, and orders it."""
+    """Returns one page of a list that is in memory. `key` must be unique, and sets the order."""
     [after] = read_cursor(asked.cursor, 1) or [""]
     rest = sorted((item for item in items if key(item) > after), key=key)
     has_more = len(rest) > asked.limit

@@ -28,8 +28,8 @@ from gateway.storage.audit_log import AuditEntry, audit_entries
 
 STALLED_AFTER_S = 60
 
-_BREATH_S = 0.002
-"""Between an export's batches: about what a call to a model needs of this same process."""
+_PAUSE_S = 0.002
+"""The pause between an export's batches, which lets model calls in this process run."""
 
 
 class OneMonth(Parameters, kw_only=True):
@@ -62,7 +62,7 @@ class Download:
     only: dict[str, str]
 
     async def send(self, http: web.Request, headers: dict[str, str]) -> web.StreamResponse:
-        """If it fails halfway the connection is cut, so that half a file never passes for one."""
+        """Streams the export. A failure aborts the connection, so a partial file is noticed."""
         console, span, kind = self.ctx.console, self.span, FILE_TYPES[self.form]
         if console.downloads.locked():
             message = "Two exports are running. Try again when one has finished."
@@ -81,7 +81,7 @@ class Download:
                 ):
                     await response.prepare(http)
                     await asyncio.wait_for(response.write(chunk), STALLED_AFTER_S)
-                    await asyncio.sleep(_BREATH_S)
+                    await asyncio.sleep(_PAUSE_S)
         except Exception as error:
             if not response.prepared:
                 raise

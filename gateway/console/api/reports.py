@@ -127,7 +127,7 @@ async def get_overview(ctx: RequestContext, asked: Days) -> Compared[Overview]:
 
 @endpoint("GET /breakdown", READERS)
 async def get_breakdown(ctx: RequestContext, asked: BreakdownQuery) -> Over[Breakdown]:
-    """The hundred dearest values of one field, with the rest together, and their latency."""
+    """The hundred most expensive values of one field, with the rest together, and their latency."""
     async with read_slice(ctx, asked) as (connection, span, window, only):
         return Over(span, await breakdown(connection, asked.by, window, only))
 

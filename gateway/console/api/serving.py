@@ -1,4 +1,4 @@
-"""Serves the endpoints over HTTP. Only a key gets in, so a browser's cookie can do nothing here."""
+"""Serves the admin API. It accepts only keys, so a browser's cookie has no effect here."""
 
 from functools import partial
 from typing import Any
@@ -60,7 +60,7 @@ async def _serve(endpoint: AdminEndpoint[Any, Any], http: web.Request) -> web.St
 
 
 async def _body(http: web.Request) -> dict[str, Any]:
-    """A fraction is read as its digits, so that an amount never passes through a float."""
+    """Reads a JSON body. Fractions stay strings, so that no amount passes through a float."""
     content = await http.clone(client_max_size=MAX_JSON_BYTES).read()
     try:
         return msgspec.json.Decoder(dict[str, Any], float_hook=str).decode(content or b"{}")

@@ -1,4 +1,4 @@
-"""The parameters that choose a part of the ledger, narrowed to what the asker may see."""
+"""The parameters that select part of the ledger, limited to what the caller may see."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -29,7 +29,7 @@ class Days(Parameters, kw_only=True):
 
 
 class Slice(Days, kw_only=True):
-    """An empty value selects the calls that have none."""
+    """Filters on ledger rows. An empty value selects the calls that have none."""
 
     feature: str | None = None
     provider: str | None = None

@@ -1,4 +1,4 @@
-"""What each form does: the endpoint that it calls, and the page that follows."""
+"""The console's forms: the endpoint that each calls, and the page that follows."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,12 +17,12 @@ class Action:
     endpoint: AdminEndpoint[Any, Any]
     page: views.Page
     done: str = ""
-    """What the page then says. With nothing, it shows the result itself."""
+    """The notice to show afterwards. If it is empty, the page shows the result."""
     prepare: Callable[[FormFields], FormFields] = dict
 
 
 def _new_budget(form: FormFields) -> FormFields:
-    """The form has one amount and its unit, and no team stands for all."""
+    """Converts the budget form to the endpoint's parameters. No team means all teams."""
     amount = {form.get("unit", "usd"): form.get("amount", "")}
     return form | amount | {"org": str(not form.get("team")).lower()}
 

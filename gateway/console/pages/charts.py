@@ -30,7 +30,7 @@ class Chart(NamedTuple):
     short_labels: Sequence[str] = ()
 
     def svg(self) -> Markup:
-        """One for each width of screen, since shrinking one would make its text too small."""
+        """Draws the chart once for each screen width, since scaling would shrink its text."""
         return Markup("".join(map(self._draw, _SIZES)))
 
     def _draw(self, size: str) -> str:
@@ -69,7 +69,7 @@ def _axis(amount: float) -> str:
 
 
 def _for_a_page(root: Any) -> Any:
-    """Without its script and styles. A bar's label becomes the title that a browser shows."""
+    """Strips a chart's scripts and styles, and turns each bar's label into a tooltip."""
     for parent in list(root.iter()):
         for child in list(parent):
             if child.tag == "desc" and child.get("class") == "label" and child.text:
@@ -82,7 +82,7 @@ def _for_a_page(root: Any) -> Any:
 
 
 def spend_chart(overview: Overview, first: date, last: date) -> tuple[Chart, list[str]]:
-    """With the names of its series. A day with no spend keeps its place."""
+    """Returns the chart of spend over time, and its legend. Days with no spend are kept."""
     teams = [each.team for each in overview.teams if each.figures.cost_usd]
     named = teams if len(teams) <= MOST_SERIES + 1 else teams[:MOST_SERIES]
     by_start = {bar.start: bar.teams for bar in overview.bars}
@@ -107,7 +107,7 @@ def spend_chart(overview: Overview, first: date, last: date) -> tuple[Chart, lis
 
 
 def bridge_chart(before: int, parts: Sequence[tuple[str, str, int]], after: int) -> Chart:
-    """From one total to another. Its series are a clear base, totals, rises and falls."""
+    """Returns a waterfall chart. Its series are an invisible base, totals, rises and falls."""
 
     def total(name: str, nanos: int) -> list[Value | None]:
         return [None, Value(nanos, f"{name}: {dollars(nanos)}"), None, None]

@@ -45,7 +45,7 @@ class IdentityProvider:
         )
 
     async def begin(self) -> dict[str, str]:
-        """The `url` for the browser, and the `state`, `nonce` and `code_verifier` to keep."""
+        """Returns the browser's `url`, and the `state`, `nonce` and `code_verifier` to keep."""
         with self._explained():
             return dict(await self._client.create_authorization_url(self._returns_to))
 
@@ -69,7 +69,7 @@ class IdentityProvider:
         return Person(as_label(str(name)), self._groups(claims) or [])
 
     def _groups(self, claims: dict[str, Any]) -> list[str] | None:
-        """The claim's name may lead into objects, as `realm_access.roles` does."""
+        """Reads the groups claim, whose name may be a path such as `realm_access.roles`."""
         name, found = self._oidc.groups_claim, claims
         for step in [name] if name in claims else name.split("."):
             found = found.get(step) if isinstance(found, dict) else None  # type: ignore[assignment]

@@ -25,7 +25,7 @@ HEADERS = {
 
 
 def address(page: str, query: Mapping[str, object] | None = None, /, **changes: object) -> str:
-    """Of a page, with these changes to a query. None takes a parameter out."""
+    """Builds a page's URL from a query and changes to it. None removes a parameter."""
     merged = {name: v for name, v in {**(query or {}), **changes}.items() if v is not None}
     return f"/console{page}{'?' * bool(merged)}{urlencode(merged)}"
 
@@ -48,7 +48,7 @@ async def render(
     context: Mapping[str, object],
     failure: CallError | None = None,
 ) -> web.Response:
-    """In a thread, since calls to models share this process and a chart takes a while."""
+    """Renders a page in a thread, since charts are slow and model calls share this process."""
 
     def write() -> str:
         shared = {"is_demo": bool(console.demo_keys), "failure": failure, "ctx": None}
@@ -68,7 +68,7 @@ def redirect(location: str) -> web.Response:
 
 
 async def read_form(http: web.Request, with_a_file: bool = False) -> dict[str, str | bytes]:
-    """A file comes as its bytes."""
+    """Reads a form's fields. An uploaded file is returned as bytes."""
     try:
         form = await (http if with_a_file else http.clone(client_max_size=MAX_FORM_BYTES)).post()
     except (ValueError, LookupError, AssertionError, RuntimeError):

@@ -34,7 +34,7 @@ async def handle(http: web.Request) -> web.StreamResponse:
 
 
 def _query(http: web.Request) -> dict[str, str]:
-    """An empty form field is no filter. In a link, some select the calls that have no value."""
+    """Returns the page's parameters. An empty one is dropped, unless it can select calls."""
     query = {name: value for name, value in http.query.items() if value or name in _MAY_BE_EMPTY}
     return query | http[CONTEXT].path_values
 

@@ -1,4 +1,4 @@
-"""Who is signed in. A session holds no rights: those are worked out anew for every request."""
+"""Console sessions. A session stores no rights: they are looked up for every request."""
 
 import hashlib
 import hmac
@@ -20,7 +20,7 @@ from gateway.storage.tables import console_sessions
 
 SESSION = "tallygate_session"
 VISIT = "tallygate_visit"
-"""Before there is a session, the sign-in form's token comes from this cookie."""
+"""The cookie that gives the sign-in form its CSRF token, before there is a session."""
 
 
 async def start_session(
@@ -62,7 +62,7 @@ async def signed_in(console: ConsoleApp, http: web.Request) -> Principal | None:
 
 
 def by_groups(oidc: Oidc | None, name: str, groups: Sequence[str]) -> Principal | None:
-    """The highest role among them. With none of the groups that the config names, no role."""
+    """Returns the principal with the highest role that these groups have, if they have any."""
     granted = [oidc.groups[group] for group in groups if group in oidc.groups] if oidc else []
     role = next((role for role in READERS if any(each.role == role for each in granted)), None)
     teams = dict.fromkeys(team for each in granted for team in each.teams if role is Role.VIEWER)
@@ -74,7 +74,7 @@ def form_token(cookie: str) -> str:
 
 
 def check_form(http: web.Request, cookie: str | None, sent: object) -> None:
-    """Another site can make a browser send a form, but cannot read the token to put in it."""
+    """Refuses a form without its CSRF token, which another site cannot read."""
     is_ours = http.headers.get("sec-fetch-site", "same-origin") in ("same-origin", "none")
     given = str(sent).encode(errors="replace")
     if not (is_ours and cookie and hmac.compare_digest(form_token(cookie).encode(), given)):
@@ -88,7 +88,7 @@ def check_form(http: web.Request, cookie: str | None, sent: object) -> None:
 def set_cookie(
     http: web.Request, response: web.StreamResponse, name: str, value: str, max_age_s: float
 ) -> None:
-    """Secure everywhere but over plain HTTP on this machine, where some browsers would drop it."""
+    """Sets a cookie. It is Secure except on plain local HTTP, where browsers may drop it."""
     is_plain = http.headers.get("x-forwarded-proto", http.scheme) == "http"
     response.set_cookie(
         name,

@@ -1,4 +1,4 @@
-"""Signing in, with a key or at an identity provider, and out."""
+"""Sign-in with a key or through an identity provider, and sign-out."""
 
 import asyncio
 import base64
@@ -31,7 +31,7 @@ _OWN_PAGE = re.compile(r"/console(/[\w/-]*)?(\?[!-~]*)?", re.ASCII)
 
 
 def _onward(asked: object) -> str:
-    """Only to a page of the console, so that a link to it cannot lead anywhere else."""
+    """Returns where to go after sign-in. Only console pages count, to stop open redirects."""
     is_own = isinstance(asked, str) and len(asked) <= 2_000 and _OWN_PAGE.fullmatch(asked)
     return str(asked) if is_own else HOME
 
@@ -109,7 +109,7 @@ async def sign_out(http: web.Request) -> web.Response:
 
 
 def _flow_of(http: web.Request) -> dict[str, str]:
-    """The state ties the provider's answer to the browser that asked for it."""
+    """Reads the sign-in flow's cookie. Its state ties the provider's reply to this browser."""
     try:
         flow = msgspec.json.decode(
             base64.urlsafe_b64decode(http.cookies[FLOW]), type=dict[str, str]

@@ -1,4 +1,4 @@
-"""What each page shows. A view reads through the admin API's endpoints, which check the role."""
+"""The data for each page. Views read through the admin API's endpoints, which check roles."""
 
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ DIMENSIONS = {
 PARTS = [
     ("Call volume", "Calls", "volume_usd", "More or fewer calls, at what a call cost before."),
     ("Tokens per call", "Size", "tokens_per_call_usd", "Longer or shorter prompts and answers."),
-    ("Model mix", "Mix", "model_mix_usd", "Work that moved to a dearer or a cheaper model."),
+    ("Model mix", "Mix", "model_mix_usd", "Work that moved to a costlier or a cheaper model."),
     ("Cache hits", "Cache", "cache_hits_usd", "Less or more of the input read from a cache."),
     ("Price", "Price", "price_usd", "Rates, discounts, service tiers, fees and corrections."),
 ]
@@ -70,7 +70,7 @@ def page(
 async def ask(
     endpoint: AdminEndpoint[Any, _R], ctx: RequestContext, query: Query, **more: str
 ) -> _R:
-    """With those of a page's parameters that the endpoint takes."""
+    """Calls an endpoint with those of a page's parameters that it takes."""
     known = {field.encode_name for field in msgspec.structs.fields(endpoint.parameters)}
     given = {name: value for name, value in {**query, **more}.items() if name in known}
     return await endpoint(ctx, read_parameters(endpoint.parameters, given, from_text=True))
@@ -81,7 +81,7 @@ async def _team_names(ctx: RequestContext) -> list[str]:
 
 
 async def _picker(ctx: RequestContext, period: Span) -> Context:
-    """For the bar that chooses the days and the team."""
+    """Returns the template variables of the date and team picker."""
     now = today(ctx.zone)
     month = Month.of(now)
     presets: dict[str, tuple[date, date]] = {
@@ -103,7 +103,7 @@ async def overview(ctx: RequestContext, query: Query) -> Context:
 
 @page("/explore", READERS)
 async def explore(ctx: RequestContext, query: Query) -> Context:
-    """A row leads to the next field that is not yet fixed, and in the end to single calls."""
+    """Drills down: a row links to the next unfiltered field, and finally to single calls."""
     fixed = {name: query[name] for name in FILTERS if name in query}
     is_own = ctx.principal.role is Role.VIEWER
     free = [name for name in _DRILL_DOWN if name not in fixed and not (is_own and name == "team")]
@@ -158,7 +158,7 @@ async def why(ctx: RequestContext, query: Query) -> Context:
 
 
 def _earlier_months(period: Span, ledger_starts: date) -> dict[str, tuple[date, date]]:
-    """Part of a month is compared with the same part of each."""
+    """Returns earlier months to compare with, cut to the same days for a partial month."""
     this = Month.of(period.first)
     is_a_part = period.first == this.first_day and period.last < this.last_day
     length = period.last - period.first if is_a_part else timedelta(31)
@@ -169,7 +169,7 @@ def _earlier_months(period: Span, ledger_starts: date) -> dict[str, tuple[date, 
 
 
 def _in_cents(parts: Parts) -> Parts:
-    """So that what is shown adds up, as the exact figures do."""
+    """Rounds the parts to cents that still add up."""
     [before], [after] = in_cents([parts.before_usd]), in_cents([parts.after_usd])
     steps = in_cents([getattr(parts, field) for _, _, field, _ in PARTS], after - before)
     return Parts(before, steps[0], steps[1], steps[2], steps[3], steps[4], after)
@@ -184,7 +184,7 @@ async def savings(ctx: RequestContext, query: Query) -> Context:
 
 @page("/statement", READERS)
 async def statement(ctx: RequestContext, query: Query) -> Context:
-    """Last month's, which is the one to close, unless it has nothing."""
+    """Shows a statement. The default is last month's, or this month's if that is empty."""
     this_month = Month.of(today(ctx.zone))
     found = await ask(finance.get_statement, ctx, {"month": str(this_month.plus(-1))} | dict(query))
     if "month" not in query and not found.cost_centres:

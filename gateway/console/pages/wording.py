@@ -1,4 +1,4 @@
-"""How figures, days and names read on a page."""
+"""Formats amounts, counts and dates for pages."""
 
 from datetime import date, datetime, tzinfo
 from decimal import Decimal
@@ -17,7 +17,7 @@ def _nanos(amount: int | str) -> int:
 
 
 def dollars(amount: int | str | None, signed: bool = False) -> str:
-    """To the cent. An amount that is not zero is never shown as zero."""
+    """Formats an amount to the cent. A small positive amount is never shown as zero."""
     if amount is None:
         return "unpriced"
     nanos = _nanos(amount)
@@ -29,7 +29,7 @@ def dollars(amount: int | str | None, signed: bool = False) -> str:
 
 
 def fine_dollars(amount: int | str | None, places: int = 4) -> str:
-    """For one call or run, where cents would hide it."""
+    """Formats the cost of one call or run, which cents would hide."""
     if amount is None:
         return "unpriced"
     exact, least = Decimal(_nanos(amount)) / NANOS_PER_USD, Decimal(10) ** -places
