@@ -1,0 +1,4 @@
+rules:
+  - name: nightly-jobs
+    when: team == "data"
+    batch: true

@@ -1,0 +1,4 @@
+rules:
+  - name: remember-faq
+    when: feature == "faq"
+    cache: {ttl: 1h}

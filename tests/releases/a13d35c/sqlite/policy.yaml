@@ -1,0 +1,8 @@
+rules:
+- name: remember-faq
+  when: feature == "faq"
+  cache:
+    ttl: 1h
+- name: batches
+  when: 'true'
+  batch: true
