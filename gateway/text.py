@@ -17,7 +17,9 @@ def decode_text(content: bytes, name: str = "The file") -> str:
     """Decodes a user's file as UTF-8, with or without a byte order mark."""
     fix = 'Save it as UTF-8 text. In Excel, choose "CSV UTF-8".'
     if b"\0" in content:  # UTF-16 with no byte order mark would decode, to nonsense.
-        raise OperatorError(f"{name} is not UTF-8: it is UTF-16, or a binary file. {fix}")
+        raise OperatorError(
+            f"{name} is not UTF-8: it has NULs, as UTF-16 and binary files do. {fix}"
+        )
     try:
         return content.decode("utf-8-sig")
     except UnicodeDecodeError as error:

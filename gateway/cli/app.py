@@ -1,5 +1,6 @@
 """Puts the commands together, and turns a failure into one clear line."""
 
+import io
 import os
 import sys
 from typing import Annotated
@@ -81,6 +82,8 @@ def options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # An ASCII locale cannot print every name.
     try:
         app(prog_name="tallygate")
     except (OperatorError, CallError) as error:

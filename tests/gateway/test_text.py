@@ -1,5 +1,8 @@
 """Every kind of file that a user hands over is UTF-8 with no Markdown fence, or is refused."""
 
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -26,9 +29,9 @@ def test_utf_8_is_read_with_or_without_a_byte_order_mark(encoding):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ("Hi\n".encode("utf-16"), "it is UTF-16"),
-        ("Hi\n".encode("utf-16-le"), "it is UTF-16"),
-        ("Hi\n".encode("utf-16-be"), "it is UTF-16"),
+        ("Hi\n".encode("utf-16"), "it has NULs, as UTF-16"),
+        ("Hi\n".encode("utf-16-le"), "it has NULs, as UTF-16"),
+        ("Hi\n".encode("utf-16-be"), "it has NULs, as UTF-16"),
         ("Hi\nOù?".encode("cp1252"), "at line 2"),
         (b"\xef\xbb\xbfHi\n\xe9", "at line 2"),
     ],
@@ -47,3 +50,10 @@ def test_a_command_names_the_file_and_why_it_is_refused(tallygate, command, text
         Path("FILE").write_bytes(content)
         message = tallygate(*command.split(), status=1).stderr
         assert message.startswith("Error: FILE") and cause in message
+
+
+def test_a_table_is_printed_as_utf_8_in_an_ascii_locale(tallygate):
+    tallygate("team", "create", "Société")
+    command = [sys.executable, "-m", "gateway", "team", "list"]
+    printed = subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert "Société" in printed.decode()

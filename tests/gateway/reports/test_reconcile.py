@@ -85,7 +85,7 @@ def test_an_export_is_read_as_downloaded_or_as_saved_again(content):
         ),
         (openai_page(1772409600, 1) * 2, "twice"),
         ('{"data": 1}', "no cost report"),
-        ("PK\x03\x04\x14\x00", 'a binary file.* "CSV UTF-8"'),
+        ("PK\x03\x04\x14\x00", 'binary files.* "CSV UTF-8"'),
         ("", "empty"),
     ],
     ids=lambda text: text[-24:],
