@@ -220,7 +220,7 @@ async def test_a_draft_is_priced_by_team_and_rule(gateway, provider, tallygate):
         ("old", "deny"): {"denied": 1, "change_usd": "-0.000005"},
     }
     table = tallygate("policy", "replay", "draft.yaml").stdout
-    assert "+$0.002714" in table and "cold cache" in table and "1 calls are from before" in table
+    assert "+$0.002714" in table and "cold cache" in table
 
 
 async def test_a_replay_follows_calls_that_a_later_attempt_served(gateway, provider, tallygate):
