@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gateway.errors import OperatorError
 
@@ -22,11 +22,15 @@ class PeriodicTask:
     """0 for work that does its own waiting."""
     within_s: float = 30
     """A server that has vanished never answers, so a turn is given up after this long."""
+    runs_at_stop: bool = False
+    """It gets one more turn when the gateway stops, to save what it has."""
     failing: bool = False
+    _turn: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     async def once(self) -> None:
+        """Runs a turn now, or as soon as the one under way is over."""
         try:
-            async with asyncio.timeout(self.within_s):
+            async with self._turn, asyncio.timeout(self.within_s):
                 await self.work()
         except Exception as error:
             if not self.failing:
@@ -44,15 +48,15 @@ class PeriodicTask:
         while not last:
             if pause_s := max(self.every_s, _RETRY_AFTER_S * self.failing):
                 await asyncio.wait([stop], timeout=pause_s)
-            last = stop.done()
-            await self.once()
+            if not (last := stop.done()) or self.runs_at_stop:
+                await self.once()
 
 
 @asynccontextmanager
-async def running(periodic_tasks: Sequence[PeriodicTask]) -> AsyncIterator[None]:
-    """When the block ends each gets one more turn, which is cancelled only if it hangs."""
+async def running(periodic: Sequence[PeriodicTask]) -> AsyncIterator[None]:
+    """Repeats the tasks while the block runs. At its end, a turn is cancelled only if it hangs."""
     stop = asyncio.get_running_loop().create_future()
-    tasks = [asyncio.create_task(task.repeat(stop)) for task in periodic_tasks]
+    tasks = [asyncio.create_task(each.repeat(stop)) for each in periodic]
     try:
         yield
     finally:

@@ -16,10 +16,10 @@ from gateway.storage.database import Database
 from gateway.storage.schema import upgrade
 from local_engine.checkpoint import Checkpoint, CheckpointError
 from tests.support import postgres, redis_server
+from tests.support.clock import Clock
 from tests.support.command import Command
 from tests.support.fake_provider import FakeProvider
 from tests.support.harness import Harness
-from tests.support.strict.vendors import Vendors, providers
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")
@@ -57,6 +57,11 @@ def pytest_runtest_makereport(item):
 def pytest_configure(config):
     """Compiled kernels are shared by all tests, and kept from one run to the next."""
     os.environ[CACHE_VARIABLE] = str(config.cache.mkdir("engine"))
+
+
+def pytest_collection_modifyitems(items):
+    """The longest tests are outside `tests/gateway`. They go first, so the workers end together."""
+    items.sort(key=lambda item: item.nodeid.startswith("tests/gateway/"))
 
 
 def pytest_collection_finish():
@@ -125,7 +130,7 @@ def postgres_pair(postgres_binaries, monkeypatch):
 
 @pytest.fixture
 async def on_postgres(postgres_server, monkeypatch):
-    monkeypatch.setenv("TALLYGATE_DATABASE_URL", await postgres_server.new_database())
+    monkeypatch.setenv("TALLYGATE_DATABASE_URL", await postgres_server.migrated_database())
     return postgres_server
 
 
@@ -133,6 +138,14 @@ async def on_postgres(postgres_server, monkeypatch):
 def either_database(request):
     if request.param == "postgresql":
         request.getfixturevalue("on_postgres")
+    return Settings()
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+async def empty_database(request, postgres_server, monkeypatch):
+    """Settings for each database in turn, with no tables yet."""
+    if request.param == "postgresql":
+        monkeypatch.setenv("TALLYGATE_DATABASE_URL", await postgres_server.new_database())
     return Settings()
 
 
@@ -184,8 +197,16 @@ async def gateway(provider):
 @pytest.fixture
 def vendors(gateway, provider):
     """Puts a strict provider of every kind into the gateway's config."""
+    from tests.support.strict.vendors import Vendors, providers  # It loads every vendor's SDK.
+
     gateway.config["providers"] = providers(provider.url)
     return Vendors(provider)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    with Clock().installed(monkeypatch) as clock:
+        yield clock
 
 
 @pytest.fixture

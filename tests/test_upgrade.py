@@ -47,17 +47,17 @@ def as_known(new, old):
 
 
 @pytest.fixture
-async def old(either_database, gateway, provider):
+async def old(empty_database, gateway, provider):
     """Restores the release's database, journal and config, and returns their folder."""
-    gateway.database = Database(either_database)
+    gateway.database = Database(empty_database)
     folder = RELEASE / ("sqlite" if gateway.database.file else "postgresql")
-    shutil.copytree(folder / "journal", either_database.journal_dir)
+    shutil.copytree(folder / "journal", empty_database.journal_dir)
     script = (folder / "database.sql").read_text()
     if gateway.database.file:
         with closing(sqlite3.connect(gateway.database.file)) as connection:
             connection.executescript(script)
     else:
-        connection = await asyncpg.connect(either_database.database_url.get_secret_value())
+        connection = await asyncpg.connect(empty_database.database_url.get_secret_value())
         await connection.execute(script)
         await connection.close()
     config = (folder / "tallygate.yaml").read_text().replace("${PROVIDER_URL}", provider.url)

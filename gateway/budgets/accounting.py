@@ -70,23 +70,21 @@ class Accounting:
         vanished = Vanished(folder.name, store, database, outbox, config.redis, self._alone)
         self.peers = Peers(folder, store, database, self._sync, self.monitor, vanished, self._alone)
 
-        self._flushing = PeriodicTask("Storing ledger rows", flusher.flush, 0.2)
+        self._flushing = PeriodicTask("Storing ledger rows", flusher.flush, 0.2, runs_at_stop=True)
         self._checking_in = PeriodicTask(
             "Checking in with the database", self._check_in, SEEN_EVERY_S
         )
         self._building = PeriodicTask("Building counters", self._build_meters, 0.1, _LONG_S)
-        self._syncing = PeriodicTask("Counting spend", self._sync.turn, 0)
+        self._syncing = PeriodicTask("Counting spend", self._sync.turn, 0, runs_at_stop=True)
         self._polling = PeriodicTask(
             "Recovering other gateways' work", self.peers.poll, 0.5, _LONG_S
         )
-        self._periodic_tasks = [
+        self.tasks = [
             *(self._flushing, self._checking_in, self._building, self._syncing, self._polling),
-            PeriodicTask("Syncing the journal", self.journal.sync, 0.5),
-            PeriodicTask(
-                "Checking counters", lambda: self.peers.answer_audit(self._meters()), 0.2, _LONG_S
-            ),
-            PeriodicTask("Watching budgets", self.monitor.poll, 0.5),
-            PeriodicTask("Sending alerts", outbox.deliver, 0.5, _LONG_S),
+            PeriodicTask("Syncing the journal", self.journal.sync, 0.5, runs_at_stop=True),
+            PeriodicTask("Checking counters", self._answer_audit, 0.2, _LONG_S),
+            PeriodicTask("Watching budgets", self.monitor.poll, 0.5, runs_at_stop=True),
+            PeriodicTask("Sending alerts", outbox.deliver, 0.5, _LONG_S, runs_at_stop=True),
         ]
 
     @property
@@ -114,7 +112,7 @@ class Accounting:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        async with running(self._periodic_tasks):
+        async with running(self.tasks):
             try:
                 if not self._alone:
                     own_id, zone = self._folder.name, str(self._zone)
@@ -148,6 +146,9 @@ class Accounting:
     async def _check_in(self) -> None:
         async with self._database.write() as connection:
             await check_in(connection, self._folder, str(self._zone))
+
+    async def _answer_audit(self) -> None:
+        await self.peers.answer_audit(self._meters())
 
     async def _build_meters(self) -> None:
         if self._store.is_down:

@@ -59,6 +59,8 @@ class QueuePosition:
             self.close()
             insort(self._lines.setdefault(counter, []), self, key=lambda place: place.number)
             self.counter = counter
+            if self._lines[counter][0] is self:  # Asking again keeps its place in the store too.
+                return True
         is_first = counter is None or self._lines[counter][0] is self
         with suppress(TimeoutError):
             async with asyncio.timeout(min(within_s, _ASK_EVERY_S) if is_first else within_s):

@@ -199,12 +199,12 @@ async def inspecting(
     tally = Tally(database)
     inspector = Inspector(secret, memory_bytes, tally, Exchange(shared) if shared else None)
     periodic_tasks = [
-        PeriodicTask("Inspecting prompts", inspector.catch_up, 0.1),
+        PeriodicTask("Inspecting prompts", inspector.catch_up, 0.1, runs_at_stop=True),
         PeriodicTask("Forgetting old prompts", inspector.forget, GENERATION_S),
     ]
     # In this order, so that the last calls are inspected before the last findings are stored.
     async with (
-        running([PeriodicTask("Storing lint findings", tally.store, 0.5)]),
+        running([PeriodicTask("Storing lint findings", tally.store, 0.5, runs_at_stop=True)]),
         running(periodic_tasks),
     ):
         yield inspector

@@ -30,7 +30,8 @@ def key_attribution(key: Key) -> Attribution:
 class Directory:
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._version = -1
+        self.version = -1
+        """It rises with every change to keys, budgets, limits or grants."""
         self._keys: dict[str, Key] = {}
         self.budgets: ScopeIndex[Budget] = ScopeIndex()
         self.limits: ScopeIndex[RateLimit] = ScopeIndex()
@@ -45,11 +46,11 @@ class Directory:
         refreshed, self._next_refresh = self._next_refresh, asyncio.Event()
         try:
             async with self._database.read() as connection:
-                if (version := await current_version(connection)) == self._version:
+                if (version := await current_version(connection)) == self.version:
                     return
                 keys, budgets = await list_keys(connection), await list_budgets(connection)
                 limits, grants = await list_rate_limits(connection), await list_grants(connection)
-            self._version = version
+            self.version = version
             self._keys = {key.digest: key for key in keys}
             self.budgets, self.limits = ScopeIndex(budgets), ScopeIndex(limits)
             self.features = {budget.scope.feature for budget in budgets}

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-import random
+import secrets
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -18,7 +18,6 @@ from gateway.providers.base import Reply
 from gateway.proxy.byte_budget import Share
 from gateway.proxy.headers import header_safe
 
-_CHANCE = random.Random()
 _CHANGED = "x-tallygate-changed"
 _MAX_CHANGED_CHARS = 1_024
 _STREAM_HEADERS = {
@@ -30,7 +29,7 @@ _STREAM_HEADERS = {
 
 def new_request_id() -> str:
     """The time comes first, so that ids sort by age and an index grows at its end."""
-    return f"req_{time.time_ns() // 1_000_000:011x}{_CHANCE.getrandbits(72):018x}"
+    return f"req_{time.time_ns() // 1_000_000:011x}{secrets.token_hex(9)}"
 
 
 class ReplyRecording:

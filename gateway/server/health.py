@@ -72,7 +72,8 @@ class HealthCheck:
         if self.calls.draining or self.accounting.journal.failing:
             status, code = "draining" if self.calls.draining else "not ready", 503
         policy = self.reloader.current.config.policies.policy.version or "none"
-        return _response({"status": status, **parts, "policy": policy}, code)
+        versions = {"policy": policy, "directory": str(self.directory.version)}
+        return _response({"status": status, **parts, **versions}, code)
 
     def _parts(self) -> dict[str, str]:
         """Each part is `ok`, or says what is the matter."""

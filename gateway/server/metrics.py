@@ -39,9 +39,13 @@ class MetricsPublisher:
             else []
         )
         if collector and collector.traces:
-            tasks.append(PeriodicTask("Making spans", collector.traces.catch_up, 0.1))
+            tasks.append(
+                PeriodicTask("Making spans", collector.traces.catch_up, 0.1, runs_at_stop=True)
+            )
         if collector and collector.takes_metrics:
-            tasks.append(PeriodicTask("Sending metrics", self._send, export_every_s()))
+            tasks.append(
+                PeriodicTask("Sending metrics", self._send, export_every_s(), runs_at_stop=True)
+            )
         try:
             async with running(tasks):
                 yield

@@ -37,6 +37,7 @@ class Server:
     database: Database
     runtime: Runtime
     reloader: Reloader
+    tasks: list[PeriodicTask] = field(default_factory=list)
     stop: asyncio.Event = field(default_factory=asyncio.Event)
     """Set when the gateway should stop. Whoever runs it waits for this."""
     hurry: asyncio.Event = field(default_factory=asyncio.Event)
@@ -60,7 +61,8 @@ async def serving(
         reloader = Reloader(settings, runtime, config, prices)
         stack.push_async_callback(reloader.close)
         server, calls = Server(database, runtime, reloader), runtime.calls
-        await stack.enter_async_context(running(_periodic_tasks(settings, server, instance_lock)))
+        server.tasks = _periodic_tasks(settings, server, instance_lock)
+        await stack.enter_async_context(running(server.tasks))
 
         health = HealthCheck(reloader, runtime.directory, runtime.accounting, calls, runtime.health)
         metrics = MetricsPublisher(

@@ -36,7 +36,7 @@ _BATCH_ROWS = 2_000
 _AS_TEXT = ("tags", "facts", "decision")
 _SETTINGS = ("default_cap", "cap_limit", "effort", "thinking_budget", "temperature", "top_p")
 _TAGS = Decoder(dict[str, str])
-_TRAITS: Decoder[Traits | None] = Decoder(Traits | None)
+_TRAITS: Decoder[Traits] = Decoder(Traits)
 _DECISION: Decoder[Decision | None] = Decoder(Decision | None)
 _NO_RULES = Decision()
 
@@ -64,7 +64,7 @@ class _Row(msgspec.Struct):
     input_tokens: int
     output_tokens: int
     tags: str
-    facts: str | None
+    facts: str
     decision: str | None
 
 
@@ -91,7 +91,6 @@ class Replay:
         """By team and rule."""
         self.calls = 0
         self.recorded_nanos = 0
-        self.without_facts = 0
         self._simulator = simulator
         self._needs = simulator.policy.conditions.variables
         self._counted: OrderedDict[str, None] = OrderedDict()
@@ -186,10 +185,7 @@ class Replay:
         return min(row.output_tokens, cap * traits.answers), limiter
 
     def _facts(self, row: _Row, first: int) -> Facts:
-        traits = _TRAITS.decode(row.facts or "null")
-        if traits is None:
-            self.without_facts += first
-            traits = Traits(at_s=int(row.started_at.timestamp()), input_tokens=row.input_tokens)
+        traits = _TRAITS.decode(row.facts)
         if "steps" in self._needs:
             steps = self._count_step(row, first)
             if traits.steps is None and not traits.outage:

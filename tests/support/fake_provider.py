@@ -20,7 +20,7 @@ class Seen:
 
     @property
     def cap(self):
-        return self.body.get("max_completion_tokens") or self.body.get("max_tokens")
+        return (body := self.body).get("max_completion_tokens") or body.get("max_tokens")
 
 
 def event(data, name=None):

@@ -16,8 +16,7 @@ from decimal import Decimal
 from pathlib import Path
 
 import aiohttp
-import anthropic
-import openai
+import sqlalchemy as sa
 import yaml
 
 from gateway.access.grants import add_grant
@@ -37,8 +36,9 @@ from gateway.reports.export import export_jsonl
 from gateway.server.listener import Listener
 from gateway.server.process import serving
 from gateway.storage.database import Database
-from gateway.storage.directory_changes import changing_directory
+from gateway.storage.directory_changes import changing_directory, current_version
 from gateway.storage.schema import upgrade
+from tests.support.command import Forked
 
 PROVIDER_KEY = "sk-provider-secret-0123456789"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -46,29 +46,19 @@ CHAT, MESSAGES, EMBEDDINGS = "/v1/chat/completions", "/v1/messages", "/v1/embedd
 RESPONSES = "/v1/responses"
 
 _TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # Or each SDK client would load every certificate.
-_EMPTY_DATABASE = bytearray()
+_FIRST_DATABASES = {}
 
 
 async def until(condition, within_s=20):
     """Wait for a condition, and return its value. The limit only ends a test that has failed."""
-    deadline = time.monotonic() + within_s
+    deadline, pause_s = time.monotonic() + within_s, 0.005
     while True:
         value = condition()
         if value := await value if asyncio.iscoroutine(value) else value:
             return value
         assert time.monotonic() < deadline, "The condition never came true."
-        await asyncio.sleep(0.02)
-
-
-async def _upgraded(database):
-    """An embedded database starts as a copy of the first, since migrating takes most of a test."""
-    is_new = database.file and not database.file.exists()
-    if is_new and _EMPTY_DATABASE:
-        database.file.write_bytes(_EMPTY_DATABASE)
-    await upgrade(database)
-    if is_new and not _EMPTY_DATABASE:
-        await database.close()  # That moves the write-ahead log into the file.
-        _EMPTY_DATABASE.extend(database.file.read_bytes())
+        await asyncio.sleep(pause_s)
+        pause_s = min(1.5 * pause_s, 0.1)
 
 
 def said(content):
@@ -122,6 +112,8 @@ class Harness:
     """
 
     team = "support"
+    forks = True
+    """Whether `spawn` forks. A process that starts afresh has the memory that a real one has."""
 
     def __init__(self, provider):
         self.config = {
@@ -131,9 +123,9 @@ class Harness:
             },
             "catalog": {"openai/m": priced(1, 10), "anthropic/m": priced(1, 10)},
         }
-        self.key = self.database = self.process = self.url = None
-        self.data_dir = Settings().data_dir
-        self._replicas = []
+        self.key = self.database = self.process = self.server = self.url = None
+        self.data_dir = Path(os.environ["TALLYGATE_DATA_DIR"])
+        self._family, self._workers = [self], False
         self.log = Path("gateway.log").absolute()
         self._running = AsyncExitStack()
 
@@ -143,7 +135,7 @@ class Harness:
 
     async def __aexit__(self, *_):
         await self.http.close()
-        for gateway in (*self._replicas, self):
+        for gateway in reversed(self._family):
             await gateway.stop(signal.SIGKILL)
         if self.database:
             await self.database.close()
@@ -153,12 +145,25 @@ class Harness:
         for name, value in sections.items():
             merge = isinstance(value, dict)
             self.config[name] = self.config.get(name, {}) | value if merge else value
-        Path("tallygate.yaml").write_text(yaml.safe_dump(self.config))
+        Path("tallygate.yaml").write_text(yaml.dump(self.config, Dumper=yaml.CSafeDumper))
         if self.database is None:
             self.database = Database(Settings())
-            await _upgraded(self.database)
-            await self.change(create_team, self.team)
-            self.key = await self.new_key(label="app")
+            await self._set_up_database()
+
+    async def _set_up_database(self):
+        """An embedded database starts as a copy of the first, which saves most of a test's time."""
+        file = self.database.file
+        is_new = file and not file.exists()
+        if is_new and self.team in _FIRST_DATABASES:
+            content, self.key = _FIRST_DATABASES[self.team]
+            file.write_bytes(content)
+            return
+        await upgrade(self.database)
+        await self.change(create_team, self.team)
+        self.key = await self.new_key(label="app")
+        if is_new:
+            await self.database.close()  # That moves the write-ahead log into the file.
+            _FIRST_DATABASES[self.team] = file.read_bytes(), self.key
 
     def cancel_on_hangup(self):
         """Declare that every provider stops when its connection closes."""
@@ -187,13 +192,16 @@ class Harness:
     async def spawn(self, *arguments, **sections):
         """As `tallygate serve`, in a process of its own."""
         await self.prepare(**sections)
+        arguments, self._workers = ("serve", "--port", "0", *arguments), "--workers" in arguments
+        environment = os.environ | {"TALLYGATE_DATA_DIR": str(self.data_dir)}
         with self.log.open("w") as log:
-            self.process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-m", "gateway", "serve", "--port", "0", *arguments),
-                stdout=log,
-                stderr=log,
-                env=os.environ | {"TALLYGATE_DATA_DIR": str(self.data_dir)},
-            )
+            if self.forks:
+                self.process = Forked(arguments, environment, self.log)
+            else:
+                command = sys.executable, "-m", "gateway", *arguments
+                self.process = await asyncio.create_subprocess_exec(
+                    *command, stdout=log, stderr=log, env=environment
+                )
 
         def listening():
             assert self.process.returncode is None, self.log.read_text()
@@ -202,6 +210,7 @@ class Harness:
         self.url = (await until(listening, 60))[1]
 
     async def stop(self, how=signal.SIGTERM):
+        self.server = None
         await self._running.aclose()
         if self.process and self.process.returncode is None:
             self.process.send_signal(how)
@@ -211,21 +220,52 @@ class Harness:
         """Another gateway on the same database and config, with a disk of its own. Not started."""
         await self.prepare()
         other = copy.copy(self)
-        other.process, other._running = None, AsyncExitStack()
-        other.data_dir = self.data_dir.with_name(f"replica-{len(self._replicas)}")
+        other.process = other.server = other.url = None
+        other._running = AsyncExitStack()
+        other.data_dir = self.data_dir.with_name(f"replica-{len(self._family) - 1}")
         other.log = other.data_dir.with_suffix(".log")
-        self._replicas.append(other)
+        self._family.append(other)
         return other
 
     @property
     def segments(self):
         return sorted(self.data_dir.glob("journal/*/*.journal"))
 
+    @property
+    def is_up(self):
+        return bool(self.server or (self.url and self.process and self.process.returncode is None))
+
+    async def poll(self, *doing):
+        """Gives these periodic tasks a turn now, in each gateway that runs in this process."""
+        for server in filter(None, (each.server for each in self._family)):
+            tasks = [*server.tasks, *server.runtime.accounting.tasks]
+            for name in doing:
+                await next(task for task in tasks if task.doing == name).once()
+
     async def settled(self):
-        """Wait until a change to keys, budgets or limits is in force."""
-        await asyncio.sleep(2.5 * REFRESH_EVERY_S)
-        if self.url:
-            await self.until_ready("counters", "ok")
+        """Waits until every gateway that is up has the latest keys, budgets and limits."""
+        await self.poll("Reading keys and budgets", "Building counters")
+        async with self.database.read() as connection:
+            version = await current_version(connection)
+
+        async def has_it(gateway):
+            ready = (await gateway.get("/readyz")).json
+            return int(ready["directory"]) >= version and ready["counters"] == "ok"
+
+        if self._workers:  # They share a port, so there is no asking each.
+            await asyncio.sleep(2.5 * REFRESH_EVERY_S)
+        for each in self._family:
+            await until(lambda each=each: not each.is_up or has_it(each))
+
+    @property
+    def waiting(self):
+        """How many calls are in line for a budget, at the gateways in this process."""
+        servers = filter(None, (each.server for each in self._family))
+        queues = [server.runtime.accounting.enforcer.queue for server in servers]
+        return sum(len(line) for queue in queues for line in queue.lines.values())
+
+    async def in_flight(self, count):
+        await until(lambda: len(self.server.runtime.calls) == count)
 
     async def until_ready(self, part, state):
         async def reached():
@@ -270,10 +310,11 @@ class Harness:
         """The response, for use in `async with`, before its body is read."""
         headers = {"authorization": f"Bearer {self.key}"} | (headers or {})
         content = json.dumps(body).encode() if isinstance(body, dict) else body
+        is_large = isinstance(content, bytes) and len(content) > 2**20  # aiohttp warns of those.
         return self.http.request(
             method,
             self.url + path,
-            data=io.BytesIO(content) if isinstance(content, bytes) else content,
+            data=io.BytesIO(content) if is_large else content,
             headers={name: value for name, value in headers.items() if value is not None},
         )
 
@@ -310,12 +351,16 @@ class Harness:
         }
 
     def openai(self, **options):
+        import openai  # The SDKs take seconds to load, and many tests need neither.
+
         usual = {"api_key": self.key, "http_client": openai.DefaultAsyncHttpxClient(verify=_TLS)}
         client = openai.AsyncOpenAI(base_url=f"{self.url}/v1", **usual | options)
         self._running.push_async_callback(client.close)
         return client
 
     def anthropic(self, **options):
+        import anthropic
+
         usual = {"api_key": self.key, "http_client": anthropic.DefaultAsyncHttpxClient(verify=_TLS)}
         client = anthropic.AsyncAnthropic(base_url=self.url, **usual | options)
         self._running.push_async_callback(client.close)
@@ -331,9 +376,12 @@ class Harness:
         """The whole ledger, which must come to this many rows."""
 
         async def enough():
-            return len(rows := await self.exported()) >= count and rows
+            await self.poll("Storing ledger rows")
+            async with self.database.read() as connection:
+                return await connection.scalar(sa.text("SELECT count(*) FROM ledger_rows")) >= count
 
-        rows = await until(enough)
+        await until(enough)
+        rows = await self.exported()
         assert len(rows) == count
         return rows
 

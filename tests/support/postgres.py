@@ -9,8 +9,13 @@ import tempfile
 import uuid
 from contextlib import suppress
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import asyncpg
+
+from gateway.config.settings import Settings
+from gateway.storage.database import Database
+from gateway.storage.schema import upgrade
 
 
 def find_binaries():
@@ -29,6 +34,7 @@ class Server:
         """A copy is a standby that has what its primary has now, and gets nothing later."""
         self._binaries = binaries
         self._copy_of = copy_of
+        self._template = None
         self._user = "nobody" if os.geteuid() == 0 else None  # PostgreSQL refuses to run as root.
         self.port = port or free_port()
 
@@ -87,12 +93,21 @@ class Server:
     def stop(self, mode="fast"):
         self._run("pg_ctl", "stop", "-D", "data", "-w", "-m", mode)
 
-    async def new_database(self):
+    async def new_database(self, template="template1"):
         name, address = f"test_{uuid.uuid4().hex}", f"postgres://tallygate@127.0.0.1:{self.port}"
         connection = await asyncpg.connect(f"{address}/postgres")
-        await connection.execute(f"CREATE DATABASE {name}")
+        await connection.execute(f"CREATE DATABASE {name} TEMPLATE {template}")
         await connection.close()
         return f"{address}/{name}?sslmode=disable"
+
+    async def migrated_database(self):
+        """It is a copy of the first, since migrating takes longer than most tests."""
+        if self._template is None:
+            database = Database(Settings(database_url=(url := await self.new_database())))
+            await upgrade(database)
+            await database.close()
+            self._template = urlsplit(url).path[1:]
+        return await self.new_database(self._template)
 
     def _run(self, program, *arguments):
         subprocess.run(

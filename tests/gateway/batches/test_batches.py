@@ -68,7 +68,7 @@ async def test_an_openai_batch_from_upload_to_results(either_database, gateway, 
     )
     batch = raw.parse()
     assert (batch.input_file_id, batch.metadata) == (file.id, {"job": "\0"})
-    assert raw.headers["x-tallygate-changed"] == "model,max_tokens"
+    assert raw.headers["x-tallygate-changed"] == "max_tokens,model"
     sent = {(each["body"]["model"], each["body"]["max_tokens"]) for each in hosted.lines[batch.id]}
     assert sent == {("m", 50)}
     worst = Decimal(raw.headers["x-tallygate-held-usd"])

@@ -28,9 +28,9 @@ def events(receiver):
     return [Webhook(SECRET).verify(seen.content, seen.headers)["data"] for seen in calls]
 
 
-async def thresholds_once_quiet(receiver, count):
+async def thresholds_once_quiet(gateway, receiver, count):
     await until(lambda: len(events(receiver)) >= count)
-    await asyncio.sleep(1.2)
+    await gateway.poll("Watching budgets", "Sending alerts")
     return sorted(event["threshold_percent"] for event in events(receiver))
 
 
@@ -42,12 +42,12 @@ async def test_each_threshold_is_sent_once_across_replicas_and_restarts(
     await other.start()
     await gateway.budget(steps=20)
     await asyncio.gather(*(each.chat() for each in (gateway, other) for _ in range(20)))
-    assert await thresholds_once_quiet(receiver, 3) == [50, 80, 100]
+    assert await thresholds_once_quiet(gateway, receiver, 3) == [50, 80, 100]
 
     await gateway.stop()
     await gateway.start()
     await gateway.chat()
-    assert await thresholds_once_quiet(receiver, 3) == [50, 80, 100]
+    assert await thresholds_once_quiet(gateway, receiver, 3) == [50, 80, 100]
     assert len([seen for seen in receiver.seen if seen.path == "/slack"]) == 3
     last = max(events(receiver), key=lambda event: event["threshold_percent"])
     assert (last["scope"], last["limit"], last["spent"]) == ({"team": "support"}, 20, 20)
@@ -61,11 +61,11 @@ async def test_a_hard_budget_that_refuses_is_at_100_percent(gateway, receiver):
     await gateway.budget(usd="0.0006", thresholds=(100,))
     huge = [{"role": "user", "content": "word " * 5000}]
     assert (await gateway.chat(messages=huge)).status == 402  # The call's fault, not the budget's.
-    await asyncio.sleep(1.2)
+    await gateway.poll("Watching budgets", "Sending alerts")
     assert events(receiver) == []
     while (await gateway.chat()).status == 200:
         pass
-    assert await thresholds_once_quiet(receiver, 1) == [100]
+    assert await thresholds_once_quiet(gateway, receiver, 1) == [100]
     assert "is used up, and refuses calls" in events(receiver)[0]["text"]
 
 
@@ -73,7 +73,7 @@ async def test_a_budget_that_is_set_below_what_is_spent_alerts_with_no_call(gate
     await gateway.start()
     await gateway.chat()
     await gateway.budget(tokens=20, hard=False)
-    assert await thresholds_once_quiet(receiver, 1) == [50]
+    assert await thresholds_once_quiet(gateway, receiver, 1) == [50]
 
 
 async def test_a_users_name_is_plain_text_in_slack(gateway, receiver):
@@ -96,7 +96,7 @@ async def test_a_failed_delivery_is_retried_with_the_same_id_after_a_restart(
     failed = len(events(receiver))
     receiver.replies({})
     await gateway.start()
-    assert await thresholds_once_quiet(receiver, failed + 1) == [100] * (failed + 1)
+    assert await thresholds_once_quiet(gateway, receiver, failed + 1) == [100] * (failed + 1)
     assert len({seen.headers.get("webhook-id") for seen in receiver.seen} - {None}) == 1
     assert "private" not in caplog.text
 
@@ -110,7 +110,7 @@ async def test_a_dead_gateways_hold_raises_no_alert(production, gateway, receive
     async with other.open(CHAT, {"model": "openai/m", "messages": HELLO, "stream": True}):
         await other.stop(signal.SIGKILL)
     assert (await gateway.chat()).status == 402  # Once the hold has turned into spend.
-    await asyncio.sleep(1.2)
+    await gateway.poll("Watching budgets", "Sending alerts")
     assert events(receiver) == []
 
 
@@ -124,4 +124,4 @@ async def test_a_users_alert_that_died_with_its_gateway_is_raised_on_recovery(
     await gateway.stop(signal.SIGKILL)
     await asyncio.to_thread(on_postgres.start)
     await gateway.start()
-    assert await thresholds_once_quiet(receiver, 1) == [100]
+    assert await thresholds_once_quiet(gateway, receiver, 1) == [100]

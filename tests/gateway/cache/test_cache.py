@@ -99,7 +99,8 @@ async def test_identical_calls_in_flight_share_one_and_teams_share_none(
     ]
     together = asyncio.gather(*calls)
     await until(lambda: len(provider.seen) == 2)
-    await asyncio.sleep(2)
+    await gateway.in_flight(100)
+    await other.in_flight(100)
     gate.set()
     answers = await together
     assert len(provider.seen) == 2
@@ -132,7 +133,7 @@ async def test_the_others_go_on_when_the_first_caller_hangs_up(either_store, gat
     first = asyncio.create_task(gateway.chat())
     await until(lambda: provider.seen)
     others = asyncio.gather(*(gateway.chat() for _ in range(5)))
-    await asyncio.sleep(0.2)
+    await gateway.in_flight(6)
     numbered(provider)
     first.cancel()
     assert {said(each) for each in await others} == {"Answer 2"}
@@ -202,7 +203,7 @@ async def test_only_whole_and_usual_answers_are_kept(gateway, provider):
     assert await twice() == ["miss", "hit"]
 
 
-async def test_cache_control_and_age(either_store, gateway, provider):
+async def test_cache_control_and_age(either_store, clock, gateway, provider):
     gateway.rules(rule("brief", 'feature == "brief"', cache={"ttl": 1}), CACHED)
     numbered(provider)
     await gateway.start()
@@ -212,9 +213,9 @@ async def test_cache_control_and_age(either_store, gateway, provider):
 
     controls = [None, "No-Cache", None, "private, no-store", None, "max-age=60", "max-age=0"]
     assert [await ask(each) for each in controls] == list("1223224")
-    await asyncio.sleep(1.1)
+    await clock.advance(1.1)
     assert [await ask(), await ask("max-age=1")] == ["4", "5"]
-    await asyncio.sleep(1.1)
+    await clock.advance(1.1)
     assert await ask(**{"x-tallygate-feature": "brief"}) == "6"
 
 

@@ -187,13 +187,12 @@ def test_serve_explains_a_port_in_use(tallygate):
     assert "Address already in use. Choose another" in message
 
 
-async def test_updated_prices_are_charged_and_a_bad_list_changes_nothing(gateway, provider):
+async def test_updated_prices_are_charged_and_a_bad_list_changes_nothing(
+    gateway, provider, tallygate
+):
     async def update(status):
-        command = (sys.executable, "-m", "gateway", "prices", "update", "--url", provider.url)
-        process = await asyncio.create_subprocess_exec(*command, stderr=subprocess.PIPE)
-        _, said = await process.communicate()
-        assert process.returncode == status, said
-        return said.decode()
+        command = "prices", "update", "--url", provider.url
+        return (await asyncio.to_thread(tallygate, *command, status=status)).stderr
 
     prices = {"input_mtok": 100, "output_mtok": 0.5}
     model = {"id": "gpt-9", "match": {"equals": "gpt-9"}, "prices": prices}

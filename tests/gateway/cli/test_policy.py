@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import time
 from decimal import Decimal
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import pytest
 
 from gateway.config.loader import load_config
 from gateway.errors import OperatorError
+from policies.facts import Traits
 from tests.support.fake_provider import chat_reply, chat_usage
 from tests.support.harness import HELLO, priced, rule
 from tests.support.rows import make_row, store
@@ -191,7 +193,10 @@ async def test_a_draft_is_priced_by_team_and_rule(gateway, provider, tallygate):
     for feature in ("move", "move", "cut", "cap", "deny", "closed", "same", "free", "think"):
         await gateway.chat({"x-tallygate-feature": feature})  # Each costs $0.0011.
     await gateway.stop()
-    await store(gateway.database, [make_row(team="old", feature="deny", cost_nanos=5_000)])
+    facts = Traits(at_s=int(time.time()))
+    await store(
+        gateway.database, [make_row(team="old", feature="deny", cost_nanos=5_000, facts=facts)]
+    )
     actions = {
         "move": {"route": "mix"},
         "cut": {"max_tokens": {"limit": 40}},

@@ -44,13 +44,15 @@ async def test_a_stream_that_goes_on_between_its_comments_has_no_deadline(gatewa
 
 
 @pytest.mark.parametrize("before", [b"", b"GET /healthz HTTP/1.1\r\nHost: a\r\n\r\n"])
-async def test_headers_that_never_end_lose_their_connection_and_an_idle_one_stays(gateway, before):
+async def test_headers_that_never_end_lose_their_connection_and_an_idle_one_stays(
+    gateway, clock, before
+):
     await gateway.start(timeouts={"request": "300ms"})
     reader, writer = await connect(gateway)
     if before:
         writer.write(before)
         await reader.readuntil(b"}")
-        await asyncio.sleep(0.6)
+        await clock.advance(0.6)
         assert not reader.at_eof()
     writer.write(b"POST / HTTP/1.1\r\nx-slow: ")
     for _ in range(400):
@@ -72,7 +74,7 @@ async def test_a_body_that_only_drips_is_a_408(gateway):
     assert (await gateway.post(CHAT, dripping())).error == (408, "request_timeout")
 
 
-async def test_a_client_that_does_not_read_its_reply_is_cut_off(gateway, provider):
+async def test_a_client_that_does_not_read_its_reply_is_cut_off(clock, gateway, provider):
     provider.replies(chat_reply(chat_usage(10, 2), text="x" * 2**24))
     await gateway.start(timeouts={"idle": "500ms"})
     reader, writer = await connect(gateway)
@@ -80,7 +82,7 @@ async def test_a_client_that_does_not_read_its_reply_is_cut_off(gateway, provide
     head = f"POST {CHAT} HTTP/1.1\r\nHost: a\r\nx-api-key: {gateway.key}\r\n"
     writer.write(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
     assert (await reader.readline()).split()[1] == b"200"
-    await asyncio.sleep(1)
+    await clock.advance(1)
     with pytest.raises((asyncio.IncompleteReadError, ConnectionError)):
         await reader.readexactly(2**24)
     writer.close()

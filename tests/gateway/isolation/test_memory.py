@@ -46,6 +46,7 @@ async def test_24_pictures_of_20_mb_at_once_are_served_within_700_mb(gateway, pr
         return response
 
     provider.answer = slowly
+    gateway.forks = False
     await gateway.spawn()
     await gateway.budget(usd="100")
     url = "data:image/png;base64," + "A" * 20 * MB
@@ -139,7 +140,7 @@ async def test_a_limit_on_calls_in_flight_applies_before_bodies_are_read(gateway
     async with AsyncExitStack() as stack:
         readers = [await stack.enter_async_context(stalled(gateway, 30 * MB)) for _ in range(40)]
         assert {(await reader.readline()).split()[1] for reader in readers[1:]} == {b"429"}
-    await asyncio.sleep(0.1)
+    await gateway.in_flight(0)
     assert (await gateway.chat(padding="x" * MB)).status == 200
 
 
@@ -152,12 +153,13 @@ async def test_slow_uploads_keep_no_other_team_waiting(gateway, provider):
     async with AsyncExitStack() as stack:
         for _ in range(8):
             await stack.enter_async_context(stalled(gateway, 256 * MB, "/v1/files", form))
-        await asyncio.sleep(0.1)
+        await gateway.in_flight(8)
         sdk = gateway.openai(api_key=key, max_retries=0, timeout=20)
         assert (await sdk.files.create(file=b"x" * MB, purpose="user_data")).bytes == MB
 
 
 async def test_a_compressed_body_is_not_inflated_for_a_caller_with_no_key(gateway):
+    gateway.forks = False
     await gateway.spawn()
     bomb, zipped = gzip.compress(b" " * 16 * MB) * 64, {"content-encoding": "gzip"}
     await gateway.chat()

@@ -219,9 +219,10 @@ async def test_a_missed_target_alerts_once(gateway, cache, send):
             app = Client("messages", SONNET, name)
             await send(app, no_marker(app, is_broken)[:count], feature=name)
         await gateway.rows(18)
-        await gateway.stop()  # Each periodic task runs once more.
-        await gateway.start()
-        await gateway.stop()
+        for _ in range(2):
+            await gateway.poll("Watching cache hit rates", "Sending alerts")
+            await gateway.stop()
+            await gateway.start()
     [alert] = [seen.body for seen in receiver.seen]
     assert (alert["type"], alert["data"]["feature"]) == ("cache.hit_rate", "cold")
     assert "was 0.0% in the last hour, below its target of 60%" in alert["data"]["text"]

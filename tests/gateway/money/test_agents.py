@@ -33,10 +33,11 @@ class Provider:
 
     async def answer(self, request, seen):
         body = seen.body
+        seen.content = b""  # All the turns together are hundreds of megabytes.
         agent = body["metadata"]["user_id"]
         whole = tokens_in(block for message in body["messages"] for block in message["content"])
         read = self._cached.get(agent, 0) * (self._cached.get(agent, 0) < whole)
-        self._cached[agent], output = whole, min(ANSWER_TOKENS, seen.cap)
+        self._cached[agent], output = whole, min(ANSWER_TOKENS, body["max_tokens"])
         weighted = read * Decimal("0.1") + (whole - read) * Decimal("1.25") + output * 5
         self.bill += weighted * self._rate / 10**6
         usage = {"cache_read_input_tokens": read, "cache_creation_input_tokens": whole - read}

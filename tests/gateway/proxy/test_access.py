@@ -1,6 +1,5 @@
 """Who may call, and what never leaves the gateway."""
 
-import asyncio
 from datetime import UTC, datetime, timedelta
 
 import anthropic
@@ -56,12 +55,15 @@ async def test_two_keys_that_begin_alike_are_two_identities(gateway):
     assert [row["key"] for row in await gateway.rows(2)] == ["app", "twin"]
 
 
-async def test_a_new_key_works_at_once_until_it_expires_or_is_revoked(either_database, gateway):
+async def test_a_new_key_works_at_once_until_it_expires_or_is_revoked(
+    either_database, gateway, clock
+):
     await gateway.start()
-    brief = await gateway.new_key(expires_at=datetime.now(UTC) + timedelta(seconds=2))
+    brief = await gateway.new_key(expires_at=datetime.now(UTC) + timedelta(hours=1))
     assert (await gateway.chat(bearer(brief))).status == 200
     await gateway.change(revoke_key, "app")
-    await asyncio.sleep(2)
+    await gateway.settled()
+    await clock.advance(3_600)
     assert (await gateway.chat(bearer(brief))).error == (401, "key_expired")
     assert (await gateway.chat()).error == (401, "key_revoked")
 

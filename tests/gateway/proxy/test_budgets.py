@@ -203,7 +203,7 @@ async def test_holds_in_the_way_delay_a_call_or_refuse_it_but_never_shorten_it(g
     assert (busy.error, busy.headers["retry-after"]) == ((429, "budget_busy"), "1")
 
     waiting = asyncio.create_task(gateway.chat(max_tokens=1000))
-    await asyncio.sleep(0.1)
+    await until(lambda: gateway.waiting)
     release.set()
     assert (await waiting).status == (await slow).status == 200
     assert [seen.cap for seen in provider.seen] == [1000, 1000]
@@ -217,7 +217,7 @@ async def test_a_call_that_leaves_while_it_waits_takes_nothing(gateway, provider
     await until(lambda: provider.seen)
     with suppress(TimeoutError):
         await asyncio.wait_for(gateway.chat(max_tokens=1000), 0.2)
-    await asyncio.sleep(0.1)
+    await until(lambda: not gateway.waiting)
     release.set()
     await slow
     assert (await gateway.chat(max_tokens=1400)).headers[LEFT] == "0.01494"

@@ -181,7 +181,7 @@ async def test_a_background_response_keeps_its_hold_and_is_charged_unfetched(
     asked = {"model": "openai/m", "input": "Hi", "background": True, "max_output_tokens": 1000}
     async with gateway.open(RESPONSES, asked | {"stream": streamed}) as response:
         assert b"resp_" in await response.content.readany()
-    await asyncio.sleep(0.5)
+    await gateway.in_flight(0)
     assert (await gateway.post(RESPONSES, asked)).error == (429, "budget_busy")
     store.finish()
     charged, _ = await gateway.rows(2)

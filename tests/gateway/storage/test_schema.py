@@ -26,7 +26,7 @@ async def test_the_migrations_build_exactly_the_tables_that_the_code_uses(databa
     assert await schema.schema_version(database) == schema.LATEST
 
 
-async def test_a_database_of_the_first_version_opens_whole(either_database, tallygate):
+async def test_a_database_of_the_first_version_opens_whole(empty_database, tallygate):
     def upgrade_to_first(connection):
         config = Config(attributes={"connection": connection})
         config.set_main_option("script_location", "migrations:.")
@@ -37,7 +37,7 @@ async def test_a_database_of_the_first_version_opens_whole(either_database, tall
         }
         connection.execute(old.insert().values({name: values[name] for name in old.c.keys()}))  # noqa: SIM118
 
-    row, database = make_row(cost_nanos=1234), Database(either_database)
+    row, database = make_row(cost_nanos=1234), Database(empty_database)
     async with database.write() as connection:
         await connection.run_sync(upgrade_to_first)
     await database.close()
@@ -56,7 +56,10 @@ async def test_a_database_of_a_newer_version_is_refused(database, tallygate):
     assert "newer Tallygate" in tallygate("team", "list", status=1).stderr
 
 
-def test_a_shared_database_is_upgraded_only_on_request(on_postgres, tallygate):
+async def test_a_shared_database_is_upgraded_only_on_request(
+    postgres_server, tallygate, monkeypatch
+):
+    monkeypatch.setenv("TALLYGATE_DATABASE_URL", await postgres_server.new_database())
     assert "Run `tallygate db upgrade`" in tallygate("serve", "--port", "0", status=1).stderr
     assert "is now at" in tallygate("db", "upgrade").stderr
     assert "was already at" in tallygate("db", "upgrade").stderr

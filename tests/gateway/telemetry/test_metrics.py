@@ -84,11 +84,11 @@ async def test_an_open_breaker_shows(gateway, provider):
     assert [sample.labels["error_type"] for sample in failed] == ["provider_unreachable"]
 
 
-async def test_the_journals_lag_shows_while_the_database_is_locked(gateway):
+async def test_the_journals_lag_shows_while_the_database_is_locked(gateway, clock):
     await gateway.start()
     async with gateway.database.write():
         await gateway.chat()
-        await asyncio.sleep(0.5)
+        await clock.advance(0.5)
         seen = await scrape(gateway)
         assert seen.sum("tallygate_journal_unstored") == 1
         assert seen.sum("tallygate_journal_lag_seconds") >= 0.5
