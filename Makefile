@@ -4,14 +4,22 @@ SUPPORTED := import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 14)
 PYTHON ?= $(shell for p in python3 python3.14 python3.13 python3.12 python3.11; do \
 	$$p -c '$(SUPPORTED)' 2>/dev/null && echo $$p && break; done)
 
-.PHONY: run test lint drill bench bench-capacity bench-memory bench-budgets bench-batches bench-policies bench-lint bench-reports bench-engine bench-estimate check-focus check-decoder check-agents check-deploy lock
+.PHONY: run test test-quick lint drill bench bench-capacity bench-memory bench-budgets bench-batches bench-policies bench-lint bench-reports bench-engine bench-estimate check-focus check-decoder check-agents check-deploy lock
 
 run: $(VENV)/runtime.installed
 	@exec $(BIN)/tallygate serve $(ARGS)
 
 # The workers share the cores, so NumPy gets one thread in each.
+PYTEST := OPENBLAS_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest
 test: $(VENV)/dev.installed $(VENV)/identity.installed
-	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 $(ARGS)
+	$(PYTEST) --numprocesses 3 $(ARGS)
+
+# The pipeline, prices, policies and config, with no server but the gateway.
+QUICK := $(addprefix tests/gateway/,catalog config proxy/test_bills.py proxy/test_budgets.py \
+	proxy/test_cascade.py proxy/test_pass_through.py proxy/test_phases.py proxy/test_routing.py \
+	proxy/test_streams.py money/test_rates.py money/test_queue.py) tests/policies
+test-quick: $(VENV)/dev.installed
+	$(PYTEST) --numprocesses 2 --quick $(QUICK) $(ARGS)
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .

@@ -27,5 +27,5 @@ async def in_thread(team: str, size_bytes: int, work: Callable[[], _T]) -> _T:
 
 
 async def unless_quick(team: str, size_bytes: int, work: Callable[[], _T]) -> _T:
-    """For work that only parses or copies."""
+    """Runs work that only parses or copies: in place if it is small, and else in a thread."""
     return work() if size_bytes <= QUICK_BYTES else await in_thread(team, size_bytes, work)

@@ -44,12 +44,12 @@ class CallError(Exception):
         """The prompt is too long for this model."""
 
     def forget_frames(self) -> None:
-        """They hold the request's body, and may hold this error, until a collection finds that."""
+        """Drops the traceback, whose frames keep the request's body until the next collection."""
         self.__traceback__ = self.__context__ = None
 
     @property
     def retry_after_s(self) -> float:
-        """0 if the provider did not say."""
+        """The wait that the provider asked for, or 0."""
         for name, per_second in (("retry-after-ms", 1000), ("retry-after", 1)):
             if re.fullmatch(r"\d{1,9}(\.\d+)?", given := self.headers.get(name, "")):
                 return float(given) / per_second
@@ -65,7 +65,7 @@ class Work(Enum):
 
     NOT_BEGUN = auto()
     READ = auto()
-    """It read the prompt, and wrote nothing."""
+    """The provider read the prompt, and wrote nothing."""
     STOPPED = auto()
     MAY_GO_ON = auto()
 

@@ -24,7 +24,7 @@ def to_nanos(dollars: Decimal) -> int:
 
 
 def in_cents(amounts: Sequence[int], total: int | None = None) -> list[Usd]:
-    """Each rounded up or down to a cent, so that they add up to `total`, or to their sum rounded.
+    """Rounds each amount to a cent, so that they add up to `total`, or to their sum rounded.
 
     Those with the largest remainders are the ones rounded up.
     """

@@ -20,7 +20,7 @@ class Window(NamedTuple):
     end: datetime
 
     def days(self, zone: tzinfo) -> tuple[date, date]:
-        """Its first and its last."""
+        """Returns its first day and its last."""
         return self.start.astimezone(zone).date(), self.end.astimezone(zone).date() - timedelta(1)
 
 
@@ -107,5 +107,5 @@ def window_at(moment: datetime, period: Period, zone: tzinfo) -> Window:
 
 
 def iso_utc(moment: datetime) -> str:
-    """To the second. `moment` is in UTC already."""
+    """Formats a moment to the second. It is in UTC already."""
     return f"{moment:%Y-%m-%dT%H:%M:%SZ}"

@@ -29,7 +29,7 @@ class CapRule(msgspec.Struct, frozen=True):
     floor: int | None = None
 
 
-class CapAsk(msgspec.Struct, frozen=True):
+class CapRequest(msgspec.Struct, frozen=True):
     """The inputs from the request and its model."""
 
     asked: int | None = None
@@ -49,7 +49,7 @@ class Cap(msgspec.Struct, frozen=True):
     """Fitting to a budget stops here, since less would be no use or no valid request."""
 
 
-def choose_cap(ask: CapAsk, rule: CapRule) -> Cap:
+def choose_cap(ask: CapRequest, rule: CapRule) -> Cap:
     default = rule.default or (DEFAULT_REASONING_CAP if ask.reasoning else DEFAULT_CAP)
     floor = rule.floor or (REASONING_FLOOR if ask.reasoning else FLOOR)
     if ask.thinking_budget:

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -40,6 +41,7 @@ VOCABULARIES = Path(sys.prefix, "vocabularies/llama_index/core/_static/tiktoken_
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="Fail a test that would be skipped.")
+    parser.addoption("--quick", action="store_true", help="Leave out servers, models and load.")
     parser.addoption("--drill-calls", type=int, default=2_000, help="The fault drill's length.")
     parser.addoption("--drill-seed", type=int, default=1, help="It picks the calls and faults.")
 
@@ -59,9 +61,17 @@ def pytest_configure(config):
     os.environ[CACHE_VARIABLE] = str(config.cache.mkdir("engine"))
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """The longest tests are outside `tests/gateway`. They go first, so the workers end together."""
     items.sort(key=lambda item: item.nodeid.startswith("tests/gateway/"))
+    if config.getoption("--quick"):
+        items[:] = [item for item in items if not _is_slow(item)]
+
+
+def _is_slow(item):
+    needs_a_server = {"postgres_binaries", "redis_binary", "model_folder", "tiny"}
+    is_on_one = re.search(r"\b(postgresql|redis)\b|1000_", item.name)
+    return is_on_one or needs_a_server.intersection(item.fixturenames)
 
 
 def pytest_collection_finish():

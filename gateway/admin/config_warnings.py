@@ -17,7 +17,7 @@ from policies.facts import Facts, Traits
 from policies.rules import Decision
 
 
-def advice(config: Config, catalog: Catalog, router: Router) -> Iterator[str]:
+def config_warnings(config: Config, catalog: Catalog, router: Router) -> Iterator[str]:
     rules = config.policies.policy.rules
     routed = [t for rule in rules for name in rule.models for t in router.deployments(name)]
     fallbacks = [n for route in config.aliases.values() for n in route.fallback]

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
 from typing import Literal, NamedTuple
 
-from gateway.admin.config_warnings import advice
+from gateway.admin.config_warnings import config_warnings
 from gateway.budgets.rebuild import how_to_recover
 from gateway.budgets.stores.opening import open_store
 from gateway.catalog.models import Catalog
@@ -38,7 +38,7 @@ async def diagnose(settings: Settings) -> list[Diagnosis]:
     try:
         async with open_database(settings) as database:
             catalog = Catalog(config, await current_prices(database))
-            warnings = advice(config, catalog, Router(config, catalog.listed))
+            warnings = config_warnings(config, catalog, Router(config, catalog.listed))
             findings += (Diagnosis("config", "warning", warning) for warning in warnings)
             findings.append(Diagnosis("database", "ok", f"{database.name} answers."))
             findings.append(await _counters(settings, config, database))

@@ -9,12 +9,12 @@ from urllib.parse import quote
 import msgspec
 
 from gateway.access.keys import Key
-from gateway.batches.batch_table import BATCHES, Batch, drop_batch
 from gateway.batches.checking import IncomingBatch
 from gateway.batches.listing import as_list, page_of
 from gateway.batches.records import Records, check_settled
 from gateway.batches.spooling import MAX_FILE_BYTES, Spooler, fill
 from gateway.batches.submitting import Submitter
+from gateway.batches.tables import BATCHES, Batch, drop_batch
 from gateway.config.loader import Config
 from gateway.dialects import fields
 from gateway.dialects.anthropic.dialect import MESSAGES

@@ -14,7 +14,7 @@ from gateway.budgets.scope import Attribution
 from gateway.config.loader import Target
 from gateway.cpu import unless_quick
 from gateway.dialects.base import Dialect
-from gateway.dialects.batches import OPENAI, BatchFormat, Line, line_key
+from gateway.dialects.batches import BatchFormat, Line, line_key
 from gateway.dialects.body import Body
 from gateway.errors import FINAL, CallError, invalid_request
 from gateway.ledger.row import Row, with_cost
@@ -159,7 +159,7 @@ class Checker:
             raise CallError(400, "batch_unsupported", f"{message} Name a model that is.")
         first = batch.target = batch.target or able[0]
         there = [target for target in able if target.provider == first.provider]
-        if not there or (batch.form is OPENAI and first not in there):
+        if not there or (batch.form.uses_files and first not in there):
             where = f"It goes to {able[0]}, and the batch to {first}."
             raise CallError(400, "batch_unsupported", f"{where} Put it in a batch of its own.")
         return first if first in there else there[0]

@@ -10,19 +10,18 @@ import msgspec
 import sqlalchemy as sa
 
 from gateway.access.keys import Key
-from gateway.batches.batch_table import find_batch
 from gateway.batches.checking import Checker, IncomingBatch
-from gateway.batches.file_table import File, add_file, drop_file
 from gateway.batches.listing import MAX_PAGE, as_list, page_of
 from gateway.batches.records import Records, check_settled
 from gateway.batches.spooling import MAX_FORM_BYTES, Spooler, read_upload
+from gateway.batches.tables import File, add_file, drop_file, find_batch
 from gateway.catalog.media import count_pages
 from gateway.config.loader import Config
 from gateway.cpu import in_thread
 from gateway.dialects.batch_input import lines_of
 from gateway.dialects.batches import OPENAI
 from gateway.dialects.body import Body
-from gateway.dialects.known import least_prompt
+from gateway.dialects.known import minimal_prompt
 from gateway.dialects.openai.chat.dialect import CHAT
 from gateway.errors import FINAL, CallError, ProviderError
 from gateway.providers.batches import BatchApi
@@ -120,7 +119,7 @@ class FileRoutes:
     async def _usual_api(self, key: Key, downstream: Downstream) -> BatchApi:
         """Returns that of `openai`, or else of the first provider of its kind that is allowed."""
         request = CHAT.read(
-            Body(msgspec.json.encode({"model": AS_MODEL, **least_prompt(CHAT)})), {}
+            Body(msgspec.json.encode({"model": AS_MODEL, **minimal_prompt(CHAT)})), {}
         )
         call = await self.checker.authorize(
             call_of(downstream.http, downstream.request_id, key, request)
@@ -128,7 +127,7 @@ class FileRoutes:
         for name in sorted(self.config.providers, key=lambda name: name != "openai"):
             api = self.records.batch_api(name)
             barred = self.config.policies.policy.forbids(call.decision, name, AS_MODEL)
-            if api and api.form is OPENAI and not barred:
+            if api and api.form.uses_files and not barred:
                 return api
         message = "Files need a provider of the kind openai, and none is allowed here."
         raise CallError(403, "model_not_allowed", message, headers=FINAL)

@@ -8,8 +8,16 @@ from typing import Any
 
 import msgspec
 
-from gateway.batches.batch_table import Batch, drop_batch, find_batch, poll_at, update_batch
-from gateway.batches.file_table import File, add_file, drop_file
+from gateway.batches.tables import (
+    Batch,
+    File,
+    add_file,
+    drop_batch,
+    drop_file,
+    find_batch,
+    poll_at,
+    update_batch,
+)
 from gateway.dialects.batches import BatchFormat
 from gateway.errors import FINAL, CallError, ProviderError
 from gateway.ledger.owners import Stored

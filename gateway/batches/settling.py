@@ -5,9 +5,13 @@ import logging
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from functools import partial
+from functools import cache, partial
 
-from gateway.batches.batch_table import (
+import msgspec
+from msgspec.structs import replace
+
+from gateway.batches.records import Records
+from gateway.batches.tables import (
     PAGE_LINES,
     Batch,
     claim_batch,
@@ -16,17 +20,21 @@ from gateway.batches.batch_table import (
     settle_lines,
     update_batch,
 )
-from gateway.batches.billing import answered, unanswered
-from gateway.batches.records import Records
 from gateway.budgets.accounting import Accounting
 from gateway.budgets.sums import Spend
 from gateway.catalog.models import Catalog
+from gateway.catalog.usage import BATCH
+from gateway.dialects.base import Request
 from gateway.dialects.batches import Result, State, line_key
+from gateway.dialects.body import Body
+from gateway.dialects.known import DIALECTS, minimal_prompt
 from gateway.errors import CallError, OperatorError, ProviderError
-from gateway.ledger.row import Row
+from gateway.ledger.row import Cost, Row, with_cost
 from gateway.providers.batches import BatchApi
+from gateway.proxy.settle import final_row, late_row, outcome
 from gateway.storage.database import Database
 from gateway.telemetry.metrics import Metrics
+from gateway.text import as_label
 
 log = logging.getLogger(__name__)
 
@@ -54,9 +62,9 @@ class BatchPoller:
         """Polls a few of the batches that are due. Returns whether more may be."""
         async with self.database.read() as connection:
             due = await due_batches(connection, datetime.now(UTC), _AT_A_TIME)
-        for outcome in await asyncio.gather(*map(self._poll, due), return_exceptions=True):
-            if isinstance(outcome, BaseException):
-                raise outcome
+        for result in await asyncio.gather(*map(self._poll, due), return_exceptions=True):
+            if isinstance(result, BaseException):
+                raise result
         return len(due) == _AT_A_TIME
 
     async def _poll(self, batch: Batch) -> None:
@@ -139,3 +147,32 @@ class BatchPoller:
             self.metrics.count_row(row)
         await self.accounting.count_stored(list(map(Spend.of, rows)))
         return rows
+
+
+def answered(catalog: Catalog, row: Row, result: Result) -> Row:
+    row = replace(row, provider_request_id=as_label(result.request_id) or None)
+    if result.reply is None:
+        return _free(row, result.error)
+    request = _any_request(row.api)
+    tracker = request.dialect.tracker(request)
+    tracker.read_reply(result.reply)
+    if (final := late_row(catalog, row, tracker, BATCH)) is None:
+        return final_row(row, tracker, None, *outcome(tracker))
+    if standard := tracker.usage and late_row(catalog, row, tracker, "default"):
+        return replace(final, lever="batch", baseline_nanos=standard.cost_nanos or 0)
+    return final
+
+
+def unanswered(may_have_run: bool, _key: str, row: Row) -> Row:
+    return row if may_have_run else _free(row, "batch_not_run")
+
+
+def _free(row: Row, error: str | None) -> Row:
+    return replace(with_cost(row, Cost()), status="error" if error else "cancelled", error=error)
+
+
+@cache
+def _any_request(api: str) -> Request:
+    """A line's own request is not kept, and reading a whole reply's usage does not need it."""
+    dialect = DIALECTS[api]
+    return dialect.read(Body(msgspec.json.encode({"model": "any", **minimal_prompt(dialect)})), {})

@@ -10,14 +10,12 @@ from typing import IO, Any, NamedTuple
 
 import msgspec
 
-from gateway.batches.batch_table import Batch, add_batch, poll_at
 from gateway.batches.checking import Checker, IncomingBatch
-from gateway.batches.file_table import NOBODY, File, add_file
 from gateway.batches.holding import WorstCases, held
 from gateway.batches.records import Records
 from gateway.batches.spooling import NewSpool
+from gateway.batches.tables import NOBODY, Batch, File, add_batch, add_file, poll_at
 from gateway.budgets.batch_holds import as_held
-from gateway.dialects.batches import OPENAI
 from gateway.errors import FINAL, CallError, OperatorError, ProviderError, Work, ledger_unavailable
 from gateway.money import usd
 from gateway.providers.batches import BatchApi
@@ -55,7 +53,7 @@ class Submitter:
     ) -> CheckedBatch:
         content, rows, worst = new_spool(), new_spool(), WorstCases()
         # OpenAI takes JSON Lines, and Anthropic one object.
-        is_json_lines = incoming.form is OPENAI
+        is_json_lines = incoming.form.uses_files
         before, between, closing = (b"",) * 3 if is_json_lines else (b'{"requests":[', b",", b"]}")
         async for each in self.checker.check(incoming, lines):
             content.write(before + each.line)
@@ -152,7 +150,7 @@ def _is_refusal(error: ProviderError) -> bool:
 def _in_doubt(api: BatchApi) -> CallError:
     then = (
         "Look for it in the list in a few minutes, before you send it again."
-        if api.form is OPENAI
+        if api.form.uses_files
         else "It is charged its worst case, as an estimate. Tell the gateway's operator."
     )
     message = f"It is not known whether provider {api.provider} took the batch. {then}"

@@ -22,8 +22,7 @@ from gateway.config.loader import Config
 from gateway.config.settings import Settings
 from gateway.errors import OperatorError, StoreUnavailable
 from gateway.ledger.journal.flusher import Flusher
-from gateway.ledger.journal.folders import new_folder_name, owning
-from gateway.ledger.journal.recovery import recover
+from gateway.ledger.journal.recovery import new_folder_name, owning, recover
 from gateway.ledger.journal.writer import Journal
 from gateway.ledger.writers import SEEN_EVERY_S, check_in
 from gateway.periodic import PeriodicTask, running
@@ -122,7 +121,7 @@ class Accounting:
                 self._sync.hurry()
 
     async def count_stored(self, spends: Sequence[Spend]) -> None:
-        """Bring the counters and alerts up to rows that went straight to the database."""
+        """Brings the counters and alerts up to rows that went straight to the database."""
         if spends:
             with suppress(StoreUnavailable):
                 await self.peers.poll()

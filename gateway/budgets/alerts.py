@@ -6,6 +6,7 @@ It looks at levels, not at the call that crossed, so a crash or an outage only d
 import hashlib
 import time
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from datetime import UTC, datetime, tzinfo
 from itertools import islice
 from typing import Any, NamedTuple
@@ -47,25 +48,18 @@ class BudgetAlert(NamedTuple):
         return {"type": "budget.threshold", "timestamp": iso_utc(now), "data": data}
 
 
+@dataclass
 class BudgetMonitor:
-    def __init__(
-        self,
-        enforcer: BudgetEnforcer,
-        outbox: Outbox,
-        budgets: Callable[[], Sequence[Budget]],
-        thresholds: Sequence[int],
-        zone: tzinfo,
-    ) -> None:
-        self._enforcer = enforcer
-        self._outbox = outbox
-        self._budgets = budgets
-        self._thresholds = thresholds
-        self._zone = zone
-        self._touched: dict[tuple[Budget, BudgetCounter], Hold | None] = {}
-        self._refusing: set[tuple[Budget, BudgetCounter]] = set()
-        self._raised: set[str] = set()
-        self._swept: Sequence[Budget] = ()
-        self._sweep_at = 0.0
+    _enforcer: BudgetEnforcer
+    _outbox: Outbox
+    _budgets: Callable[[], Sequence[Budget]]
+    _thresholds: Sequence[int]
+    _zone: tzinfo
+    _touched: dict[tuple[Budget, BudgetCounter], Hold | None] = field(default_factory=dict)
+    _refusing: set[tuple[Budget, BudgetCounter]] = field(default_factory=set)
+    _raised: set[str] = field(default_factory=set)
+    _swept: Sequence[Budget] = ()
+    _sweep_at: float = 0
 
     def spent(self, hold: Hold) -> None:
         if len(self._touched) < MAX_WATCHED:

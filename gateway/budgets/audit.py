@@ -50,7 +50,7 @@ class AuditResult:
 
 
 async def check_rows(connection: AsyncConnection) -> AuditResult:
-    """Each row's charges add up to its cost, and no gateway's numbering has a gap."""
+    """Checks that each row's charges add up, and that no gateway's numbering has a gap."""
     check, row = AuditResult("rows"), ledger_rows.c
     query = sa.select(row.id, row.cost_nanos, row.charges).execution_options(yield_per=2_000)
     async with connection.stream(query) as result:
@@ -231,7 +231,7 @@ async def _next_day(connection: AsyncConnection, from_s: int) -> int | None:
 async def _day_of_rollups(
     connection: AsyncConnection, start_s: int
 ) -> tuple[buckets.Buckets, buckets.Buckets]:
-    """As the rows say that they should be, and as they are."""
+    """Returns the counters as the rows say that they should be, and as they are."""
     count, started = len(ROLLUP_DIMENSIONS), ledger_rows.c.started_at
     day = [datetime.fromtimestamp(at, UTC) for at in (start_s, start_s + buckets.DAY_S)]
     query = sa.select(started, *(ledger_rows.c[n] for n in ROLLUP_DIMENSIONS), *summed_columns())

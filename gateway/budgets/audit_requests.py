@@ -17,7 +17,7 @@ _PATIENCE_S = {"asked": 5, "started": 600}
 
 
 async def ask_gateway(database: Database, gateway_id: str, repair: bool) -> AuditResult | None:
-    """None if it does not answer."""
+    """Asks a gateway to check its counters. Returns None if it does not answer."""
     await _post(database, gateway_id, {"state": "asked", "repair": repair})
     waited_s = 0.0
     while True:

@@ -18,12 +18,12 @@ from gateway.storage.database import Database
 from gateway.storage.tables import batches
 
 _OWNER = "batches"
-"""It has no lease, so its holds are never forfeited."""
+"""The owner of batches' holds. It has no lease, so they are never forfeited."""
 _HELD = msgspec.json.Decoder(list[tuple[dict[str, str], Amount]])
 
 
 def as_held(amounts: Iterable[tuple[Attribution, Amount]]) -> str:
-    """For the `held` column. It has facts and not counters, so that a new budget is held too."""
+    """Encodes the `held` column. It names no counters, so that a new budget is held too."""
     return msgspec.json.encode(list(amounts)).decode()
 
 
@@ -52,7 +52,7 @@ class BatchHolds:
         self._known: dict[str, _Held] = {}
 
     async def place(self, states: States) -> None:
-        """On meters that are new to this gateway, before it admits a call on them."""
+        """Places the holds on meters that are new to this gateway, before it admits a call."""
         async with self._database.read() as connection:
             unsettled = await self.unsettled(connection)
         await self.put_right((), unsettled, states)
@@ -62,7 +62,7 @@ class BatchHolds:
         return sum(claim.amount for claim in claims if claim.key == key)
 
     async def in_store(self) -> Collection[HoldEntry] | None:
-        """None if the store is down."""
+        """Returns the holds that the store has, or None if it is down."""
         try:
             return (await self._store.view(_OWNER, [], now_ms())).entries
         except StoreUnavailable:

@@ -63,7 +63,7 @@ class Budget:
     unit: Unit
     hard: bool
     amount: int
-    """In nano-dollars, tokens or steps."""
+    """The limit, in nano-dollars, tokens or steps."""
     thresholds: tuple[int, ...] | None = None
     """The percentages that raise an alert. None means those of the config."""
     meter_epoch: int = field(default=0, compare=False)
@@ -83,7 +83,7 @@ class Budget:
 
     @property
     def is_shared(self) -> bool:
-        """It counts several teams' calls, so a team's key is shown none of its amounts."""
+        """Whether it counts several teams' calls. A team's key is then shown no amounts."""
         return "team" not in self.scope.dimensions
 
     def __str__(self) -> str:
@@ -131,7 +131,7 @@ class BudgetStatus(NamedTuple):
 
     @property
     def left(self) -> int:
-        """What is not yet spent. Some of it may be held."""
+        """The amount that is not yet spent. Some of it may be held."""
         return max(0, self.budget.amount - self.spent)
 
     def __str__(self) -> str:

@@ -23,7 +23,7 @@ def now_ms() -> int:
 def advances(
     states: Mapping[Meter, MeterState], spends: Sequence[Spend], end: int
 ) -> list[Advance]:
-    """Each meter takes those of `spends` that it has not counted."""
+    """Returns for each meter those of `spends` that it has not counted."""
     now, found = datetime.now(UTC), []
     for meter, (generation, position, _) in states.items():
         sums = tally(meter, (spend for spend in spends if spend.sequence > position))

@@ -1,6 +1,6 @@
 """Tells the store what this gateway has spent, in order, and keeps the store's holds true.
 
-One task does all of it, so nothing here races with itself. After any failure that task looks at
+One task does all of it, so nothing here races with itself. After any failure that task reads
 where the store stands and goes on from there, which is why no row is counted twice or missed.
 """
 
@@ -82,7 +82,7 @@ class CounterSync:
         self.poll_soon()
 
     async def turn(self) -> None:
-        """Send spend as it comes, and then look at the store. The caller repeats this."""
+        """Sends spend as it comes, and then polls the store. The caller repeats this."""
         loop = asyncio.get_running_loop()
         timer = loop.call_at(self._poll_at, self.poll_soon)
         try:
@@ -109,7 +109,7 @@ class CounterSync:
                     await self._send(None)
                 await self._work.wait()
         finally:
-            self._poll_at = 0.0  # Unless all goes well, look again.
+            self._poll_at = 0.0  # Unless all goes well, poll again.
 
     async def _poll(self) -> Collection[HoldEntry]:
         meters, now = {meter.name: meter for meter in self._meters()}, now_ms()
@@ -132,7 +132,7 @@ class CounterSync:
         return view.entries
 
     async def _send(self, entries: Collection[HoldEntry] | None) -> None:
-        """With `entries`, the holds that the store was seen to have, also put those right."""
+        """Sends what is pending. Given `entries`, the holds in the store, it also repairs those."""
         states = self.states
         while any(state.position < self._dropped_to for state in states.values()):
             up_to = self._dropped_to

@@ -100,7 +100,7 @@ class BudgetEnforcer:
         self._sync.release(hold)
 
     async def released(self, hold: Hold) -> None:
-        """Wait for the store to know, so that the next attempt or call does not meet this hold."""
+        """Waits for the store to know, so that the next attempt or call does not meet this hold."""
         if (hold.counters or hold.wanted) and not self._store.is_down:
             with suppress(TimeoutError):
                 async with asyncio.timeout(self._options.timeout):

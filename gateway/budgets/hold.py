@@ -16,18 +16,18 @@ class Hold:
     id: str
     started_at: datetime
     counters: dict[Budget, BudgetCounter]
-    """Of every budget that applies, hard or soft."""
+    """The counter of every budget that applies, hard or soft."""
     amounts: dict[BudgetCounter, int]
     """What it holds, for the hard ones."""
     wanted: dict[RateLimit, int]
     statuses: list[BudgetStatus] = field(default_factory=list)
-    """As they were just before. Empty if the store did not answer."""
+    """The budgets as they stood just before. Empty if the store did not answer."""
     rate_statuses: list[RateLimitStatus] = field(default_factory=list)
     blocked_on: BudgetCounter | None = None
     """If it is refused, a counter that has no room for it, or an earlier call waiting."""
     released: asyncio.Event = field(default_factory=asyncio.Event)
     is_open: bool = False
-    """It was granted, and has not yet ended."""
+    """Whether it was granted, and has not yet ended."""
 
     @property
     def hard(self) -> list[BudgetStatus]:
@@ -42,7 +42,7 @@ class Hold:
         self.is_open = False
 
     def claims(self, states: Mapping[Meter, MeterState]) -> list[Claim]:
-        """All that a store should have of it, bar its takes."""
+        """Returns all that a store should have of this hold, except its takes."""
         held = [
             Claim(c.key(states[c.meter].generation), n, expires_s=c.expires_s(self.started_at))
             for c, n in self.amounts.items()

@@ -47,7 +47,7 @@ class Meter:
         return _window(int(at.timestamp()) // _QUARTER_HOUR_S, self.period, self.zone)
 
     def counter(self, attribution: Attribution, at: datetime) -> "BudgetCounter | None":
-        """None for a call that lacks one of the dimensions, such as a user."""
+        """Returns a call's counter, or None if it lacks one of the dimensions, such as a user."""
         values = tuple(map(attribution.__getitem__, self.dimensions))
         return BudgetCounter(self, self.window(at), values) if all(values) else None
 
@@ -66,15 +66,15 @@ class BudgetCounter(NamedTuple):
 
     @property
     def subject(self) -> Scope:
-        """Whose it is."""
+        """The team, user or run that it counts for."""
         return _scope(self)
 
     def key(self, generation: str) -> str:
-        """No value can hold a tab, so two counters never share a key."""
+        """Returns its key. No value can hold a tab, so two counters never share one."""
         return _key(self, generation)
 
     def expires_s(self, now: datetime) -> int:
-        """When a store may drop it, or 0 for never."""
+        """Returns when a store may drop it, or 0 for never."""
         if self.meter.period is not Period.TOTAL:
             return int(self.window.end.timestamp()) + _KEPT_AFTER_WINDOW_S
         return int((now + RUN_IDLE).timestamp()) if self.meter.forgets else 0

@@ -1,8 +1,9 @@
-"""What one gateway does about the others on the roster, and about word of itself there."""
+"""Polls the writer registry, and finishes the work of gateways that have ended."""
 
 import asyncio
 import logging
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from gateway.budgets.alerts import BudgetMonitor
@@ -14,38 +15,28 @@ from gateway.budgets.rebuild import join_for, recover_neighbours
 from gateway.budgets.stores.base import Store
 from gateway.budgets.sums import PAGE_ROWS, stored_spends
 from gateway.budgets.vanished import Vanished
-from gateway.ledger.journal.folders import journal_folders
-from gateway.ledger.journal.recovery import FIRST_INTERRUPTED
+from gateway.ledger.journal.recovery import FIRST_INTERRUPTED, journal_folders
 from gateway.ledger.writers import Gateway, list_gateways
 from gateway.storage.database import Database
 
 log = logging.getLogger(__name__)
 
 
+@dataclass
 class Peers:
-    def __init__(
-        self,
-        folder: Path,
-        store: Store,
-        database: Database,
-        sync: CounterSync,
-        monitor: BudgetMonitor,
-        vanished: Vanished,
-        alone: bool,
-    ) -> None:
-        self.taken_for_dead = False
-        """A copy of this gateway's journal was recovered, so it must stop."""
-        self._folder = folder
-        self._store = store
-        self._database = database
-        self._sync = sync
-        self._monitor = monitor
-        self._vanished = vanished
-        self._alone = alone
-        self._polling = asyncio.Lock()
-        self._own: Gateway | None = None
-        self._last_stored: dict[str, int] = {}
-        self._retired: dict[str, tuple[int, set[str]]] = {}
+    _folder: Path
+    _store: Store
+    _database: Database
+    _sync: CounterSync
+    _monitor: BudgetMonitor
+    _vanished: Vanished
+    _alone: bool
+    taken_for_dead: bool = False
+    """A copy of this gateway's journal was recovered, so it must stop."""
+    _polling: asyncio.Lock = field(default_factory=asyncio.Lock)
+    _own: Gateway | None = None
+    _last_stored: dict[str, int] = field(default_factory=dict)
+    _retired: dict[str, tuple[int, set[str]]] = field(default_factory=dict)
 
     async def recover_at_start(self) -> None:
         async with self._database.read() as connection:
@@ -60,7 +51,7 @@ class Peers:
                 )
 
     async def poll(self) -> None:
-        """Store dead neighbours' journals, count the rows of ended writers, and hold for batches.
+        """Stores dead neighbours' journals, counts ended writers' rows, and holds for batches.
 
         A batch's hold ends only after its rows are counted, so no budget looks free in between.
         """
@@ -98,7 +89,7 @@ class Peers:
         self.taken_for_dead = bool(own and own.stored_sequence >= FIRST_INTERRUPTED)
 
     async def _watch_last_rows(self, gateway: Gateway) -> None:
-        """It may have stored a page of rows, as well as left some, without raising their alerts."""
+        """Raises the alerts of an ended gateway's last rows, which it may not have seen to."""
         if gateway.id in self._last_stored:
             after = self._last_stored[gateway.id] - PAGE_ROWS
             async with self._database.read() as connection:

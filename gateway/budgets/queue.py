@@ -23,7 +23,7 @@ class WaitQueue:
         self._numbers = count()
 
     def position(self) -> "QueuePosition":
-        """For a call that has just come. It is in no line until it has to wait."""
+        """Returns the position of a new call. It is in no line until it has to wait."""
         return QueuePosition(self.lines, next(self._numbers))
 
     def wake(self, counters: Iterable[BudgetCounter]) -> None:

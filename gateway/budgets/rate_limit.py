@@ -9,7 +9,7 @@ from typing import NamedTuple
 from gateway.budgets.scope import Scope
 
 MAX_RATE = 10**9
-"""It keeps a bucket's arithmetic exact in a Lua number."""
+"""This limit keeps a bucket's arithmetic exact in a Lua number."""
 
 
 class Rate(StrEnum):
@@ -34,7 +34,7 @@ class RateLimit:
 
 
 def one_request(limits: Iterable[RateLimit]) -> dict[RateLimit, int]:
-    """What a request with no tokens, and no place among those in flight, wants of them."""
+    """Returns what a request with no tokens, and no place in flight, takes from the limits."""
     return {limit: 1 for limit in limits if limit.rate is Rate.REQUESTS}
 
 
@@ -55,7 +55,7 @@ class RateLimitStatus(NamedTuple):
 
     @property
     def wait_s(self) -> float:
-        """Until `wanted` fits. A call larger than the whole limit fits when nothing is used."""
+        """The time until `wanted` fits. A call larger than the limit fits when none is used."""
         excess = self.used + min(self.wanted, self.limit.amount) - self.limit.amount
         if self.limit.rate is Rate.IN_FLIGHT:
             return float(excess > 0)

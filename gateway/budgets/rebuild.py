@@ -1,4 +1,4 @@
-"""The work that falls to whichever gateway sees it first: meters to build, and the dead to bury."""
+"""Builds meters from the ledger, and recovers dead gateways' work. Any gateway may do either."""
 
 import asyncio
 import logging
@@ -14,8 +14,7 @@ from gateway.budgets.meter import BudgetCounter, Meter
 from gateway.budgets.stores.base import Build, Claim, Increment, Settlement, Store
 from gateway.budgets.sums import Spend, as_increments, sums_in_pages, tally
 from gateway.errors import StoreUnavailable
-from gateway.ledger.journal.folders import if_abandoned, journal_folders
-from gateway.ledger.journal.recovery import recover, tend_stored
+from gateway.ledger.journal.recovery import check_stored, if_abandoned, journal_folders, recover
 from gateway.ledger.writers import ALIVE_WITHIN, Gateway, list_gateways
 from gateway.storage.database import Database
 from gateway.storage.instance_lock import InstanceConflict
@@ -27,7 +26,7 @@ GIVEN_UP_AFTER = timedelta(hours=1)
 
 
 async def build_meter(store: Store, database: Database, meter: Meter, wait_s: float) -> None:
-    """Load a meter from the ledger. It then waits up to `wait_s` for every gateway's own work."""
+    """Loads a meter from the ledger. It then waits up to `wait_s` for every gateway's own work."""
     now, generation = datetime.now(UTC), secrets.token_hex(4)
     any_counter = BudgetCounter(meter, meter.window(now), ())
     start, expires_s = any_counter.key(generation), any_counter.expires_s(now)
@@ -66,7 +65,7 @@ async def join_for(
     meters: Collection[Meter],
     still_open: Sequence[Spend] | None = None,
 ) -> None:
-    """Count the stored rows of a gateway that has ended, so that no meter waits for it.
+    """Counts the stored rows of a gateway that has ended, so that no meter waits for it.
 
     If its journal is stored, what it held ends. Otherwise its attempts that were `still_open` are
     put in doubt on the counters that do not have their holds.
@@ -97,11 +96,11 @@ async def join_for(
 async def recover_neighbours(
     database: Database, place: Path, known: Mapping[str, Gateway], alone: bool
 ) -> None:
-    """Store the journals here whose gateways have died. One of another database is left alone.
+    """Stores the journals here whose gateways have died. One of another database is left alone.
 
     This disk may be a clone of a live gateway's, unless the caller has the database `alone`.
     """
-    tend_stored(place, known)
+    check_stored(place, known)
     for folder in journal_folders(place):
         gateway = known.get(folder.name)
         if gateway is None or not (alone or gateway.wrote(folder) or not gateway.may_be_alive):

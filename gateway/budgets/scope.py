@@ -29,7 +29,7 @@ def attribution_of(columns: Mapping[str, str]) -> Attribution:
 
 
 def attribution_in(*values: str) -> Attribution:
-    """In the order of COLUMNS. Another letter case, or a dated name, is no way round a budget."""
+    """Takes values in the order of COLUMNS. Another case or a dated name evades no budget."""
     attribution = dict(zip(COLUMNS, values, strict=True))
     attribution["model"] = undated(attribution["model"])
     attribution["alias"] = attribution["alias"].lower()
@@ -57,7 +57,7 @@ class Scope:
 
     @cached_property
     def dimensions(self) -> tuple[str, ...]:
-        """What tells one of its counters from another. Two teams' users are never the same."""
+        """The fields that tell its counters apart. Two teams' users are never the same."""
         named = {*self.fixed, *([self.each, "team"] if self.each else [])}
         return tuple(name for name in COLUMNS if name in named)
 

@@ -38,7 +38,7 @@ class Spend(NamedTuple):
 
 
 def amount_of(row: "Row | sa.Row[*tuple[object, ...]]") -> Amount:
-    """Money fails closed, so what is in doubt counts as spent."""
+    """Returns what budgets count of a row. Money fails closed, so that includes its doubt."""
     nanos = (row.cost_nanos or 0) + row.doubt_nanos
     tokens = row.input_tokens + row.output_tokens + row.doubt_tokens
     return Amount.spent(row.status, row.kind == "usage", nanos, tokens)
@@ -63,7 +63,7 @@ def as_increments(
 async def ledger_sums(
     connection: AsyncConnection, meter: Meter, now: datetime
 ) -> Counter[BudgetCounter]:
-    """Each of a meter's counters for the period that `now` is in."""
+    """Sums each of a meter's counters for the period that `now` is in."""
     return (await spent_and_in_doubt(connection, meter, now, None))[0]
 
 
@@ -85,7 +85,7 @@ async def spent_and_in_doubt(
 async def sums_in_pages(
     connection: AsyncConnection, meter: Meter, now: datetime, only: Mapping[str, str] | None = None
 ) -> AsyncGenerator[list[tuple[list[str], int, int]], None]:
-    """Counters' values, each with an amount and the part of it in doubt. One may come twice.
+    """Yields counters' values, each with an amount and its part in doubt. One may come twice.
 
     There is one for each user or run, so they are never all in memory, and calls go on between.
     """

@@ -77,7 +77,7 @@ class Vanished:
                 await self._stand_in(gateway, states)
 
     def _is_overdue(self, gateway: Gateway, now: datetime) -> bool:
-        """One that went during an outage may have much that is not stored, and gets longer."""
+        """A gateway that went during an outage may have much unstored, so it gets longer."""
         if gateway.seen_at >= self._watched_since:
             return now - gateway.seen_at > self._lease
         return now - self._watched_since > max(self._lease, self._rebuild_wait)
@@ -105,7 +105,7 @@ async def vanished_spends(connection: AsyncConnection) -> list[Spend]:
 
 
 async def write_off(connection: AsyncConnection, gateway: Gateway, keep_doubt: bool) -> list[Row]:
-    """Give up a gateway's journal for lost. Returns the rows that stand in for its open attempts.
+    """Gives up a gateway's journal for lost. Returns the rows that stand in for open attempts.
 
     They are charged their estimates. With `keep_doubt`, the rest of their holds stays on budgets.
     """

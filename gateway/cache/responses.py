@@ -62,7 +62,7 @@ class SingleFlight:
     ttl_s: float
     max_age_s: float
     answer: CachedReply | None = None
-    is_to_be_kept: bool = False
+    should_store: bool = False
     similar: Similar | None = None
     id: str = field(default_factory=lambda: secrets.token_hex(8))
     lease: asyncio.Task[None] | None = None
@@ -94,9 +94,9 @@ class ResponseCache:
             yield flight
         finally:
             shared.set_result(flight.answer)
-            if not flight.is_to_be_kept:
+            if not flight.should_store:
                 self._end_leadership(key, shared)
-            if flight.is_to_be_kept or flight.lease:
+            if flight.should_store or flight.lease:
                 self._in_background(self._finish(flight, shared))
 
     async def find_similar(self, flight: SingleFlight, similar: Similar, threshold: float) -> None:
@@ -149,7 +149,7 @@ class ResponseCache:
         if flight.lease:
             flight.lease.cancel()
         with suppress(StoreUnavailable):
-            if flight.answer and flight.is_to_be_kept:
+            if flight.answer and flight.should_store:
                 await self._keep(flight, flight.answer)
             elif flight.answer and isinstance(self.backend, RedisBackend):
                 await self._put(f"{flight.key}:{flight.id}", flight.answer, _HANDOVER_S)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from gateway.dialects.base import tolerant
+from gateway.dialects.base import try_decode
 
 MAX_DIMENSIONS = 8_192
 
@@ -32,7 +32,7 @@ _REPLY = msgspec.json.Decoder(_Reply)
 
 
 def vector_in(reply: bytes) -> bytes | None:
-    if (found := tolerant(_REPLY, reply)) is None:
+    if (found := try_decode(_REPLY, reply)) is None:
         return None
     parts = found.data[0].embedding
     if len(parts) > MAX_DIMENSIONS or not 0 < (length := math.hypot(*parts)) < math.inf:

@@ -61,7 +61,7 @@ class Bill(NamedTuple):
 
 
 def price(items: Iterable[Item]) -> Bill:
-    """Round once, on the sum. Each line gets its share of that, so the lines add up exactly."""
+    """Prices usage, rounding once on the sum. Each line gets its share, so they add up exactly."""
     charges, exact, total, priced = [], 0, 0, True
     for model, tokens, rates in items:
         for name, quantity in _classes(tokens, rates):
@@ -81,7 +81,7 @@ def price(items: Iterable[Item]) -> Bill:
 
 
 def restate(bill: Bill, model: str, stated_nanos: int) -> Bill:
-    """Make a bill come to what the provider says it charged, with a line for the difference."""
+    """Makes a bill come to what the provider says it charged, with a line for the difference."""
     difference = stated_nanos - (bill.cost_nanos or 0)
     if not difference and bill.cost_nanos is not None:
         return bill
@@ -113,7 +113,7 @@ def tokens_in(lines: Iterable[Charge], reasoning: int = 0) -> Tokens:
 
 
 def _classes(tokens: Tokens, rates: Rates) -> list[tuple[str, int]]:
-    """Split the counts into classes that do not overlap. Those with none are left out.
+    """Splits the counts into classes that do not overlap. Those with none are left out.
 
     Reasoning, and sound and pictures that are read, are classes only where they have a rate of
     their own. Sound and pictures that are made cost many times what text does, so they always are.

@@ -84,7 +84,7 @@ def explain(
 
 def _read(content: bytes | None, api: str | None, model: str | None, cap: int | None) -> "Request":
     from gateway.dialects.body import Body
-    from gateway.dialects.known import dialect_named, least_prompt, likely_dialect
+    from gateway.dialects.known import dialect_named, likely_dialect, minimal_prompt
 
     body = Body(b"{}" if content is None else content)
     try:
@@ -92,7 +92,7 @@ def _read(content: bytes | None, api: str | None, model: str | None, cap: int | 
     except CallError as error:
         raise typer.BadParameter(error.message, param_hint="--api") from None
     changes: dict[str, object] = {"model": model} if model else {}
-    changes |= least_prompt(dialect) if content is None else {}
+    changes |= minimal_prompt(dialect) if content is None else {}
     if cap:
         cap_field = "max_output_tokens" if dialect.prompt_field == "input" else "max_tokens"
         changes |= {"max_completion_tokens": None, cap_field: cap}

@@ -28,7 +28,7 @@ ModelFilter = Annotated[
 def period(first: str | None, last: str | None, config: Path | None) -> tuple[Window, ZoneInfo]:
     """Reads --from and --to, and warns if the ledger may lack rows that are in a journal."""
     from gateway.config.values import parse_day
-    from gateway.ledger.journal.folders import any_abandoned
+    from gateway.ledger.journal.recovery import any_abandoned
 
     zone = config_outline(config).timezone
     given = {"--from": first, "--to": last}

@@ -104,7 +104,7 @@ def recover(
 ) -> None:
     """Store the journal of a gateway that will not start again, and then delete it."""
     from gateway.ledger.journal import recovery
-    from gateway.ledger.journal.folders import if_abandoned, journal_folders
+    from gateway.ledger.journal.recovery import if_abandoned, journal_folders
 
     place = folder or load_settings().data_dir
     if not place.is_dir():

@@ -34,7 +34,7 @@ def init(config: ConfigOption = None) -> None:
 @app.command()
 def check(config: ConfigOption = None) -> None:
     """Check the config and its policies, and show what it serves. No provider is called."""
-    from gateway.admin.config_warnings import advice
+    from gateway.admin.config_warnings import config_warnings
     from gateway.catalog.models import Catalog
     from gateway.catalog.price_list import PriceList
     from gateway.config.endpoints import HostedEndpoint
@@ -55,7 +55,7 @@ def check(config: ConfigOption = None) -> None:
         typer.echo(
             f"policy {policy.version}: {', '.join(r.name for r in policy.rules) or 'no rules'}"
         )
-    for warning in advice(loaded, catalog, Router(loaded, catalog.listed)):
+    for warning in config_warnings(loaded, catalog, Router(loaded, catalog.listed)):
         note(f"Warning: {warning}")
     source = settings.config_file or "There is no config file. The built-in configuration"
     typer.echo(f"{source} is valid.")

@@ -19,9 +19,9 @@ from gateway.catalog.usage import Terms
 from gateway.config.loader import Target
 from gateway.demo.traffic import Traffic
 from gateway.demo.workloads import COST_CENTRES, MONTHLY_BUDGETS_USD, WORKLOADS
-from gateway.ledger.insertion import insert_rows
 from gateway.ledger.rollups import add_to_rollups
 from gateway.ledger.row import Row
+from gateway.ledger.storage import insert_rows
 from gateway.lint.tally import Tally
 from gateway.money import NANOS_PER_USD, usd
 from gateway.periods import Month, Period

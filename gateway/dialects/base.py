@@ -170,7 +170,7 @@ class StopReasonTracker(UsageTracker):
         return self._stopped
 
 
-def tolerant(decoder: "msgspec.json.Decoder[_T]", data: bytes | msgspec.Raw) -> _T | None:
+def try_decode(decoder: "msgspec.json.Decoder[_T]", data: bytes | msgspec.Raw) -> _T | None:
     """Decodes `data`, or returns None: a provider's malformed reply is still relayed."""
     try:
         return decoder.decode(data)

@@ -10,7 +10,7 @@ from msgspec.json import Decoder
 
 from gateway.dialects import fields
 from gateway.dialects.anthropic.dialect import MESSAGES
-from gateway.dialects.base import Dialect, tolerant
+from gateway.dialects.base import Dialect, try_decode
 from gateway.dialects.body import Body
 from gateway.dialects.openai.chat.dialect import CHAT
 from gateway.dialects.openai.embeddings import EMBEDDINGS
@@ -54,7 +54,7 @@ def line_key(custom_id: str) -> str:
 
 def described(content: bytes) -> dict[str, Any]:
     """Parses a provider's file object or batch object."""
-    found = tolerant(fields.OBJECT, content)
+    found = try_decode(fields.OBJECT, content)
     if not found or not isinstance(found.get("id"), str):
         raise bad_reply("a file or a batch with no id")
     return found
@@ -124,7 +124,7 @@ class _OpenAI(BatchFormat):
         return State(as_label(batch["id"]), ended, status == "completed", ids)
 
     def result(self, line: bytes) -> Result | None:
-        if (output := tolerant(self._OUTPUT, line)) is None:
+        if (output := try_decode(self._OUTPUT, line)) is None:
             return None
         if (response := output.response) is None:
             code = as_label((output.error and output.error.code) or "provider_error")
@@ -162,7 +162,7 @@ class _Anthropic(BatchFormat):
         return State(as_label(batch["id"]), batch.get("processing_status") == "ended", True)
 
     def result(self, line: bytes) -> Result | None:
-        if (found := tolerant(self._INDIVIDUAL, line)) is None:
+        if (found := try_decode(self._INDIVIDUAL, line)) is None:
             return None
         if found.result.type == "succeeded":
             return Result(found.custom_id, bytes(found.result.message))

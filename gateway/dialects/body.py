@@ -2,16 +2,17 @@
 
 import codecs
 import re
+from array import array
 from collections import Counter
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, TypeVar
+from itertools import accumulate
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
 from gateway.dialects.fields import ITEMS, NULL
 from gateway.dialects.neutral.signatures import STAMP
-from gateway.dialects.shape import MAX_CONTAINERS, MAX_DEPTH, MAX_VALUES, Shape, shape_of
 from gateway.errors import CallError, invalid_request
 
 MAX_FIELDS = 1_000
@@ -27,6 +28,47 @@ _ESCAPED_LETTER = re.compile(rb"\\u00(3[0-9]|5[fF]|6[1-9a-fA-F]|7[0-9aA])")
 _HALF_A_PAIR = re.compile(rb"\\ud[89ab][0-9a-f]{2}(?!\\ud[c-f])", re.IGNORECASE)
 _EMPTY_LIST = re.compile(rb"\[\s*\]")
 _MARK = re.compile(rb'"(?:type|ttl)"\s*:\s*"(\w{1,40})"')
+MAX_DEPTH = 128
+MAX_CONTAINERS = 200_000
+MAX_VALUES = 1_000_000
+
+_SCAN_BYTES = 2**18
+_STEPS = bytes.maketrans(b"[{]},", b"\x01\x01\xff\xff\x00")
+_NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'"[]{},')
+
+
+class Shape(NamedTuple):
+    depth: int = 0
+    containers: int = 0
+    """The number of objects and lists."""
+    values: int = 0
+
+    @property
+    def decoded_bytes(self) -> int:
+        """The approximate memory that the decoded values take, besides their text."""
+        return 256 * self.containers + 48 * self.values
+
+
+def shape_of(content: bytes) -> Shape:
+    """Measures `content`, and stops early once any limit is passed."""
+    deepest = depth = containers = values = in_string = 0
+    escape = b""
+    for start in range(0, len(content), _SCAN_BYTES):
+        text = escape + content[start : start + _SCAN_BYTES]
+        if in_string and b'"' not in text and b"\\" not in text:
+            continue  # Such as the middle of a picture.
+        text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+        escape = b"\\" * text.endswith(b"\\")
+        pieces = text.translate(_STEPS, _NOT_STRUCTURE).replace(b'""', b"").split(b'"')
+        steps = b"".join(pieces[in_string::2])
+        in_string = (in_string + len(pieces) - 1) % 2
+        opened = steps.count(b"\x01")
+        deepest = max(deepest, *accumulate(array("b", steps.replace(b"\0", b"")), initial=depth))
+        depth += opened - steps.count(b"\xff")
+        containers, values = containers + opened, values + steps.count(b"\0")
+        if deepest > MAX_DEPTH or containers > MAX_CONTAINERS or values > MAX_VALUES:
+            break
+    return Shape(deepest, containers, values)
 
 
 class Body:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from gateway.dialects import fields
-from gateway.dialects.base import tolerant
+from gateway.dialects.base import try_decode
 from gateway.dialects.body import Body
 from gateway.dialects.neutral.conversation import Json
 from gateway.errors import invalid_request
@@ -49,7 +49,7 @@ class Definitions:
         return self._lists[name]
 
     def _decode(self, items: list[Any], place: int) -> Any:
-        if (decoded := tolerant(fields.ANYTHING, items[place])) is None:
+        if (decoded := try_decode(fields.ANYTHING, items[place])) is None:
             raise invalid_request("A tool's definition has a number that is out of range.", "tools")
         items[place] = decoded
         return decoded

@@ -33,6 +33,6 @@ def likely_dialect(body: Body, model: str | None = None) -> Dialect:
     return MESSAGES if "system" in body or "thinking" in body or (marked and not is_chat) else CHAT
 
 
-def least_prompt(dialect: Dialect) -> dict[str, object]:
+def minimal_prompt(dialect: Dialect) -> dict[str, object]:
     """A minimal prompt, for when only the rest of a request matters."""
     return {"input": "Hello"} if dialect.prompt_field == "input" else {"messages": _HELLO}

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from gateway.catalog.prompt import Prompt
-from gateway.dialects.base import Request, tolerant
+from gateway.dialects.base import Request, try_decode
 from gateway.dialects.fields import ANYTHING, ITEMS
 from gateway.dialects.prompts import add_content
 from policies.lint.caches import BILLING_HEADER
@@ -26,7 +26,7 @@ def read_opening(request: Request) -> Opening:
     for name in ("prompt_cache_key", "system", "instructions"):
         add_content(prompt, _decoded(body.raw(name)))
     given = body.raw("input") or body.raw("messages")
-    items = tolerant(ITEMS, given) if isinstance(given, msgspec.Raw) else None
+    items = try_decode(ITEMS, given) if isinstance(given, msgspec.Raw) else None
     if items is None:
         add_content(prompt, _decoded(given))
     answered = False
@@ -44,4 +44,4 @@ def read_opening(request: Request) -> Opening:
 
 
 def _decoded(raw: object) -> Any:
-    return tolerant(ANYTHING, raw) if isinstance(raw, msgspec.Raw) else None
+    return try_decode(ANYTHING, raw) if isinstance(raw, msgspec.Raw) else None

@@ -13,8 +13,7 @@ from gateway.catalog.usage import Tokens, Usage
 from gateway.config.loader import Target
 from gateway.dialects.base import Request
 from gateway.errors import CallError
-from gateway.estimates.history import LatencyHistory, history_of
-from gateway.estimates.latency import Curve, Size
+from gateway.estimates.latency import Curve, LatencyHistory, Size, history_of
 from gateway.estimates.question import Question
 from gateway.money import Usd
 from gateway.proxy.call import AuthorizedCall
@@ -176,7 +175,7 @@ def _cached(
 
 
 def _fits(request: Request, size: Size, window: int | None, most_output: int | None) -> bool | None:
-    """None if the window is not known, or is for each input of a batch."""
+    """Returns None if the window is not known, or is for each input of a batch."""
     if most_output and size.output > most_output:
         return False
     if window is None or (size.input > window and not request.answers):

@@ -10,7 +10,7 @@ from msgspec.json import Decoder
 from gateway.dialects import fields
 from gateway.dialects.base import Dialect, Request
 from gateway.dialects.body import Body
-from gateway.dialects.known import dialect_named, least_prompt, likely_dialect
+from gateway.dialects.known import dialect_named, likely_dialect, minimal_prompt
 from gateway.errors import invalid_request
 from gateway.text import MAX_LABEL_CHARS, as_label, suggest
 
@@ -38,7 +38,7 @@ class Question:
     def request(self, model: str, headers: Mapping[str, str]) -> Request:
         dialect = self.dialect or likely_dialect(self.body, model)
         changes: dict[str, object] = {**dict.fromkeys(_OWN), "model": model}
-        changes |= {} if self.has_prompt else least_prompt(dialect)
+        changes |= {} if self.has_prompt else minimal_prompt(dialect)
         return dialect.read(Body(self.body.rewrite(changes)), headers)
 
 

@@ -3,14 +3,16 @@
 from collections import Counter
 from collections.abc import Sequence
 from fractions import Fraction
-from math import ceil
+from math import ceil, sqrt
+from statistics import NormalDist, fmean, variance
 from typing import Literal
 
 from msgspec import Struct
 
-from gateway.evaluation import intervals
 from gateway.evaluation.trials import Trial, TrialPlan
 from gateway.money import Usd
+
+_Z = NormalDist().inv_cdf(0.975)
 
 
 class Score(Struct):
@@ -84,7 +86,7 @@ def compare(plan: TrialPlan, trials: Sequence[Trial], margin: Fraction) -> Route
         gated=gated.route,
         is_cheaper=saving != 0,
         difference=round(float(difference), 4),
-        interval=_rounded(intervals.of_difference([gap / plan.repeats for gap in gaps])),
+        interval=_rounded(of_difference([gap / plan.repeats for gap in gaps])),
         margin=float(margin),
         verdict=verdict if first.passed or second.passed else "none",
         setbacks=setbacks,
@@ -99,7 +101,7 @@ def _score(route: str, trials: Sequence[Trial], passes: Sequence[int], repeats: 
         calls=len(trials),
         passed=passed,
         pass_rate=round(passed / len(trials), 4),
-        interval=_rounded(intervals.of_pass_rate([each / repeats for each in passes], repeats)),
+        interval=_rounded(of_pass_rate([each / repeats for each in passes], repeats)),
         cost_usd=cost,
         cost_per_pass_usd=Usd(round(Fraction(cost, passed)))
         if passed and cost is not None
@@ -111,3 +113,27 @@ def _score(route: str, trials: Sequence[Trial], passes: Sequence[int], repeats: 
 
 def _rounded(interval: tuple[float, float]) -> tuple[float, float]:
     return round(interval[0], 4), round(interval[1], 4)
+
+
+def of_pass_rate(rates: Sequence[float], repeats: int) -> tuple[float, float]:
+    """Returns Wilson's interval from each case's pass rate, for the effective sample size.
+
+    That is the number of cases if each always goes the same way, and of calls at the most.
+    """
+    rate, cases = fmean(rates), len(rates)
+    trials = float(cases)
+    if cases > 1 and (spread := variance(rates)):
+        trials *= min(max(rate * (1 - rate) / spread, 1), repeats)
+    pull = _Z**2 / trials
+    reach = sqrt(pull * rate * (1 - rate) + pull**2 / 4)
+    low, high = ((rate + pull / 2 + side * reach) / (1 + pull) for side in (-1, 1))
+    return max(low, 0), min(high, 1)
+
+
+def of_difference(differences: Sequence[float]) -> tuple[float, float]:
+    """Returns Agresti and Min's paired interval, which adds two pseudo-cases."""
+    cases = len(differences) + 2
+    mean = sum(differences) / cases
+    spread = (sum(each**2 for each in differences) + 1) / cases - mean**2
+    reach = _Z * sqrt(spread / cases)
+    return max(mean - reach, -1), min(mean + reach, 1)

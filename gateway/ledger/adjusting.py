@@ -21,7 +21,7 @@ _ADJUSTING_LOCK = 0x7467_0004
 
 class Selection(NamedTuple):
     window: Window
-    """Of when the calls were made."""
+    """When the calls were made."""
     providers: Sequence[str] | None = None
     model: str | None = None
     request_id: str | None = None

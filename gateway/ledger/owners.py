@@ -35,7 +35,7 @@ class Stored(NamedTuple):
     """A response's input and output, which a call that continues it pays for again."""
     size: FileSize | None = None
     batch_id: str | None = None
-    """Of the batch whose results a file has."""
+    """The id of the batch whose results a file has."""
 
 
 def response_of(row: "Row | sa.Row[*tuple[object, ...]]") -> Stored:
@@ -60,7 +60,7 @@ async def add_made(connection: AsyncConnection, made: Sequence[Stored]) -> None:
 
 
 async def find_stored(connection: AsyncConnection, kind: str, ids: Collection[str]) -> list[Stored]:
-    """Every team's records of these ids, the fullest first."""
+    """Returns every team's records of these ids, the fullest first."""
     found: list[Stored] = []
     if kind == "file":
         found += await _files(connection, ids)

@@ -53,7 +53,7 @@ async def reprice(
 
 
 def _adjustment(catalog: Catalog, history: Sequence[Row]) -> Row | None:
-    """None where the price stands, or where there is no better one."""
+    """Returns an attempt's adjustment, or None if its price stands or there is no better one."""
     row = history[0]
     lines = [line for line in history[-1].charges if line.quantity > 0]
     costs = [each.cost_nanos for each in history if each.cost_nanos is not None]
@@ -80,7 +80,7 @@ def _was_waived(row: Row, lines: Sequence[Charge]) -> bool:
 
 
 def _bill(catalog: Catalog, row: Row, lines: Sequence[Charge], region: str | None) -> Bill | None:
-    """Each model's lines at its own rates. None if one of them has none."""
+    """Prices each model's lines at its own rates. Returns None if one of them has none."""
     terms = Terms(row.service_tier, region)
     items: list[Item] = []
     for model, part in _by_call(line for line in lines if line.class_ != STATED):

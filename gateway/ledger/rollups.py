@@ -4,7 +4,7 @@ Every time zone's midnight falls on a quarter of an hour, so any period can be r
 """
 
 import hashlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from datetime import datetime
 from operator import attrgetter
@@ -16,7 +16,14 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 
 from gateway.ledger.row import Row
 from gateway.periods import Window
-from gateway.storage.tables import ROLLUP_DIMENSIONS, ROLLUP_SUMS, TOKEN_COUNTS, rollups
+from gateway.storage.tables import (
+    LEVER_SUMS,
+    ROLLUP_DIMENSIONS,
+    ROLLUP_SUMS,
+    TOKEN_COUNTS,
+    lever_sums,
+    rollups,
+)
 
 QUARTER_S = 900
 DAY_S = 86_400
@@ -29,6 +36,7 @@ _token_counts = attrgetter(*TOKEN_COUNTS)
 
 Buckets = dict[tuple[int, int, tuple[str, ...]], list[int]]
 """ROLLUP_SUMS by span, start and dimensions."""
+_KEY = [column.name for column in lever_sums.primary_key]
 
 
 def adding_to(table: sa.Table, sums: Iterable[str]) -> sa.TextClause:
@@ -115,7 +123,7 @@ def covering(window: Window, booked: bool) -> tuple[sa.ColumnElement[bool], sa.C
 
 
 def _sums(row: Row) -> list[int]:
-    """In the order of ROLLUP_SUMS."""
+    """Returns what a row adds to a rollup, in the order of ROLLUP_SUMS."""
     return [
         int(row.kind == "usage"),
         *_token_counts(row),
@@ -135,3 +143,22 @@ def _values(
     series = hashlib.blake2b(msgspec.json.encode(dimensions), digest_size=16).hexdigest()
     named = zip((*ROLLUP_DIMENSIONS, *ROLLUP_SUMS), (*dimensions, *sums), strict=True)
     return {"span_s": span_s, "start_s": start_s, "series": series, **dict(named)}
+
+
+_ADD_FOR_LEVERS = adding_to(lever_sums, LEVER_SUMS)
+
+
+async def add_to_lever_sums(connection: AsyncConnection, rows: Iterable[Row]) -> None:
+    sums: defaultdict[tuple[int, str, str, str], Counter[str]] = defaultdict(Counter)
+    for row in rows:
+        if row.lever:
+            start_s = int(row.started_at.timestamp()) // QUARTER_S * QUARTER_S
+            sums[start_s, row.team, row.feature, row.lever].update(
+                calls=int(row.baseline_nanos is not None),
+                extra_calls=int(row.baseline_nanos is None),
+                baseline_nanos=row.baseline_nanos or 0,
+                cost_nanos=row.cost_nanos or 0,
+            )
+    if sums:  # In a fixed order, so that two writers cannot deadlock.
+        values = [{**dict(zip(_KEY, key, strict=True)), **sums[key]} for key in sorted(sums)]
+        await connection.execute(_ADD_FOR_LEVERS, values)

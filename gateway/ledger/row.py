@@ -54,7 +54,7 @@ class Row(msgspec.Struct, frozen=True, kw_only=True):
     reasoning_tokens: int = 0
     cost_nanos: int | None = 0
     held_nanos: int | None = None
-    """Its hold, if it was under a hard dollar budget."""
+    """The amount held for it, if it was under a hard dollar budget."""
     overrun_nanos: int = 0
     """What the provider billed past that."""
     doubt_nanos: int = 0
@@ -62,16 +62,16 @@ class Row(msgspec.Struct, frozen=True, kw_only=True):
     doubt_tokens: int = 0
     price_version: str | None = None
     ends_estimate: bool | None = None
-    """It is the adjustment that replaces an estimate with what was billed."""
+    """Set on the adjustment that replaces an estimate with what was billed."""
     charges: list[Charge] = []
     first_price: bool | None = None
-    """It is the adjustment that gives an unpriced row its price."""
+    """Set on the adjustment that gives an unpriced row its price."""
     service_tier: str | None = None
     region: str | None = None
     """Where the provider says that it ran. None if the row does not say."""
     provider_request_id: str | None = None
     response_id: str | None = None
-    """Of a response that the provider stores. The row is the record of whose it is."""
+    """The id of a response that the provider stores. The row is the record of whose it is."""
     made: dict[str, str] = {}
     """The kinds, by id, of the reply's other objects. The database has them in a table apart."""
 
@@ -92,7 +92,7 @@ class Row(msgspec.Struct, frozen=True, kw_only=True):
 
     gateway_id: str = ""
     sequence: int = 0
-    """Its place among the rows that its gateway settled, from 1."""
+    """Its number among the rows that its gateway settled, from 1."""
 
 
 COLUMNS = tuple(name for name in Row.__struct_fields__ if name != "made")

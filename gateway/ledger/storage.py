@@ -3,19 +3,21 @@
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime
+from functools import cache
+from operator import attrgetter
 from pathlib import Path
 
+import msgspec
 import sqlalchemy as sa
 from msgspec.structs import replace
+from sqlalchemy.dialects import postgresql
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from gateway.ledger.adjustments import to_row
 from gateway.ledger.closing import CLOSES_AFTER, open_from
-from gateway.ledger.insertion import insert_rows
-from gateway.ledger.lever_sums import add_to_lever_sums
 from gateway.ledger.owners import add_made, made_by
-from gateway.ledger.rollups import add_to_rollups
-from gateway.ledger.row import JOURNAL_LOST, Row, stored_row
+from gateway.ledger.rollups import add_to_lever_sums, add_to_rollups
+from gateway.ledger.row import COLUMNS, JOURNAL_LOST, Row, stored_row
 from gateway.ledger.writers import check_in, close_gateway, stored_sequence
 from gateway.storage.tables import gateways, ledger_rows
 
@@ -25,10 +27,20 @@ _ADVANCE = (
     .where(gateways.c.stored_sequence < sa.bindparam("sequence"))
     .values(stored_sequence=sa.bindparam("sequence"))
 )
+_TIMES = ("started_at", "recorded_at", "booked_at")
+_DOCUMENTS = tuple(column.name for column in ledger_rows.c if isinstance(column.type, sa.JSON))
+_PLAIN = tuple(name for name in COLUMNS if name not in (*_TIMES, *_DOCUMENTS))
+_NAMES = (*_TIMES, *_PLAIN, *_DOCUMENTS)
+_INSERT = "INSERT INTO ledger_rows ({})".format(", ".join(f'"{name}"' for name in _NAMES))
+_INTO_SQLITE = f"{_INSERT} VALUES ({', '.join('?' * len(_NAMES))}) ON CONFLICT DO NOTHING"
+_NEWEST = sa.text("SELECT id FROM ledger_rows ORDER BY rowid DESC LIMIT :count")
+
+_plain, _documents = attrgetter(*_PLAIN), attrgetter(*_DOCUMENTS)
+_encode = msgspec.json.Encoder().encode
 
 
 async def store_rows(connection: AsyncConnection, rows: Sequence[Row]) -> int:
-    """Insert one gateway's rows, in order, with their rollups. Returns how many were new."""
+    """Inserts one gateway's rows, in order, with their rollups. Returns how many were new."""
     if not rows:
         return 0
     by_id, last, recorded = {row.id: row for row in rows}, rows[-1], datetime.now(UTC)
@@ -68,3 +80,48 @@ async def _for_stand_ins(connection: AsyncConnection, rows: Mapping[str, Row]) -
         to_row(each, rows[each.id]) for each in stand_ins if rows[each.id].status != "interrupted"
     )
     return {each.id: each for each in adjustments}
+
+
+async def insert_rows(
+    connection: AsyncConnection,
+    rows: Sequence[Row],
+    recorded: datetime | None,
+    opens: datetime | None = None,
+) -> Sequence[str]:
+    """Inserts rows in each database's fastest way, since SQLAlchemy's costs several times more.
+
+    Returns the ids that were new. `opens` is the start of the first month that is not closed.
+    With no `recorded`, each is taken to have been recorded as it started.
+    """
+    embedded = connection.dialect.name == "sqlite"
+
+    def text(moment: datetime) -> str:
+        written = moment.astimezone(UTC).isoformat(" ", "microseconds")
+        return written.removesuffix("+00:00") if embedded else written
+
+    recorded_at, booked_at, values = recorded and text(recorded), opens and text(opens), []
+    for row in rows:
+        started_at, is_late = text(row.started_at), opens and row.started_at < opens
+        times = started_at, recorded_at or started_at, booked_at if is_late else None
+        documents = (
+            map(bytes.decode, map(_encode, _documents(row))) if embedded else _documents(row)
+        )
+        values.append((*times, *_plain(row), *documents))
+    if not embedded:
+        return (
+            await connection.scalars(_into_postgres(), {"rows": _encode(values).decode()})
+        ).all()
+    count = (await connection.exec_driver_sql(_INTO_SQLITE, values)).rowcount
+    if count == len(rows):
+        return [row.id for row in rows]
+    return (await connection.scalars(_NEWEST, {"count": count})).all()
+
+
+@cache
+def _into_postgres() -> sa.TextClause:
+    """The batch is one JSON document, so one prepared statement serves every size."""
+    dialect = postgresql.dialect()  # type: ignore[no-untyped-call]
+    kinds = [ledger_rows.c[name].type.compile(dialect) for name in _NAMES]
+    values = ", ".join(f"CAST(value ->> {at} AS {kind})" for at, kind in enumerate(kinds))
+    source = "jsonb_array_elements(CAST(CAST(:rows AS text) AS jsonb))"
+    return sa.text(f"{_INSERT} SELECT {values} FROM {source} ON CONFLICT DO NOTHING RETURNING id")

@@ -14,7 +14,7 @@ from gateway.storage.tables import ROLLUP_DIMENSIONS, ROLLUP_SUMS, ledger_rows, 
 
 @dataclass(frozen=True)
 class Totals:
-    """In the order of ROLLUP_SUMS."""
+    """Sums of rows, in the order of ROLLUP_SUMS."""
 
     requests: int = 0
     input_tokens: int = 0
@@ -45,7 +45,7 @@ class Totals:
 
     @property
     def known_cost_nanos(self) -> int | None:
-        """None where $0 would only mean that nothing had a price."""
+        """The cost, or None where $0 would only mean that nothing had a price."""
         return None if self.unpriced_requests and not self.cost_nanos else self.cost_nanos
 
 
@@ -63,7 +63,7 @@ async def grouped(
     rows_where: sa.ColumnElement[bool] | None = None,
     *,
     booked: bool = False,
-    dearest: int | None = None,
+    most_expensive: int | None = None,
     page: PageRequest | None = None,
 ) -> list[tuple[tuple[str, ...], Totals]]:
     """A row counts when its call was made, as budgets and providers have it, or else when
@@ -73,8 +73,8 @@ async def grouped(
     sums = {name: sa.func.sum(source.c[name]) for name in ROLLUP_SUMS}
     query = sa.select(*groups, *sums.values()).group_by(*groups)
     query = query.having(sa.or_(*(each != 0 for each in sums.values())))  # Buckets can cancel.
-    if dearest:
-        query = query.order_by(sums["cost_nanos"].desc(), *groups).limit(dearest)
+    if most_expensive:
+        query = query.order_by(sums["cost_nanos"].desc(), *groups).limit(most_expensive)
     if page:
         query = query.order_by(*groups).limit(page.limit)
         if page.after is not None:
@@ -135,7 +135,7 @@ def booked_in(window: Window) -> sa.ColumnElement[bool]:
 
 
 def summed_columns(booked: bool = False) -> list[sa.ColumnElement[Any]]:
-    """What one row adds to each of ROLLUP_SUMS."""
+    """Returns what one row adds to each of ROLLUP_SUMS."""
     row = ledger_rows.c
     prices_one, settles_one = (
         flag & row.booked_at.is_(None) if booked else flag

@@ -41,7 +41,7 @@ class Gateway:
         return not self.closed_at and datetime.now(UTC) - self.seen_at < ALIVE_WITHIN
 
     def wrote(self, folder: Path) -> bool:
-        """Whether this is its journal where it left it, and not a copy or a moved disk."""
+        """Returns whether this is its journal where it left it, and not a copy or a moved disk."""
         return (self.host, self.journal) == (_host(), as_label(str(folder)))
 
     @property
@@ -54,7 +54,7 @@ class Gateway:
 
 
 async def check_in(connection: AsyncConnection, journal: Path, timezone: str = "") -> None:
-    """Enrol the gateway that writes this journal, or note that it is still there."""
+    """Registers the gateway that writes this journal, or notes that it is still there."""
     now = datetime.now(UTC)
     insert = upsert(connection, gateways).values(
         id=journal.name,
@@ -69,7 +69,7 @@ async def check_in(connection: AsyncConnection, journal: Path, timezone: str = "
 
 
 async def close_gateway(connection: AsyncConnection, gateway_id: str, lost: bool = False) -> None:
-    """One whose journal is `lost` stays on the roster for good, as the record of that."""
+    """Marks a gateway as ended. One whose journal is `lost` stays registered, as the record."""
     now, column = datetime.now(UTC), gateways.c
     ended = {"closed_at": now, "vanished_at": None, "lost_at": now if lost else None}
     await connection.execute(gateways.update().filter_by(id=gateway_id).values(ended))
@@ -91,7 +91,7 @@ async def mark_vanished(connection: AsyncConnection, gateway: Gateway) -> None:
 
 
 async def stored_sequence(connection: AsyncConnection, gateway_id: str) -> int | None:
-    """None for a gateway that is not on the roster."""
+    """Returns the number of its last stored row, or None if it is not registered."""
     query = sa.select(gateways.c.stored_sequence).filter_by(id=gateway_id)
     stored: int | None = await connection.scalar(query)
     return stored

@@ -70,7 +70,7 @@ class Inspector:
         self._skipped = 0
         self._has_failed = False
 
-    def foresee(self, subject: Subject, vendor: Vendor, headers: Mapping[str, str]) -> Precheck:
+    def precheck(self, subject: Subject, vendor: Vendor, headers: Mapping[str, str]) -> Precheck:
         """Repair and review a call before it is sent, on what this process alone has seen."""
         with self._containing_errors():
             while self._waiting.get(subject.team):

@@ -27,7 +27,7 @@ def lint_model(model_info: ModelInfo) -> LintModel | None:
     return LintModel(f"{provider}/{name}", model_info.cache, model_info.family.token_ratio)
 
 
-def is_worth_a_look(request: Request) -> bool:
+def is_lintable(request: Request) -> bool:
     size = len(request.body)
     if size < _LEAST_BYTES:
         return any(map(request.body.mentions, _MARKED))

@@ -9,7 +9,7 @@ from gateway.access.teams import PROBES_TEAM, create_team, list_teams
 from gateway.config.loader import load_config
 from gateway.config.settings import Settings
 from gateway.errors import OperatorError
-from gateway.ledger.journal.folders import any_running
+from gateway.ledger.journal.recovery import any_running
 from gateway.server.listener import Listener
 from gateway.server.process import serving
 from gateway.storage.audit_log import Actor

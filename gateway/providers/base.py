@@ -35,7 +35,7 @@ class Reply(ABC):
 
     streamed: bool
     headers: Mapping[str, str] = {}
-    """Those that the client should see."""
+    """The provider's headers that the client should see."""
     request_id: str | None = None
 
     @abstractmethod
@@ -44,7 +44,7 @@ class Reply(ABC):
 
     @abstractmethod
     def close(self) -> None:
-        """Let go of the reply. If it is unfinished, that cancels the call."""
+        """Lets go of the reply. If it is unfinished, that cancels the call."""
 
     async def read_all(self) -> bytes:
         whole = io.BytesIO()
@@ -60,20 +60,20 @@ class Outbound(ABC):
     """One request, made ready for one model."""
 
     request: Request
-    """As this provider will see it, which is what its hold must cover."""
+    """The request as this provider will see it, which is what its hold must cover."""
     size: ExactSize | None = None
     """Known when the provider can count the prompt itself, for nothing."""
 
     @abstractmethod
     def set_cap(self, cap: int | None, limited: RequestFeatures | None = None) -> list[str]:
-        """`limited` is the request's survey, with the other limits that are to be sent.
+        """Sets the output cap, and the other limits that `limited` has.
 
         Returns the fields of the request that will not arrive as they were sent.
         """
 
     @abstractmethod
     async def send(self) -> Reply:
-        """It can be sent once. Raises ProviderError, for an HTTP error too."""
+        """Sends the request, once only. Raises ProviderError, for an HTTP error too."""
 
     @abstractmethod
     def transformer(self, likely_input: int) -> ResponseTransformer:

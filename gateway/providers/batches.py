@@ -8,7 +8,7 @@ import aiohttp
 import msgspec
 
 from gateway.dialects import fields
-from gateway.dialects.base import tolerant
+from gateway.dialects.base import try_decode
 from gateway.dialects.batches import BatchFormat, State, described
 from gateway.dialects.neutral.conversation import Json
 from gateway.errors import bad_reply
@@ -78,7 +78,7 @@ class BatchApi:
         after = ""
         for _ in range(_MAX_PAGES):
             upstream = UpstreamRequest(f"{self.form.path}?limit=100{after}", "GET")
-            page = tolerant(fields.OBJECT, await self._http.fetch(upstream)) or {}
+            page = try_decode(fields.OBJECT, await self._http.fetch(upstream)) or {}
             if not isinstance(listed := page.get("data"), list):
                 break
             if found := [each for each in listed if each.get("input_file_id") == file_id]:

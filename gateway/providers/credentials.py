@@ -32,20 +32,20 @@ class CloudCredentials(ABC):
         except Exception as error:  # Each library raises many types, all fatal to the call.
             name, kind = self._endpoint.name, type(error).__name__
             # The error's own words are left out, since they may quote a secret.
-            log.error("Provider %s got no credentials (%s). %s", name, kind, self._advice)
+            log.error("Provider %s got no credentials (%s). %s", name, kind, self._config_warnings)
             raise credential_error(name, retry=True) from None
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    _advice: str
+    _config_warnings: str
 
     @abstractmethod
     def _sign(self, method: str, url: str, content: bytes | None) -> dict[str, str]: ...
 
 
 class _Aws(CloudCredentials):
-    _advice = "Check its `profile`, or the AWS_* variables."
+    _config_warnings = "Check its `profile`, or the AWS_* variables."
 
     def _sign(self, method: str, url: str, content: bytes | None) -> dict[str, str]:
         from botocore.auth import SigV4Auth
@@ -65,7 +65,7 @@ class _Aws(CloudCredentials):
 
 
 class _Google(CloudCredentials):
-    _advice = "Check its `credentials_file`, or GOOGLE_APPLICATION_CREDENTIALS."
+    _config_warnings = "Check its `credentials_file`, or GOOGLE_APPLICATION_CREDENTIALS."
 
     def _sign(self, method: str, url: str, content: bytes | None) -> dict[str, str]:
         from google.auth.transport.requests import Request

@@ -7,12 +7,15 @@ import math
 import re
 import time
 import urllib.request
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 from functools import lru_cache
 
 import aiohttp
 import msgspec
+from aiohttp import Payload
+from aiohttp.abc import AbstractStreamWriter
 from yarl import URL
 
 from gateway.config.endpoints import HostedEndpoint
@@ -23,7 +26,6 @@ from gateway.providers.adapters import adapter_for
 from gateway.providers.base import MAX_REPLY_BYTES, Reply
 from gateway.providers.credentials import cloud_credentials
 from gateway.providers.rejections import rejection
-from gateway.providers.upload import SLICE_BYTES, Upload
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +41,32 @@ _KEEP_ALIVES = re.compile(
 _MAX_ERROR_BYTES = 2**20
 _READ_AT_ONCE = {2**20: 16, 2**23: 4, 2**25: 1}
 """How many of a provider's unstreamed replies may be read past each size. The others pause."""
+SLICE_BYTES = 2**18
+
+
+class Upload(Payload):
+    """A request body written in slices. One write would copy it into the socket's buffer."""
+
+    _autoclose = True
+
+    def __init__(self, pieces: Iterable[bytes | memoryview], idle_s: float) -> None:
+        self._pieces = deque(memoryview(piece) for piece in pieces)
+        super().__init__(None, content_type="application/json")
+        self._size = sum(map(len, self._pieces))
+        self._idle_s = idle_s
+
+    def joined(self) -> bytes:
+        return b"".join(self._pieces)
+
+    def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
+        return self.joined().decode(encoding, errors)
+
+    async def write(self, writer: AbstractStreamWriter) -> None:
+        while self._pieces:
+            piece = self._pieces.popleft()
+            for start in range(0, len(piece), SLICE_BYTES):
+                async with asyncio.timeout(self._idle_s):
+                    await writer.write(bytes(piece[start : start + SLICE_BYTES]))
 
 
 class UpstreamRequest(msgspec.Struct, frozen=True):

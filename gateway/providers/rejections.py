@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import msgspec
 
 from gateway.config.endpoints import HostedEndpoint
-from gateway.dialects.base import Dialect, tolerant
+from gateway.dialects.base import Dialect, try_decode
 from gateway.dialects.provider_errors import read_error_body
 from gateway.errors import FINAL, ProviderError, Work
 from gateway.text import as_label
@@ -83,7 +83,7 @@ def _as_it_came(
         status,
         f"provider_http_{status}",
         f"Provider {endpoint.name} answered HTTP {status}: {as_label(' '.join(wording.split()))}",
-        content=None if tolerant(_OBJECT, content) is None else content,
+        content=None if try_decode(_OBJECT, content) is None else content,
         headers=headers,
     )
     error.overflow = status in _TOO_LONG and read_error_body(content).overflow

@@ -36,7 +36,7 @@ class Background:
         self._unlisted: set[str] = set()
 
     async def announce(self, row: Row) -> None:
-        """Let other gateways know of it: to serve it, and to finish the count if this one dies."""
+        """Lists a response, so that other gateways can serve it, and charge it if this one dies."""
         self._unlisted.add(row.id)
         with suppress(DatabaseUnavailable, TimeoutError):  # Its follower tries again.
             async with asyncio.timeout(_LISTING_S), self._database.write() as connection:
@@ -46,7 +46,7 @@ class Background:
     def follow(
         self, provider: Provider, row: Row, tracker: UsageTracker, done: Callable[[], None]
     ) -> None:
-        """`done` is called once. If the meter is then still pending, the gateway has given up."""
+        """Polls a response, and calls `done` once. If it is then pending, the gateway gave up."""
         assert isinstance(provider, HostedProvider)
         key = row.team, row.response_id
 
@@ -101,7 +101,7 @@ def pause_at(age_s: float) -> float:
 
 
 async def look_up(provider: HostedProvider, row: Row, tracker: UsageTracker) -> bool:
-    """Show the meter how a response stands, if the provider answers. False for a 404."""
+    """Shows the tracker how a response stands, if the provider answers. False for a 404."""
     try:
         async with asyncio.timeout(_ASKING_S):
             reply = await provider.ask_about(row.response_id or "")

@@ -71,7 +71,7 @@ class ByteBudget:
         return fits
 
     def _admit_waiting(self) -> None:
-        """In order of arrival. A small one may pass a large one that does not fit."""
+        """Admits requests in order of arrival. A small one may pass a large one that must wait."""
         for share, wish in list(self._waiting.items()):
             if self._take(share, wish.size_bytes):
                 del self._waiting[share]
@@ -100,7 +100,7 @@ class Share:
         await self._budget.resize(self, size_bytes)
 
     async def grow(self, size_bytes: int, most_bytes: int) -> None:
-        """For a body of unknown length. Where room is short it waits for the most that it can
+        """Grows for a body of unknown length. Where room is short it waits for the most it can
         need, or many such bodies could each hold a part and wait for the rest."""
         if size_bytes <= self.size_bytes:
             return

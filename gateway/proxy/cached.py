@@ -145,4 +145,4 @@ def _take_answer(
         headers = {n: v for n in _KEPT_HEADERS if (v := downstream.headers.get(n))}
         answered_by, cost = (row.provider, row.model), row.cost_nanos or 0
         flight.answer = CachedReply(reply.decode(), answered_by, cost, time.time(), headers)
-        flight.is_to_be_kept = is_whole
+        flight.should_store = is_whole

@@ -31,7 +31,7 @@ class Directory:
     def __init__(self, database: Database) -> None:
         self._database = database
         self.version = -1
-        """It rises with every change to keys, budgets, limits or grants."""
+        """A number that rises with every change to keys, budgets, limits or grants."""
         self._keys: dict[str, Key] = {}
         self.budgets: ScopeIndex[Budget] = ScopeIndex()
         self.limits: ScopeIndex[RateLimit] = ScopeIndex()

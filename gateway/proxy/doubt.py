@@ -24,7 +24,7 @@ from gateway.proxy.sizing import Sizing
 TOKENS_PER_S = 300
 """How fast a model is taken to write while nothing shows."""
 UNKNOWN_ANSWER_TOKENS = 2_048
-"""For an answer that a crash cuts, where there are too few earlier ones to go by."""
+"""The length of an answer that a crash cuts, where there are too few earlier ones to go by."""
 GROWTH = 3
 """An interrupted answer is charged at least this many times what was seen of it."""
 

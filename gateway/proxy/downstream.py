@@ -100,7 +100,7 @@ class Downstream:
         self.reply(msgspec.json.encode(value), status)
 
     async def send(self, events: bytes) -> None:
-        """Write whole events. This waits while the client is behind, which slows the provider."""
+        """Writes whole events. This waits while the client is behind, which slows the provider."""
         if self.recording:
             self.recording.add(events, is_last=False)
         if self.gone:

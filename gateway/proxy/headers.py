@@ -41,7 +41,7 @@ def cost_headers(
 
 
 def budget_headers(hold: Hold, since: Amount = _NOTHING) -> dict[str, str]:
-    """What is unspent of the team's tightest budget in each unit. `since` is the call's cost."""
+    """Shows what is left of the team's tightest budget in each unit. `since` is the call's cost."""
     headers, own = {}, [each for each in hold.statuses if not each.budget.is_shared]
     for status in sorted(own, key=lambda each: -each.left):
         unit = status.budget.unit
@@ -51,7 +51,7 @@ def budget_headers(hold: Hold, since: Amount = _NOTHING) -> dict[str, str]:
 
 
 def rate_headers(hold: Hold, dialect: Dialect, granted: bool) -> dict[str, str]:
-    """Of the tightest limit of each kind, under the names that the caller's vendor uses."""
+    """Shows the tightest limit of each kind, under the names that the caller's vendor uses."""
     rate_statuses = [
         rate_status._replace(used=rate_status.used + rate_status.wanted * granted)
         for rate_status in hold.rate_statuses

@@ -56,7 +56,7 @@ class InFlight:
         return True
 
     async def drain(self, grace_s: float, hurry: asyncio.Event) -> None:
-        """Let calls finish until the deadline or until `hurry` is set, then cancel the rest."""
+        """Lets calls finish until the deadline or until `hurry` is set, then cancels the rest."""
         self.draining = True
         deadline = asyncio.get_running_loop().time() + grace_s
         while self._tasks and not hurry.is_set() and asyncio.get_running_loop().time() < deadline:

@@ -9,7 +9,7 @@ from gateway.config.vendors import UNKNOWN_VENDOR
 from gateway.dialects.base import Request
 from gateway.errors import FINAL, CallError
 from gateway.lint.inspector import Inspector
-from gateway.lint.subjects import Subject, is_worth_a_look, lint_model
+from gateway.lint.subjects import Subject, is_lintable, lint_model
 from gateway.money import usd
 from gateway.proxy.call import Call
 from policies.lint.findings import Finding
@@ -34,7 +34,7 @@ def linted(
     decision, request, changed = call.decision, edited.request, edited.changed
     repairs = bool(decision.repair or decision.drop) and bool(request.answers)
     # A short first turn gets the same repairs as the long turns that follow it.
-    if not repairs and (decision.lint == "off" or not is_worth_a_look(request)):
+    if not repairs and (decision.lint == "off" or not is_lintable(request)):
         return edited
     if (cached := lint_model(model)) is None:
         return edited
@@ -45,12 +45,12 @@ def linted(
         return Linted(request, changed, subject=subject)
 
     vendor = endpoint.vendor if isinstance(endpoint, HostedEndpoint) else UNKNOWN_VENDOR
-    subject, repaired, findings = inspector.foresee(subject, vendor, call.metadata.headers)
+    subject, repaired, findings = inspector.precheck(subject, vendor, call.metadata.headers)
     defect = next((each for each in findings if _is_deniable(each)), None)
     if defect and decision.lint == "deny":
         inspector.denied(subject)
         raise _denial(defect, decision.by["lint"])
-    inspected = subject if is_worth_a_look(subject.request) else None
+    inspected = subject if is_lintable(subject.request) else None
     return Linted(subject.request, [*changed, *repaired], _header(findings), inspected)
 
 

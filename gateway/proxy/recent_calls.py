@@ -12,10 +12,10 @@ _KEPT = 0.98  # Of each sum, with every new call.
 
 class Usual(NamedTuple):
     input_ratio: float
-    """Of the input that was reported to the input that was guessed."""
+    """The input that was reported, over the input that was guessed."""
     cached_share: float
     output: int
-    """Of an answer that is under way at some moment, which is more often a long one."""
+    """The length of an answer that is under way at some moment, which is more often a long one."""
 
 
 class RecentCalls:

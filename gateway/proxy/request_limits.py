@@ -39,7 +39,7 @@ def within_cap(features: RequestFeatures, limit: int | None) -> RequestFeatures:
 
 
 def bounded(features: RequestFeatures, allowances: Allowances) -> RequestFeatures:
-    """With a limit on whatever takes one and has none. They are the same on every turn."""
+    """Gives a limit to whatever takes one and has none. They are the same on every turn."""
     if not features.tools:
         return features
     usual = [_usual_uses(tool, allowances) for tool in features.tools]
@@ -60,7 +60,7 @@ def bounded(features: RequestFeatures, allowances: Allowances) -> RequestFeature
 def with_max_price(
     features: RequestFeatures, models: list[ModelInfo], now: datetime
 ) -> RequestFeatures:
-    """For a reseller, whose list has the price of one host among several."""
+    """Sets a highest price at a reseller, whose list has the price of one host among several."""
     rates = [model.tariff.rates(now, STANDARD, 0) for model in models]
     read, written = (
         Decimal(max(each.get(name, 0) for each in rates)) * RESELLER_MULTIPLE / NANOS_PER_USD
@@ -70,7 +70,7 @@ def with_max_price(
 
 
 def in_standard_tier(features: RequestFeatures, model: ModelInfo) -> RequestFeatures:
-    """Where the account's own setting could otherwise choose a more expensive one."""
+    """Asks for the standard tier, where the account's setting could choose a more expensive one."""
     if model.tariff.rules.account_terms.tier and features.terms.tier in (None, "auto"):
         return replace(features, terms=replace(features.terms, tier="default"))
     return features
@@ -79,7 +79,7 @@ def in_standard_tier(features: RequestFeatures, model: ModelInfo) -> RequestFeat
 def tighter(
     features: RequestFeatures, request: Request, model: ModelInfo
 ) -> Iterator[RequestFeatures]:
-    """Ever lower limits, for a budget that is nearly spent."""
+    """Yields ever lower limits, for a budget that is nearly spent."""
     if any(each.cap and each.cap > (request.cap or 0) for each in features.fallbacks):
         features = replace(
             features, fallbacks=tuple(replace(f, cap=None) for f in features.fallbacks)

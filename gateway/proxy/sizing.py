@@ -1,20 +1,27 @@
-"""How large a call's prompt is for one model, and what output cap that leaves."""
+"""How large a call's prompt is for one model, and what output cap that leaves.
 
+What a provider counted for a turn is remembered under a digest of the whole prompt. The next
+turn starts with that prompt, at any gateway, and so is held for little more.
+"""
+
+import hashlib
 from contextlib import suppress
 from dataclasses import replace
 
-from gateway.catalog.counting import PromptSize, TokenCounter
+from gateway.catalog.counting import EarlierTurn, PromptSize, TokenCounter
 from gateway.catalog.models import ModelInfo
+from gateway.catalog.prompt import Position, Prompt
 from gateway.catalog.usage import Tokens
 from gateway.cpu import in_thread
-from gateway.errors import CallError
+from gateway.errors import CallError, StoreUnavailable
 from gateway.providers.base import Outbound
 from gateway.proxy.call import Call
-from gateway.proxy.earlier_turns import find_earlier, remember, turn_keys
 from gateway.storage.key_value import KeyValueStore
-from policies.caps import Cap, CapAsk, CapRule, CapTooLow, choose_cap
+from policies.caps import Cap, CapRequest, CapRule, CapTooLow, choose_cap
 
 _CREDIBLE_ROOM = 1_024
+KEPT_S = 3_600
+_LOOK_BACK = 64  # Messages. Each of a turn's parallel tool calls can add two.
 
 
 class Sizing:
@@ -97,7 +104,7 @@ class Sizing:
             await remember(self._kv, self._turn_key, tokens.input, tokens.output)
 
     async def check_window(self, ceiling: int | None) -> None:
-        """Refuse a prompt that certainly overflows."""
+        """Refuses a prompt that certainly overflows."""
         limit, window = self.model.overflows_past, self.model.context_window
         if limit is None or window is None:
             return
@@ -123,7 +130,7 @@ class Sizing:
         request, model, configured = self._request, self.model, self.rule
         if not request.answers:
             return Cap(0, 0)
-        ask = CapAsk(
+        ask = CapRequest(
             asked=request.cap,
             thinking_budget=0 if self._exact else request.thinking_budget,
             reasoning=request.reasoning or model.reasoning,
@@ -140,3 +147,34 @@ class Sizing:
                 f"a thinking budget of {request.thinking_budget}. Lower thinking.budget_tokens."
             )
             raise CallError(400, "max_tokens_limit", message, param="thinking") from None
+
+
+def turn_keys(prompt: Prompt, *whose: str) -> dict[Position, str]:
+    """Returns a key for the end of each of a prompt's last messages, the latest last."""
+    digest, keys, start = hashlib.blake2b(repr(whose).encode(), digest_size=16), {}, Position()
+    for end in prompt.ends:
+        texts = (
+            prompt.certain[start.certain : end.certain]
+            + prompt.possible[start.possible : end.possible]
+        )
+        for media in prompt.media[start.media : end.media]:
+            texts.append(f"{media.kind} {media.reference} {len(media.data)} {media.data[:256]}")
+        for text in (*texts, str(end)):
+            digest.update(text.encode(errors="replace") + b"\xff")
+        keys[start := end] = f"turn:{digest.hexdigest()}"
+    return dict(list(keys.items())[-_LOOK_BACK:])
+
+
+async def find_earlier(kv: KeyValueStore, keys: dict[Position, str]) -> EarlierTurn | None:
+    ends = list(keys)[-2::-1]
+    with suppress(StoreUnavailable):
+        found = await kv.get_all([keys[end] for end in ends]) if ends else []
+        for end, counts in zip(ends, found, strict=True):
+            if counts:
+                return EarlierTurn(end, *map(int, counts.split()))
+    return None
+
+
+async def remember(kv: KeyValueStore, key: str, input_tokens: int, output_tokens: int) -> None:
+    with suppress(StoreUnavailable):
+        await kv.replace(key, f"{input_tokens} {output_tokens}", KEPT_S)

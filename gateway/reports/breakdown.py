@@ -45,7 +45,7 @@ class Breakdown(msgspec.Struct):
 async def breakdown(connection: AsyncConnection, by: str, window: Window, only: Only) -> Breakdown:
     total = sum((t for _, t in await grouped(connection, [], window, only, booked=True)), Totals())
     fields = [by, "key"] if by == "key_id" else [by]
-    groups = await grouped(connection, fields, window, only, booked=True, dearest=MOST_PARTS)
+    groups = await grouped(connection, fields, window, only, booked=True, most_expensive=MOST_PARTS)
     columns = {by, "started_at", "kind", "status", "latency_ms", "ttft_ms"}
     latest = await page_of_rows(connection, window, only, LATENCY_SAMPLE, columns=sorted(columns))
     answered = [row for row in latest if (row["kind"], row["status"]) == ("usage", "ok")]

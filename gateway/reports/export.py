@@ -3,7 +3,7 @@
 import csv
 import io
 from collections.abc import AsyncIterator, Iterable, Sequence
-from typing import BinaryIO, Literal, NamedTuple
+from typing import Literal, NamedTuple
 from zoneinfo import ZoneInfo
 
 import msgspec
@@ -88,11 +88,6 @@ async def export(
         from gateway.reports.workbook import workbook
 
         yield workbook(await statements(connection, window, zone, only))
-
-
-async def export_jsonl(connection: AsyncConnection, window: Window, output: BinaryIO) -> None:
-    async for chunk in export(connection, "jsonl", window, ZoneInfo("UTC"), {}):
-        output.write(chunk)
 
 
 async def _csv_lines(

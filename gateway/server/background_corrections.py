@@ -46,7 +46,7 @@ class Corrections:
                 self._correct(row, tracker)
 
     async def _look_up(self, row: Row, now: datetime) -> UsageTracker | None:
-        """None if there is nothing to correct, or no hope of it."""
+        """Fetches a response. Returns None if there is nothing to correct, or no hope of it."""
         if row.status != "interrupted" or now - row.started_at > GIVEN_UP_AFTER:
             return None
         tracker = ResponsesUsageTracker(asked_tier=row.service_tier)

@@ -9,7 +9,7 @@ BACKLOG = 4_096
 
 
 class Listener:
-    """It is opened last, so that nothing connects to a gateway that then fails to start."""
+    """A socket that is opened last, so that nothing connects to a gateway that fails to start."""
 
     def __init__(self, host: str, port: int, inherited_fd: int | None = None) -> None:
         self._host = host

@@ -88,7 +88,7 @@ def _age_s(moment: datetime) -> float:
 
 
 def _fetch_aside(url: str | None) -> Future[PriceFeed]:
-    """In a daemon thread, so that a download which hangs cannot hold up a shutdown."""
+    """Fetches in a daemon thread, so that a download which hangs cannot hold up a shutdown."""
     fetched: Future[PriceFeed] = Future()
 
     def fetch() -> None:

@@ -5,7 +5,7 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from gateway.admin.config_warnings import advice
+from gateway.admin.config_warnings import config_warnings
 from gateway.catalog.models import Catalog
 from gateway.catalog.price_list import PriceList
 from gateway.catalog.shared_prices import PriceStatus
@@ -108,7 +108,7 @@ class Reloader:
 
     def _wire(self, config: Config, catalog: Catalog, old: Wiring | None) -> Wiring:
         wiring = self._runtime.wire(config, catalog, _providers(config, old))
-        for warning in advice(config, catalog, wiring.router):
+        for warning in config_warnings(config, catalog, wiring.router):
             log.warning("%s", warning)
         return wiring
 

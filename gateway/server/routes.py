@@ -18,7 +18,7 @@ from gateway.proxy.downstream import Downstream
 from gateway.proxy.in_flight import InFlight
 from gateway.proxy.pipeline import Pipeline, Route
 from gateway.telemetry.recorder import Recorder
-from gateway.telemetry.sources import Arrival, current_arrival
+from gateway.telemetry.sources import RequestInfo, current_request
 from gateway.text import as_label, suggest
 
 log = logging.getLogger(__name__)
@@ -63,8 +63,8 @@ class Dispatcher:
         """A route with no `name` is left out of metrics and traces."""
         dialect = dialect or (MESSAGES if "anthropic-version" in http.headers else CHAT)
         downstream, calls = Downstream(http, dialect), self.calls
-        current_arrival.set(
-            arrival := Arrival(downstream.request_id, http.method, name, http.headers)
+        current_request.set(
+            arrival := RequestInfo(downstream.request_id, http.method, name, http.headers)
         )
         try:
             if calls.draining or not await calls.run(_guarded(serve, downstream), downstream):

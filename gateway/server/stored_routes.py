@@ -9,7 +9,7 @@ import msgspec
 
 from gateway.access.keys import Key
 from gateway.config.loader import Config
-from gateway.dialects.base import tolerant
+from gateway.dialects.base import try_decode
 from gateway.dialects.neutral.signatures import is_own_id
 from gateway.dialects.openai.responses.dialect import RESPONSES
 from gateway.dialects.openai.responses.usage import ResponsesUsageTracker
@@ -72,7 +72,7 @@ class StoredResponseRoutes:
                 return
             content = await reply.read_all()
         if action == "/input_items":
-            tracker.read_items((tolerant(_LIST, content) or {}).get("data", msgspec.Raw()))
+            tracker.read_items((try_decode(_LIST, content) or {}).get("data", msgspec.Raw()))
         elif http.method != "DELETE":
             await self.background.saw(origin.team, origin.id, content)
             content = transformer.whole(content)

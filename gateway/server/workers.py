@@ -62,7 +62,7 @@ class Workers:
             process = await self._start(number)
 
     async def _start(self, number: int) -> Process | None:
-        """None if it ended before it was ready."""
+        """Starts a worker. Returns None if it ended before it was ready."""
         if self._stop.is_set():
             return None
         ready, says_ready = os.pipe()

@@ -176,7 +176,7 @@ class Replay:
     def _capped(
         self, row: _Row, traits: Traits, before: Decision, after: Decision, target: Target
     ) -> tuple[int, str]:
-        """Its output, and the rule that would lower its cap, if one would."""
+        """Returns a call's output, and the rule that would lower its cap, if one would."""
         same = (after.default_cap, after.cap_limit) == (before.default_cap, before.cap_limit)
         if same or (cap := self._simulator.cap(after, traits, target)) >= (row.max_tokens or 0):
             return row.output_tokens, ""
@@ -196,7 +196,7 @@ class Replay:
         return Facts(traits, *who, _TAGS.decode(row.tags), row.requested_model, row.api)
 
     def _count_step(self, row: _Row, first: int) -> int:
-        """For calls made under a policy that did not count them."""
+        """Counts a run's steps, for calls made under a policy that did not count them."""
         if not row.run:
             return 0
         self._steps[row.team, row.run] = count = self._steps.pop((row.team, row.run), 0) + first
@@ -221,7 +221,7 @@ class Replay:
         return total // sum(weights.get(target, 1) for target in targets)
 
     def _shortened(self, row: _Row, served: Target, output: int) -> int | None:
-        """What was charged, less the price of the output that would not be written."""
+        """Returns what was charged, less the price of the output that would not be written."""
         if output == row.output_tokens:
             return row.cost_nanos or 0
         terms = Terms(row.service_tier)

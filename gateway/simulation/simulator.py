@@ -10,7 +10,7 @@ from gateway.dialects.known import DIALECTS
 from gateway.errors import CallError
 from gateway.providers.router import Router, Targets
 from gateway.proxy.authorize import denial
-from policies.caps import CapAsk, choose_cap
+from policies.caps import CapRequest, choose_cap
 from policies.facts import Facts, Traits
 from policies.rules import Decision
 
@@ -46,9 +46,9 @@ class Simulator:
         )
 
     def cap(self, decision: Decision, traits: Traits, target: Target | None) -> int:
-        """Before any fitting to a window or a budget."""
+        """Returns the output cap, before any fitting to a window or a budget."""
         model = self.catalog.model(target) if target else None
-        ask = CapAsk(
+        ask = CapRequest(
             asked=traits.max_tokens or None,
             reasoning=traits.effort not in ("", "none") or bool(model and model.reasoning),
             output_limit=model.max_output_tokens if model else None,

@@ -106,7 +106,7 @@ def upsert(connection: AsyncConnection, table: sa.Table) -> postgresql.Insert | 
 
 
 async def lock(connection: AsyncConnection, number: int, shared: bool = False) -> None:
-    """Held until the transaction ends. SQLite has one writer at a time as it is."""
+    """Takes a lock until the transaction ends. SQLite has one writer at a time as it is."""
     if connection.dialect.name != "sqlite":
         take = sa.func.pg_advisory_xact_lock_shared if shared else sa.func.pg_advisory_xact_lock
         await connection.execute(sa.select(take(number)))

@@ -28,7 +28,7 @@ class KeyValueStore(ABC):
 
     @abstractmethod
     async def count(self, key: str, more: int, ttl_s: int) -> int:
-        """Add to a count, and return what it was before."""
+        """Adds to a count, and returns what it was before."""
 
     @abstractmethod
     async def claim(self, key: str, value: str, ttl_s: int) -> str:

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 from gateway.ledger.row import Row
 from gateway.money import usd
-from gateway.telemetry.sources import current_arrival
+from gateway.telemetry.sources import current_request
 
 _rows = logging.getLogger("gateway.rows")
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-([0-9a-f]{32})-[0-9a-f]{16}-")
@@ -39,7 +39,7 @@ def log_row(row: Row) -> None:
 class _JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         moment = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
-        arrival = current_arrival.get()
+        arrival = current_request.get()
         trace = arrival and _TRACEPARENT.match(arrival.headers.get("traceparent", ""))
         line = {
             "time": moment.replace("+00:00", "Z"),

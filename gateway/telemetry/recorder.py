@@ -15,7 +15,7 @@ from gateway.ledger.row import Row
 from gateway.telemetry.conventions import system_of
 from gateway.telemetry.logs import log_row
 from gateway.telemetry.metrics import Metrics
-from gateway.telemetry.sources import Answered, Arrival, current_arrival
+from gateway.telemetry.sources import RequestInfo, UpstreamInfo, current_request
 from gateway.text import as_label
 
 if TYPE_CHECKING:
@@ -30,13 +30,13 @@ class Recorder:
         self.collector = _collector()
         self._traces = self.collector and self.collector.traces
 
-    def row(self, row: Row, answered: Callable[[], Answered]) -> None:
+    def row(self, row: Row, answered: Callable[[], UpstreamInfo]) -> None:
         self.metrics.count_row(row)
         log_row(row)
-        if self._traces and (arrival := current_arrival.get()):
+        if self._traces and (arrival := current_request.get()):
             self._traces.attempt_ended(arrival, row, answered())
 
-    def request(self, arrival: Arrival, status: int, error: str) -> None:
+    def request(self, arrival: RequestInfo, status: int, error: str) -> None:
         seconds = max(0, time.time_ns() - arrival.at_ns) / 1e9
         self.metrics.count_request(arrival.route, status, seconds)
         if self._traces:
@@ -48,13 +48,15 @@ def vendor_of(config: Config, provider: str) -> str:
     return system_of(config.vendors.get(provider) or provider or "tallygate")
 
 
-def provider_of(config: Config, row: Row, tracker: UsageTracker | None) -> Answered:
+def provider_of(config: Config, row: Row, tracker: UsageTracker | None) -> UpstreamInfo:
     endpoint, address = config.providers.get(row.provider), ""
     if isinstance(endpoint, HostedEndpoint) and row.status != "refused":
         address = URL(endpoint.base_url).host or ""
     model = tracker.usage.model if tracker and tracker.usage else ""
     reply_id = tracker.reply_id if tracker else ""
-    return Answered(vendor_of(config, row.provider), address, as_label(model), as_label(reply_id))
+    return UpstreamInfo(
+        vendor_of(config, row.provider), address, as_label(model), as_label(reply_id)
+    )
 
 
 def export_every_s() -> float:

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(slots=True)
-class Arrival:
+class RequestInfo:
     request_id: str
     method: str
     route: str
@@ -21,10 +21,10 @@ class Arrival:
     span: "Span | None" = None
 
 
-current_arrival: ContextVar[Arrival | None] = ContextVar("current_arrival", default=None)
+current_request: ContextVar[RequestInfo | None] = ContextVar("current_arrival", default=None)
 
 
-class Answered(NamedTuple):
+class UpstreamInfo(NamedTuple):
     """The provider that an attempt went to, and the model and id in its reply."""
 
     system: str

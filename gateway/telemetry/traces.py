@@ -14,7 +14,7 @@ from opentelemetry.util.types import AttributeValue
 from gateway.ledger.row import Row
 from gateway.money import usd
 from gateway.telemetry import conventions as names
-from gateway.telemetry.sources import Answered, Arrival
+from gateway.telemetry.sources import RequestInfo, UpstreamInfo
 
 MAX_WAITING = 10_000
 
@@ -28,10 +28,10 @@ class Traces:
     _tracer: Tracer
     _waiting: deque[Callable[[], None]] = field(default_factory=lambda: deque(maxlen=MAX_WAITING))
 
-    def attempt_ended(self, arrival: Arrival, row: Row, answered: Answered) -> None:
+    def attempt_ended(self, arrival: RequestInfo, row: Row, answered: UpstreamInfo) -> None:
         self._waiting.append(partial(self._attempt, arrival, row, answered, time.time_ns()))
 
-    def request_ended(self, arrival: Arrival, status: int, error: str) -> None:
+    def request_ended(self, arrival: RequestInfo, status: int, error: str) -> None:
         self._waiting.append(partial(self._request, arrival, status, error, time.time_ns()))
 
     async def catch_up(self) -> None:
@@ -40,7 +40,7 @@ class Traces:
             if done % _AT_A_TIME == 0:
                 await asyncio.sleep(0)
 
-    def _span_of(self, arrival: Arrival) -> Span:
+    def _span_of(self, arrival: RequestInfo) -> Span:
         if arrival.span is None:
             carried = {n: arrival.headers[n] for n in _PROPAGATOR.fields if n in arrival.headers}
             attributes = {names.METHOD: arrival.method, names.ROUTE: arrival.route}
@@ -53,14 +53,14 @@ class Traces:
             )
         return arrival.span
 
-    def _request(self, arrival: Arrival, status: int, error: str, end_ns: int) -> None:
+    def _request(self, arrival: RequestInfo, status: int, error: str, end_ns: int) -> None:
         span = self._span_of(arrival)
         span.set_attributes(_given({names.HTTP_STATUS: status, names.ERROR: error}))
         if status >= 500 or (error and status < 400):  # The second is a stream that broke.
             span.set_status(StatusCode.ERROR)
         span.end(end_ns)
 
-    def _attempt(self, arrival: Arrival, row: Row, answered: Answered, end_ns: int) -> None:
+    def _attempt(self, arrival: RequestInfo, row: Row, answered: UpstreamInfo, end_ns: int) -> None:
         if not (parent := self._span_of(arrival)).get_span_context().trace_flags.sampled:
             return
         operation = names.operation_of(row.api)
@@ -76,7 +76,7 @@ class Traces:
         span.end(end_ns)
 
 
-def _attributes(row: Row, answered: Answered) -> dict[str, AttributeValue | None]:
+def _attributes(row: Row, answered: UpstreamInfo) -> dict[str, AttributeValue | None]:
     return {
         names.SYSTEM: answered.system,
         names.SERVER: answered.address,

@@ -2,21 +2,21 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from policies.caps import Cap, CapAsk, CapRule, choose_cap, fit_cap
+from policies.caps import Cap, CapRequest, CapRule, choose_cap, fit_cap
 
 
 @pytest.mark.parametrize(
     ("ask", "rule", "cap"),
     [
-        (CapAsk(output_limit=1000), CapRule(), Cap(1000, 16)),
-        (CapAsk(asked=5), CapRule(), Cap(5, 5)),
-        (CapAsk(asked=10**9), CapRule(), Cap(128_000, 16)),
-        (CapAsk(asked=500, room=100), CapRule(), Cap(500, 16)),
-        (CapAsk(asked=500, room=100, room_is_exact=True), CapRule(), Cap(100, 16)),
-        (CapAsk(room=-50), CapRule(floor=64), Cap(64, 64)),
-        (CapAsk(thinking_budget=2000, reasoning=True), CapRule(default=512), Cap(2512, 2256)),
+        (CapRequest(output_limit=1000), CapRule(), Cap(1000, 16)),
+        (CapRequest(asked=5), CapRule(), Cap(5, 5)),
+        (CapRequest(asked=10**9), CapRule(), Cap(128_000, 16)),
+        (CapRequest(asked=500, room=100), CapRule(), Cap(500, 16)),
+        (CapRequest(asked=500, room=100, room_is_exact=True), CapRule(), Cap(100, 16)),
+        (CapRequest(room=-50), CapRule(floor=64), Cap(64, 64)),
+        (CapRequest(thinking_budget=2000, reasoning=True), CapRule(default=512), Cap(2512, 2256)),
         # Interleaved thinking may have a budget above the cap. That cap is never fitted.
-        (CapAsk(asked=1000, thinking_budget=2000), CapRule(limit=1000), Cap(1000, 1000)),
+        (CapRequest(asked=1000, thinking_budget=2000), CapRule(limit=1000), Cap(1000, 1000)),
     ],
 )
 def test_the_cap_and_its_floor(ask, rule, cap):

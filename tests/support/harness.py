@@ -12,6 +12,7 @@ import sys
 import time
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
+from datetime import UTC
 from decimal import Decimal
 from pathlib import Path
 
@@ -32,7 +33,7 @@ from gateway.config.settings import Settings
 from gateway.money import to_nanos
 from gateway.periods import ALL_TIME, Period
 from gateway.proxy.directory import REFRESH_EVERY_S
-from gateway.reports.export import export_jsonl
+from gateway.reports.export import export
 from gateway.server.listener import Listener
 from gateway.server.process import serving
 from gateway.storage.database import Database
@@ -367,10 +368,9 @@ class Harness:
         return client
 
     async def exported(self):
-        output = io.BytesIO()
         async with self.database.read() as connection:
-            await export_jsonl(connection, ALL_TIME, output)
-        return [json.loads(line) for line in output.getvalue().splitlines()]
+            chunks = [each async for each in export(connection, "jsonl", ALL_TIME, UTC, {})]
+        return [json.loads(line) for line in b"".join(chunks).splitlines()]
 
     async def rows(self, count):
         """The whole ledger, which must come to this many rows."""

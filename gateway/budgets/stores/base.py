@@ -65,9 +65,9 @@ class ReserveStatus(StrEnum):
 class ReserveReply(NamedTuple):
     outcome: ReserveStatus
     levels: Sequence[Level] = ()
-    """Of each claim's counter, before this hold."""
+    """The level of each claim's counter, before this hold."""
     used: Sequence[float] = ()
-    """Of each take's bucket, before this take."""
+    """What is used of each take's bucket, before this take."""
 
 
 class Increment(NamedTuple):
@@ -125,7 +125,7 @@ class Build(NamedTuple):
     prefix: str
     """What the keys of this generation's counters start with. It ends in `{generation}:`."""
     counters: AsyncIterable[Sequence[Increment]]
-    """In pages. A counter is the sum of its increments."""
+    """The counters in pages. A counter is the sum of its increments."""
     positions: Mapping[str, int]
     awaited: Collection[str]
     """Gateways that may have work which the ledger lacks."""
@@ -153,15 +153,15 @@ class Store(ABC):
         takes: Sequence[Take],
         now_ms: int,
     ) -> ReserveReply:
-        """Make every claim and take, or none. The meters in `generations` must be ready."""
+        """Makes every claim and take, or none. The meters in `generations` must be ready."""
 
     @abstractmethod
     async def settle(self, owner: str, settlement: Settlement, now_ms: int) -> bool:
-        """Apply all of it. If an advance does not start at the owner's position, apply none."""
+        """Applies all of it, or none if an advance does not start at the owner's position."""
 
     @abstractmethod
     async def heartbeat(self, owner: str, lease_until_ms: int, now_ms: int) -> None:
-        """Keep the owner's holds alive, and forfeit those of any gateway whose lease is over."""
+        """Keeps the owner's holds alive, and forfeits those of any gateway whose lease is over."""
 
     @abstractmethod
     async def view(self, owner: str, meters: Collection[str], now_ms: int) -> View:
@@ -169,7 +169,7 @@ class Store(ABC):
 
     @abstractmethod
     async def install(self, build: Build) -> bool:
-        """False if another gateway has built the meter first."""
+        """Installs a meter. Returns False if another gateway has built it first."""
 
     @abstractmethod
     async def read(self, keys: Sequence[str]) -> list[Level]: ...

@@ -149,7 +149,7 @@ class RedisStore(Store):
         return pages
 
     async def _send_reservations(self) -> None:
-        """Those that gather during one round trip share the next, so a burst needs few."""
+        """Sends reservations. Those that gather during one round trip share the next."""
         while self._waiting:
             count = min(len(self._waiting), _RESERVATIONS_AT_ONCE)
             batch = [self._waiting.popleft() for _ in range(count)]

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from gateway.dialects.base import Outgoing, Request, tolerant
+from gateway.dialects.base import Outgoing, Request, try_decode
 from gateway.dialects.fields import ANYTHING, ITEMS
 from gateway.dialects.neutral import signatures
 
@@ -35,8 +35,8 @@ def without_foreign_reasoning(request: Request) -> Outgoing:
 def _without_pictures(message: Any) -> Any:
     """Strips an assistant's pictures. Returns the same object if it has none, None if emptied."""
     said = message
-    if isinstance(message, msgspec.Raw) and tolerant(_SPEAKER, message) == _Speaker("assistant"):
-        said = tolerant(ANYTHING, message)
+    if isinstance(message, msgspec.Raw) and try_decode(_SPEAKER, message) == _Speaker("assistant"):
+        said = try_decode(ANYTHING, message)
     match said:
         case {"role": "assistant", "content": list(content)} if any(map(_is_image, content)):
             rest = [block for block in content if not _is_image(block)]
@@ -78,7 +78,7 @@ def _is_foreign(block: object) -> bool:
 
 
 def _starts_a_turn(message: Any) -> bool:
-    match tolerant(ANYTHING, message) if isinstance(message, msgspec.Raw) else message:
+    match try_decode(ANYTHING, message) if isinstance(message, msgspec.Raw) else message:
         case {"role": "user", "content": [{"type": "tool_result"}, *_]}:
             return False
         case {"role": "user"}:

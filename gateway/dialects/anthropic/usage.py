@@ -8,7 +8,7 @@ import msgspec
 from msgspec.json import Decoder
 
 from gateway.catalog.usage import TOOL, SubCall, Terms, Tokens, Usage
-from gateway.dialects.base import UsageTracker, tolerant
+from gateway.dialects.base import UsageTracker, try_decode
 from gateway.dialects.fields import ReportedCount
 from gateway.text import as_label
 
@@ -97,7 +97,7 @@ class MessagesUsageTracker(UsageTracker):
         self._declined: list[str | None] = []  # The category of each model that fell back.
 
     def read_reply(self, content: bytes) -> bool:
-        if (message := tolerant(_MESSAGE, content)) is None:
+        if (message := try_decode(_MESSAGE, content)) is None:
             return False
         self.failed = message.type == "error"
         self._read_message(message)
@@ -105,7 +105,7 @@ class MessagesUsageTracker(UsageTracker):
         return True
 
     def read_event(self, data: bytes) -> bool:
-        if (event := tolerant(_MESSAGE, data)) is None:
+        if (event := try_decode(_MESSAGE, data)) is None:
             return True
         match event.type:
             case "content_block_delta" | "content_block_start":

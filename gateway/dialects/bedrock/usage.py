@@ -6,7 +6,7 @@ import msgspec
 from msgspec.json import Decoder
 
 from gateway.catalog.usage import Terms, Tokens, Usage
-from gateway.dialects.base import StopReasonTracker, tolerant
+from gateway.dialects.base import StopReasonTracker, try_decode
 from gateway.dialects.fields import NULL, ReportedCount
 
 _FAILURES = ("malformed_model_output", "malformed_tool_use")
@@ -41,7 +41,7 @@ _USAGE = Decoder(_Usage, strict=False)
 
 class ConverseUsageTracker(StopReasonTracker):
     def read_reply(self, content: bytes) -> bool:
-        if (reply := tolerant(_REPLY, content)) is None:
+        if (reply := try_decode(_REPLY, content)) is None:
             return False
         self._read(reply)
         if self.usage is None:
@@ -49,7 +49,7 @@ class ConverseUsageTracker(StopReasonTracker):
         return True
 
     def read_event(self, data: bytes) -> bool:
-        for name, said in (tolerant(_EVENT, data) or {}).items():
+        for name, said in (try_decode(_EVENT, data) or {}).items():
             self._read(said)
             self.failed |= name == "error"
             self.ended |= name == "error" or (name == "metadata" and self._stopped)
@@ -62,7 +62,7 @@ class ConverseUsageTracker(StopReasonTracker):
         if said.stop_reason:
             self._stopped, self.hit_cap = True, said.stop_reason == "max_tokens"
             self.failed |= said.stop_reason in _FAILURES
-        usage = tolerant(_USAGE, said.usage)
+        usage = try_decode(_USAGE, said.usage)
         if usage and usage.input_tokens is not None:
             self.usage = Usage(_tokens(usage), terms=Terms(said.service_tier.get("type")))
             self.final = True

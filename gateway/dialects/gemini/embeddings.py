@@ -9,7 +9,7 @@ from msgspec import Meta
 from msgspec.json import Decoder
 
 from gateway.catalog.usage import Tokens, Usage
-from gateway.dialects.base import UsageTracker, tolerant
+from gateway.dialects.base import UsageTracker, try_decode
 from gateway.dialects.body import Body
 from gateway.dialects.fields import ReportedCount
 from gateway.dialects.neutral.reading import Node
@@ -57,7 +57,7 @@ class EmbeddingsDraft:
 
 class _EmbeddingsUsageTracker(UsageTracker):
     def read_reply(self, content: bytes) -> bool:
-        if (reply := tolerant(_COUNTED, content)) is None:
+        if (reply := try_decode(_COUNTED, content)) is None:
             return False
         if tokens := reply.usage_metadata and reply.usage_metadata.prompt_token_count:
             self.usage, self.final = Usage(Tokens(input=tokens)), True
@@ -71,7 +71,7 @@ class EmbeddingsTransformer(PassThrough):
         self._likely_input = likely_input
 
     def _whole(self, content: bytes) -> bytes:
-        reply = tolerant(_REPLY, content)
+        reply = try_decode(_REPLY, content)
         if reply is None or len(reply.embeddings) != self._draft.count:
             raise bad_reply("no embedding for some of the input")
         data = [

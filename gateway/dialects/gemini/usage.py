@@ -4,7 +4,7 @@ import msgspec
 from msgspec.json import Decoder
 
 from gateway.catalog.usage import Terms, Tokens, Usage
-from gateway.dialects.base import StopReasonTracker, tolerant
+from gateway.dialects.base import StopReasonTracker, try_decode
 from gateway.dialects.fields import NULL, ReportedCount
 
 _FAILURES = (
@@ -66,14 +66,14 @@ _USAGE = Decoder(_Usage, strict=False)
 
 class GeminiUsageTracker(StopReasonTracker):
     def read_reply(self, content: bytes) -> bool:
-        if (reply := tolerant(_REPLY, content)) is None:
+        if (reply := try_decode(_REPLY, content)) is None:
             return False
         self._stopped = True
         self._read(reply)
         return True
 
     def read_event(self, data: bytes) -> bool:
-        if chunk := tolerant(_REPLY, data):
+        if chunk := try_decode(_REPLY, data):
             self._read(chunk)
         return True
 
@@ -86,13 +86,13 @@ class GeminiUsageTracker(StopReasonTracker):
         self.reply_id = reply.response_id or self.reply_id
         self.failed |= bool(reply.error)
         self._stopped |= bool(reply.prompt_feedback and reply.prompt_feedback.block_reason)
-        for candidate in tolerant(_CANDIDATES, reply.candidates) or []:
+        for candidate in try_decode(_CANDIDATES, reply.candidates) or []:
             for part in (candidate.content or _Content()).parts:
                 self._saw_output(len(part.text or str(part.function_call)))
             self._stopped |= bool(candidate.finish_reason)
             self.hit_cap |= candidate.finish_reason == "MAX_TOKENS"
             self.failed |= candidate.finish_reason in _FAILURES
-        usage = tolerant(_USAGE, reply.usage_metadata)
+        usage = try_decode(_USAGE, reply.usage_metadata)
         if usage and usage.prompt_token_count:
             self.usage = Usage(_tokens(usage), reply.model_version, terms=Terms(_tier(usage)))
             self.final = self._stopped

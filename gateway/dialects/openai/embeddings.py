@@ -8,7 +8,7 @@ from msgspec.json import Decoder
 from gateway.catalog.prompt import Prompt, RequestFeatures
 from gateway.catalog.usage import Tokens, Usage
 from gateway.dialects import fields
-from gateway.dialects.base import Request, UsageTracker, tolerant
+from gateway.dialects.base import Request, UsageTracker, try_decode
 from gateway.dialects.body import Body
 from gateway.dialects.openai.base import OpenAIDialect
 
@@ -30,10 +30,10 @@ _REPLY, _USAGE = Decoder(_Reply), Decoder(_Usage, strict=False)
 
 class EmbeddingsUsageTracker(UsageTracker):
     def read_reply(self, content: bytes) -> bool:
-        if (reply := tolerant(_REPLY, content)) is None:
+        if (reply := try_decode(_REPLY, content)) is None:
             return False
         self.failed = bool(reply.error)
-        usage = tolerant(_USAGE, reply.usage) or _Usage()
+        usage = try_decode(_USAGE, reply.usage) or _Usage()
         if tokens := usage.prompt_tokens or usage.total_tokens:
             self.usage, self.final = Usage(Tokens(input=tokens)), True
         return True

@@ -48,11 +48,11 @@ class Flusher:
 
     @property
     def lag_s(self) -> float:
-        """No row has waited longer than this."""
+        """The longest that any row has waited to be stored."""
         return time.monotonic() - self._current_at if self.unstored else 0
 
     async def flush(self) -> None:
-        """Store what has been settled so far."""
+        """Stores what has been settled so far."""
         async with self._turn:
             while True:
                 try:
@@ -98,7 +98,7 @@ class Flusher:
             self._offset = offset
 
     async def _check_for_loss(self, connection: AsyncConnection) -> None:
-        """Before any later row is stored, since that would hide the gap."""
+        """Checks for lost rows before any later row is stored, since that would hide the gap."""
         stored = await stored_sequence(connection, self._journal.gateway_id)
         if (lost := self.stored_sequence - (stored or 0)) > 0:
             log.warning("The database has lost its last %d rows. Storing them again.", lost)

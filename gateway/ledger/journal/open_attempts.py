@@ -21,7 +21,7 @@ class OpenAttempts:
         self._page = 0
 
     async def copy(self, connection: AsyncConnection, records: Mapping[str, bytes]) -> None:
-        """It goes by the pages that the database has, so it is safe to repeat after a failure."""
+        """Updates the copy from the pages that the database has, so it is safe to repeat."""
         own = open_attempts.c.gateway_id == self._gateway_id
         there = set(await connection.scalars(sa.select(open_attempts.c.page).where(own)))
         self._page += 1

@@ -1,11 +1,13 @@
-"""Stores what a stopped gateway left in its journal."""
+"""Finds the journals that stopped gateways have left, and stores what is in them."""
 
 import asyncio
+import fcntl
 import os
+import secrets
 import shutil
 import time
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -22,6 +24,62 @@ KEPT_S = 600
 """How long a journal outlasts the storing of its rows. A standby is seldom further behind."""
 
 _STORED = "stored"
+_PATTERN = "gw_*"
+
+
+def new_folder_name() -> str:
+    """Returns a name for a journal's folder, which is also its gateway's id."""
+    return f"gw_{int(time.time()):08x}{secrets.token_hex(4)}"
+
+
+@contextmanager
+def owning(folder: Path) -> Iterator[None]:
+    """Creates a journal folder, which is locked from the moment that it bears its name."""
+    draft = folder.with_name(f".{folder.name}")
+    draft.mkdir(parents=True)
+    with if_abandoned(draft):
+        draft.rename(folder)
+        yield
+
+
+@contextmanager
+def if_abandoned(folder: Path) -> Iterator[bool]:
+    """Yields whether the folder is there and nobody has it. If so, it is locked for the block."""
+    try:
+        handle = os.open(folder, os.O_RDONLY)
+    except FileNotFoundError:
+        yield False
+        return
+    try:
+        try:
+            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            locked = True
+        except BlockingIOError:
+            locked = False
+        yield locked and folder.exists()
+    finally:
+        os.close(handle)
+
+
+def journal_folders(place: Path) -> list[Path]:
+    """`place` is a data folder, its `journal` folder, or one gateway's folder in that."""
+    if place.resolve().match(_PATTERN):
+        return [place.resolve()]
+    place = place.absolute()
+    return sorted([*place.glob(_PATTERN), *place.glob(f"journal/{_PATTERN}")])
+
+
+def any_abandoned(place: Path) -> bool:
+    return any(map(_is_abandoned, journal_folders(place)))
+
+
+def any_running(place: Path) -> bool:
+    return not all(map(_is_abandoned, journal_folders(place)))
+
+
+def _is_abandoned(folder: Path) -> bool:
+    with if_abandoned(folder) as abandoned:
+        return abandoned
 
 
 async def has_stopped(database: Database, folder: Path) -> bool:
@@ -38,7 +96,7 @@ async def has_stopped(database: Database, folder: Path) -> bool:
 async def recover(database: Database, folder: Path, keep: bool = False) -> int:
     """The caller has the folder's lock. Returns the rows added, and removes the folder.
 
-    With `keep`, it is set aside for `tend_stored`, in case PostgreSQL fails over and loses them.
+    With `keep`, it is set aside for `check_stored`, in case PostgreSQL fails over and loses them.
     """
     segments = list_segments(folder)
     async with database.write() as connection:
@@ -83,8 +141,8 @@ def _set_aside(folder: Path) -> None:
     folder.rename(kept)
 
 
-def tend_stored(place: Path, known: Mapping[str, Gateway]) -> None:
-    """Put back each stored journal that the database no longer has, and delete the old ones."""
+def check_stored(place: Path, known: Mapping[str, Gateway]) -> None:
+    """Puts back each stored journal that the database no longer has, and deletes old ones."""
     for folder in (place / _STORED).glob("*"):
         with suppress(OSError):  # Another gateway on this disk was quicker.
             if folder.name in known and not known[folder.name].closed_at:

@@ -38,7 +38,7 @@ def segment_path(folder: Path, number: int) -> Path:
 
 
 def list_segments(folder: Path) -> list[Path]:
-    """Oldest first."""
+    """Returns a journal's segments, oldest first."""
     segments = sorted(folder.glob("*.journal"))
     for segment in segments:
         if not segment.name.endswith(SUFFIX):
@@ -49,7 +49,7 @@ def list_segments(folder: Path) -> list[Path]:
 
 
 def read_batch(segment: Path, offset: int, only_settled: bool = False) -> tuple[list[Record], int]:
-    """Some records from `offset` on, and the offset after them. A line with no end is left."""
+    """Reads records from `offset` on, and the offset after them. A line with no end is left."""
     records: list[Record] = []
     with segment.open("rb", buffering=2**18) as file:
         file.seek(offset)
@@ -61,7 +61,7 @@ def read_batch(segment: Path, offset: int, only_settled: bool = False) -> tuple[
 
 
 def from_line(line: bytes) -> Record:
-    """For a line that was never on a disk of the gateway's, and so cannot be torn."""
+    """Decodes a line that was never on a disk of the gateway's, and so cannot be torn."""
     return _decode(line.partition(b" ")[2])
 
 

@@ -71,7 +71,7 @@ class Journal:
         return row
 
     async def sync(self) -> None:
-        """Make what was written survive a power cut, and start a new segment when one is due."""
+        """Makes what was written survive a power cut, and starts a new segment when one is due."""
         self._write_settled()
         if self.failing:
             self._append(b"\n" * 4096)  # Find out whether there is room again.

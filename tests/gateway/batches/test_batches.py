@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import signal
 from collections import Counter
 from datetime import UTC, datetime, timedelta
@@ -15,7 +16,7 @@ from gateway.storage.tables import batches
 from tests.support.batch_clients import from_file, jsonl, line, requests, submit
 from tests.support.batch_provider import BatchProvider
 from tests.support.fake_provider import FOREVER
-from tests.support.harness import CHAT, HELLO, priced, rule, total_cost, until
+from tests.support.harness import CHAT, HELLO, priced, rule, said, total_cost, until
 
 ON = rule("batches", batch=True)
 LINE_COST = Decimal("0.000015")
@@ -361,3 +362,16 @@ async def test_ten_thousand_lines_survive_kills_before_and_during_settlement(
     assert {row["provider_request_id"] for row in rows} == {f"of-n{n}" for n in range(10_000)}
     assert total_cost(rows) == 10_000 * LINE_COST
     await asyncio.to_thread(tallygate, "ledger", "verify")
+
+
+async def test_a_line_whose_usage_is_zero_for_a_long_prompt_keeps_its_estimate(gateway, hosted):
+    await gateway.start()
+    await gateway.budget(usd="1")
+    batch = await submit(gateway, "openai", 1, messages=said("word " * 500))
+    hosted.end(batch.id)
+    results = hosted.batches[batch.id]["output_file_id"]
+    hosted.contents[results] = re.sub(rb'(_tokens": )\d+', rb"\g<1>0", hosted.contents[results])
+    await rewind(gateway)
+    row = await gateway.row()
+    assert (row["status"], row["estimated"], row["output_tokens"]) == ("ok", True, 1_000)
+    assert row["input_tokens"] >= 500

@@ -20,8 +20,8 @@ from openapi_schema_validator import OAS31Validator
 from openapi_spec_validator import validate
 
 from gateway.access.teams import create_team
-from gateway.ledger.insertion import insert_rows
 from gateway.ledger.rollups import add_to_rollups
+from gateway.ledger.storage import insert_rows
 from gateway.storage.tables import ledger_rows
 from tests.support.books import EARLIER, LATER, at, call, days_of, options_for
 from tests.support.harness import until

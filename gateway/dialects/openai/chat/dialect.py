@@ -10,7 +10,7 @@ from gateway.catalog.prompt import Prompt, RequestFeatures
 from gateway.catalog.usage import Terms
 from gateway.config.vendors import Vendor
 from gateway.dialects import fields
-from gateway.dialects.base import ConversationDialect, Outgoing, Request, UsageTracker, tolerant
+from gateway.dialects.base import ConversationDialect, Outgoing, Request, UsageTracker, try_decode
 from gateway.dialects.body import Body
 from gateway.dialects.efforts import ReasoningLimiter, effort_for
 from gateway.dialects.neutral.conversation import Conversation, Json
@@ -121,7 +121,7 @@ class Chat(OpenAIDialect, ConversationDialect):
 
 def _effort_of(reasoning: object) -> str:
     """Reads the effort from OpenRouter's `reasoning` object, which may give a budget instead."""
-    match tolerant(fields.ANYTHING, reasoning) if isinstance(reasoning, Raw) else None:
+    match try_decode(fields.ANYTHING, reasoning) if isinstance(reasoning, Raw) else None:
         case {"effort": str(effort)}:
             return effort
         case {"max_tokens": int(budget)}:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Raw
 
-from gateway.dialects.base import tolerant
+from gateway.dialects.base import try_decode
 from gateway.dialects.body import Body
 from gateway.dialects.fields import ANYTHING, ITEMS
 from gateway.dialects.neutral import signatures
@@ -81,7 +81,7 @@ def without_images(body: Body, stripped: list[Any] | None) -> list[Any] | None:
     found = False
     for place, message in enumerate(messages):
         if isinstance(message, Raw) and b'"images"' in bytes(message):
-            message = tolerant(ANYTHING, message)
+            message = try_decode(ANYTHING, message)
         match message:
             case {"role": "assistant", "images": [_, *_], **rest}:
                 messages[place] = {"role": "assistant", **rest}

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from gateway.catalog.prompt import LOOP_LIMIT
 from gateway.catalog.usage import TOOL, Terms, Tokens, Usage
-from gateway.dialects.base import Request, UsageTracker, tolerant
+from gateway.dialects.base import Request, UsageTracker, try_decode
 from gateway.dialects.fields import NULL, ReportedCount
 from gateway.money import to_nanos
 
@@ -114,7 +114,7 @@ class ChatUsageTracker(UsageTracker):
         )
 
     def read_reply(self, content: bytes) -> bool:
-        if (reply := tolerant(_REPLY, content)) is None:
+        if (reply := try_decode(_REPLY, content)) is None:
             return False
         self._read(reply)
         self.final = self.usage is not None
@@ -124,7 +124,7 @@ class ChatUsageTracker(UsageTracker):
         if data == b"[DONE]":
             self.ended, self.final = True, self.usage is not None
             return True
-        if (chunk := tolerant(_REPLY, data)) is None:
+        if (chunk := try_decode(_REPLY, data)) is None:
             return True
         only_usage = self._read(chunk)
         return self._show_usage or not only_usage
@@ -144,7 +144,7 @@ class ChatUsageTracker(UsageTracker):
         self._model = reply.model or self._model
         self.tier = reply.service_tier or self.tier
         self.failed |= bool(reply.error)
-        choices = tolerant(_CHOICES, reply.choices) or []
+        choices = try_decode(_CHOICES, reply.choices) or []
         for choice in choices:
             if output := choice.delta or choice.message:
                 self._saw_output(output.characters())
@@ -153,11 +153,11 @@ class ChatUsageTracker(UsageTracker):
             if choice.finish_reason:
                 self._unfinished -= 1
                 self.hit_cap |= choice.finish_reason == "length"
-        usage = None if reply.usage == NULL else tolerant(_USAGE, reply.usage)
+        usage = None if reply.usage == NULL else try_decode(_USAGE, reply.usage)
         if usage is None and reply.x_groq:
-            usage = tolerant(_USAGE, reply.x_groq.usage)
+            usage = try_decode(_USAGE, reply.x_groq.usage)
         if usage is None and choices and choices[-1].usage != NULL:
-            usage = tolerant(_USAGE, choices[-1].usage)
+            usage = try_decode(_USAGE, choices[-1].usage)
         tokens = _tokens(usage, self._writes_for_1h) if usage else Tokens()
         if usage is None or not (tokens.input or tokens.output):
             return False
@@ -201,7 +201,7 @@ def _tokens(usage: _Usage, writes_for_1h: bool) -> Tokens:
 
 def stated_nanos(stated: msgspec.Raw, is_byok: bool | None) -> int | None:
     """The cost that a reseller states. With the operator's own key that is only a fee, so None."""
-    cost = None if stated == NULL else tolerant(_DOLLARS, stated)
+    cost = None if stated == NULL else try_decode(_DOLLARS, stated)
     if cost is None or is_byok or not cost.is_finite() or not 0 <= cost < _MAX_STATED_USD:
         return None
     return to_nanos(cost)

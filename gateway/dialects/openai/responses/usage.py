@@ -7,7 +7,7 @@ from msgspec.json import Decoder
 
 from gateway.catalog.families import family_of
 from gateway.catalog.usage import BACKGROUND, TOOL, SubCall, Terms, Tokens, Usage
-from gateway.dialects.base import UsageTracker, tolerant
+from gateway.dialects.base import UsageTracker, try_decode
 from gateway.dialects.fields import NULL, ReportedCount
 from gateway.dialects.openai import hosted_tools
 from gateway.dialects.openai.chat.usage import stated_nanos
@@ -113,23 +113,23 @@ class ResponsesUsageTracker(UsageTracker):
         self._window = asked_tier if asked_tier and asked_tier.startswith(BACKGROUND) else None
 
     def read_reply(self, content: bytes) -> bool:
-        if (response := tolerant(_RESPONSE, content)) is None:
+        if (response := try_decode(_RESPONSE, content)) is None:
             return False
         self._read(response)
         if not self.pending and self.usage is None:
             self._pieces = self._characters = 0  # A stream may have shown some of it already.
-            for item in tolerant(_ITEMS, response.output) or []:
+            for item in try_decode(_ITEMS, response.output) or []:
                 self._saw_output(item.characters())
         return True
 
     def read_event(self, data: bytes) -> bool:
-        if (event := tolerant(_EVENT, data)) is None:
+        if (event := try_decode(_EVENT, data)) is None:
             return True
         if isinstance(event.delta, str):
             self._saw_output(len(event.delta))
-        elif response := tolerant(_RESPONSE, event.response):
+        elif response := try_decode(_RESPONSE, event.response):
             self._read(response)
-        elif item := tolerant(_MADE, event.item):
+        elif item := try_decode(_MADE, event.item):
             self._note(item)
         self.thinks |= event.type == "response.output_item.added"
         self.failed |= event.type in ("error", "response.failed") or bool(event.error)
@@ -137,7 +137,7 @@ class ResponsesUsageTracker(UsageTracker):
         return True
 
     def read_items(self, items: msgspec.Raw) -> None:
-        for item in tolerant(_ALL_MADE, items) or []:
+        for item in try_decode(_ALL_MADE, items) or []:
             self._note(item)
 
     def _note(self, item: _Made) -> None:
@@ -163,14 +163,14 @@ class ResponsesUsageTracker(UsageTracker):
         self.failed = bool(response.error) or response.status == "failed"
         self.cancelled = response.status == "cancelled"
         self.hit_cap = (response.incomplete_details or {}).get("reason") == "max_output_tokens"
-        usage = tolerant(_USAGE, response.usage)
+        usage = try_decode(_USAGE, response.usage)
         if usage and (usage.input_tokens or usage.output_tokens):
             self.usage, self.final = _whole_usage(response, usage, self.tier), True
 
 
 def _whole_usage(response: _Response, usage: _Usage, tier: str | None) -> Usage:
-    items = tolerant(_ITEMS, response.output) or []
-    used = tolerant(_TOOL_USAGE, response.tool_usage) or _ToolUsage()
+    items = try_decode(_ITEMS, response.output) or []
+    used = try_decode(_TOOL_USAGE, response.tool_usage) or _ToolUsage()
     calls = Counter(i.type.removesuffix("_call") for i in items if i.type.endswith("_call"))
     searches = (used.web_search or _Details()).num_requests
     if searches is None:  # Opening a page that a search found is free.
@@ -205,7 +205,7 @@ def _whole_usage(response: _Response, usage: _Usage, tier: str | None) -> Usage:
 
 
 def _declared(response: _Response) -> dict[str, HostedToolEntry]:
-    tools = (tolerant(_TOOL, raw) for raw in tolerant(_RAW_TOOLS, response.tools) or [])
+    tools = (try_decode(_TOOL, raw) for raw in try_decode(_RAW_TOOLS, response.tools) or [])
     return {tool.type: tool for tool in tools if tool}
 
 

@@ -1,9 +1,9 @@
-"""What the database knows of batches: whose they are, and which lines still have no row."""
+"""The tables of batches and files: whose each is, and which lines still have no row."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from datetime import UTC, datetime
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import sqlalchemy as sa
@@ -11,11 +11,15 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 
 from gateway.ledger.row import Row
 from gateway.ledger.storage import appending
-from gateway.storage.tables import batch_lines, batches
+from gateway.storage.database import upsert
+from gateway.storage.tables import batch_lines, batches, provider_files
+from gateway.text import as_label
 
 PAGE_LINES = 500
 
 _ROW = msgspec.json.Decoder(Row)
+NOBODY = ""
+"""The team of the gateway's own files."""
 
 
 class Batch(NamedTuple):
@@ -42,7 +46,7 @@ BATCHES = sa.select(*(batches.c[name] for name in Batch._fields))
 async def add_batch(
     connection: AsyncConnection, batch: Batch, held: str, lines: Iterable[tuple[str, str]]
 ) -> None:
-    """Each line is its key, and its row in doubt as JSON."""
+    """Records a batch. Each line is its key, and its open row as JSON."""
     await connection.execute(batches.insert().values(held=held, **batch._asdict()))
     values = ({"batch_id": batch.id, "line_key": key, "in_doubt": row} for key, row in lines)
     while page := list(islice(values, PAGE_LINES)):
@@ -75,7 +79,7 @@ async def due_batches(connection: AsyncConnection, now: datetime, most: int) -> 
 
 
 async def claim_batch(connection: AsyncConnection, batch: Batch, until: datetime) -> bool:
-    """Of several gateways that saw it due, one gets True. That saves work, and no more."""
+    """Claims a batch's next poll. Of several gateways that saw it due, one gets True."""
     claim = batches.update().filter_by(id=batch.id, due_at=batch.due_at).values(due_at=until)
     return (await connection.execute(claim)).rowcount > 0
 
@@ -86,7 +90,7 @@ async def settle_lines(
     keys: Collection[str] | None,
     final: Callable[[str, Row], Row],
 ) -> list[Row]:
-    """Give rows to those of these lines that have none, or with no `keys` to any page of such.
+    """Gives rows to those of these lines that have none, or with no `keys` to any page of such.
 
     One transaction deletes a line and stores its row, so it has one whatever fails.
     """
@@ -97,3 +101,30 @@ async def settle_lines(
     async with appending(connection, f"batches-{datetime.now(UTC):%Y%m%d}") as rows:
         rows += (final(name, _ROW.decode(row)) for name, row in await connection.execute(taking))
     return rows
+
+
+class File(NamedTuple):
+    id: str
+    team: str
+    provider: str
+    batch_id: str | None
+    """The id of the batch whose results it has."""
+    pages: int | None = None
+    """If it is a PDF."""
+
+
+async def add_file(connection: AsyncConnection, file: File, said: Mapping[str, Any]) -> None:
+    expires_s = said.get("expires_at")
+    expires = isinstance(expires_s, int) and 0 < expires_s < 2**33
+    insert = upsert(connection, provider_files).values(
+        **file._asdict(),
+        purpose=as_label(str(said.get("purpose"))),
+        description=msgspec.json.encode(said).decode(),
+        created_at=datetime.now(UTC),
+        expires_at=datetime.fromtimestamp(said["expires_at"], UTC) if expires else None,
+    )
+    await connection.execute(insert.on_conflict_do_nothing())
+
+
+async def drop_file(connection: AsyncConnection, file_id: str) -> None:
+    await connection.execute(provider_files.delete().filter_by(id=file_id))
