@@ -12,7 +12,7 @@ run: $(VENV)/runtime.installed
 # The workers share the cores, so NumPy gets one thread in each.
 PYTEST := OPENBLAS_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest
 test: $(VENV)/dev.installed $(VENV)/identity.installed
-	$(PYTEST) --numprocesses 3 $(ARGS)
+	$(PYTEST) --numprocesses auto $(ARGS)
 
 # The pipeline, prices, policies and config, with no server but the gateway.
 QUICK := $(addprefix tests/gateway/,catalog config proxy/test_bills.py proxy/test_budgets.py \

@@ -56,6 +56,11 @@ def pytest_runtest_makereport(item):
     return report
 
 
+def pytest_xdist_auto_num_workers():
+    """One more than the cores, since tests also wait for servers."""
+    return min(os.cpu_count() + 1, 8)
+
+
 def pytest_configure(config):
     """Compiled kernels are shared by all tests, and kept from one run to the next."""
     os.environ[CACHE_VARIABLE] = str(config.cache.mkdir("engine"))

@@ -322,9 +322,12 @@ async def test_two_gateways_and_a_lost_redis_settle_each_line_once(
     worst = await held(other)
     on_redis.stop()
     on_redis.start()
-    await other.settled()
-    await other.settled()
-    assert await held(other) == worst > 6
+
+    async def is_held_again():
+        [budget] = (await other.get("/v1/usage")).json["budgets"]
+        return Decimal(budget["held"] or 0) == worst > 6
+
+    await until(is_held_again)
     hosted.end(batch.id)
     while len(await gateway.exported()) < 1_200:  # Both keep finding it due.
         await asyncio.gather(*(g.get(f"{MESSAGE_BATCHES}/{batch.id}") for g in (gateway, other)))

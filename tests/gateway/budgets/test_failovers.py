@@ -127,7 +127,7 @@ async def test_a_database_that_was_read_only_for_a_while_is_written_again(on_pos
             "WHERE datname = current_database() AND pid != pg_backend_pid()"
         )
         await gateway.chat()
-        await asyncio.sleep(1)
+        await gateway.poll("Storing ledger rows")
         await gateway.until_ready("database", "failing")
         await session.exec_driver_sql(f"ALTER DATABASE {name} RESET default_transaction_read_only")
     await gateway.database.close()

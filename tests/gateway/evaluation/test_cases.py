@@ -6,7 +6,7 @@ import random
 import pytest
 
 from gateway.errors import OperatorError
-from gateway.evaluation import intervals
+from gateway.evaluation import comparison
 from gateway.evaluation.case_file import MAX_CASES, read_cases
 
 CASE = {"prompt": "Où?", "exact": "Zürich, CH"}
@@ -111,8 +111,8 @@ def test_the_intervals_hold_the_truth_95_times_in_100(agreement):
 
     for _ in range(1_000):
         worse, better = rates(0.8), rates(0.9)
-        low, high = intervals.of_pass_rate(worse, repeats)
+        low, high = comparison.of_pass_rate(worse, repeats)
         held[0] += low <= 0.8 <= high
-        low, high = intervals.of_difference([a - b for a, b in zip(worse, better, strict=True)])
+        low, high = comparison.of_difference([a - b for a, b in zip(worse, better, strict=True)])
         held[1] += low <= -0.1 <= high
     assert all(930 <= each <= 990 for each in held), held

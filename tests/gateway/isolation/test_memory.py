@@ -14,8 +14,7 @@ from aiohttp import web
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.dialects import shape
-from gateway.dialects.body import Body
+from gateway.dialects.body import Body, shape_of
 from gateway.providers import http_client as link
 from tests.support.batch_provider import BatchProvider
 from tests.support.fake_provider import FOREVER, chat_events, chat_usage, chunk, message_events
@@ -207,8 +206,8 @@ def test_a_shape_is_the_same_wherever_the_slices_end(value, slice_bytes):
         return 1 + max(depths), sum(containers), sum(commas)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(shape, "_SLICE_BYTES", slice_bytes)
-        assert shape.shape_of(json.dumps(value).encode()) == expected(value)
+        patch.setattr("gateway.dialects.body._SCAN_BYTES", slice_bytes)
+        assert shape_of(json.dumps(value).encode()) == expected(value)
 
 
 async def test_a_huge_prompt_is_counted_beside_other_teams_turns_and_not_before_them(

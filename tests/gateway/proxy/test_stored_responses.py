@@ -213,7 +213,7 @@ async def test_a_background_response_that_goes_missing_has_its_estimate_until_fo
     mislaid, store.responses = store.responses, {}
     row = await gateway.row()
     assert (row["status"], row["estimated"], row["output_tokens"]) == ("interrupted", True, 1000)
-    await asyncio.sleep(1.2)
+    await gateway.poll("Charging background responses")
     store.responses = mislaid
     store.finish()
     assert total_cost(await gateway.rows(2)) == COST
