@@ -158,9 +158,10 @@ def answered(catalog: Catalog, row: Row, result: Result) -> Row:
     tracker.read_reply(result.reply)
     if (final := late_row(catalog, row, tracker, BATCH)) is None:
         return final_row(row, tracker, None, *outcome(tracker))
-    if standard := tracker.usage and late_row(catalog, row, tracker, "default"):
-        return replace(final, lever="batch", baseline_nanos=standard.cost_nanos or 0)
-    return final
+    if tracker.usage is None:
+        return final
+    standard = late_row(catalog, row, tracker, "default")
+    return replace(final, lever="batch", baseline_nanos=(standard and standard.cost_nanos) or 0)
 
 
 def unanswered(may_have_run: bool, _key: str, row: Row) -> Row:

@@ -52,7 +52,7 @@ class Demand(Protocol):
         """Returns what to ask for now. Raises if that can never be granted."""
 
     async def should_wait(self, refused: Hold) -> bool:
-        """Takes in a refusal. Returns True if only other holds are in the way."""
+        """Takes in a refusal. Returns False only if the next request will differ from the last."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class FixedDemand:
     async def should_wait(self, refused: Hold) -> bool:
         for status in refused.hard:
             self.check(refused, status)
-        return bool(refused.hard)
+        return True
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from gateway.budgets.budget import Budget, Unit, any_hard
 from gateway.budgets.enforcer import BudgetEnforcer
 from gateway.budgets.hold import Hold
 from gateway.catalog.models import Catalog, Priced
-from gateway.catalog.usage import Usage
+from gateway.catalog.usage import Tokens, Usage
 from gateway.config.loader import Config, Target
 from gateway.dialects.base import UsageTracker
 from gateway.errors import CallError
@@ -92,7 +92,8 @@ def late_row(
     Returns None if the estimate must stand: the usage is missing, or is held and has no price.
     """
     if (usage := reported_usage(row, tracker)) is None:
-        return final_row(row, tracker, Cost(), *outcome(tracker)) if tracker.failed else None
+        is_free = tracker.failed and (tracker.usage or Usage()).total == Tokens()
+        return final_row(row, tracker, Cost(), *outcome(tracker)) if is_free else None
     usage = replace(usage, terms=replace(usage.terms, tier=tier or usage.terms.tier))
     priced = catalog.price(catalog.model(Target(row.provider, row.model)), usage, row.started_at)
     if priced.bill.cost_nanos is None and row.held_nanos:

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import re
 import signal
 from collections import Counter
 from datetime import UTC, datetime, timedelta
@@ -15,7 +14,7 @@ import pytest
 from gateway.storage.tables import batches
 from tests.support.batch_clients import from_file, jsonl, line, requests, submit
 from tests.support.batch_provider import BatchProvider
-from tests.support.fake_provider import FOREVER
+from tests.support.fake_provider import FOREVER, chat_usage
 from tests.support.harness import CHAT, HELLO, priced, rule, said, total_cost, until
 
 ON = rule("batches", batch=True)
@@ -367,14 +366,22 @@ async def test_ten_thousand_lines_survive_kills_before_and_during_settlement(
     await asyncio.to_thread(tallygate, "ledger", "verify")
 
 
-async def test_a_line_whose_usage_is_zero_for_a_long_prompt_keeps_its_estimate(gateway, hosted):
+@pytest.mark.parametrize(
+    ("status", "usage", "more"),
+    [("ok", chat_usage(0, 0), {}), ("error", chat_usage(0, 900), {"error": {"message": "No"}})],
+)
+async def test_a_line_with_no_input_for_a_long_prompt_keeps_its_estimate(
+    gateway, hosted, status, usage, more
+):
     await gateway.start()
     await gateway.budget(usd="1")
     batch = await submit(gateway, "openai", 1, messages=said("word " * 500))
     hosted.end(batch.id)
     results = hosted.batches[batch.id]["output_file_id"]
-    hosted.contents[results] = re.sub(rb'(_tokens": )\d+', rb"\g<1>0", hosted.contents[results])
+    result = json.loads(hosted.contents[results])
+    result["response"]["body"] |= {"usage": usage} | more
+    hosted.contents[results] = jsonl([result])
     await rewind(gateway)
     row = await gateway.row()
-    assert (row["status"], row["estimated"], row["output_tokens"]) == ("ok", True, 1_000)
+    assert (row["status"], row["estimated"], row["output_tokens"]) == (status, True, 1_000)
     assert row["input_tokens"] >= 500

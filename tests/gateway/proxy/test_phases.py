@@ -3,6 +3,8 @@
 import json
 import re
 import sys
+from datetime import UTC, datetime
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -12,7 +14,10 @@ from gateway.budgets.enforcer import HoldRequest
 from gateway.budgets.scope import attribution_of
 from gateway.catalog.pricing import Bill, lump_sum
 from gateway.catalog.usage import Tokens
+from gateway.dialects.openai.chat.dialect import CHAT
+from gateway.errors import CallError
 from gateway.ledger.row import Cost, with_cost
+from gateway.proxy.reserve import FixedDemand
 from tests.support.harness import rule, until
 from tests.support.rows import make_row
 
@@ -81,6 +86,32 @@ async def test_a_hold_cannot_end_twice(gateway):
     enforcer.release(hold)
     with pytest.raises(AssertionError, match="ends once"):
         enforcer.release(hold)
+
+
+async def test_a_demand_behind_another_call_waits_while_the_store_is_down(on_redis, gateway):
+    await gateway.start(timeouts={"budget_wait": "50ms"})
+    await gateway.budget(usd="1")
+    admission, whose = (
+        gateway.server.reloader.current.pipeline.admission,
+        attribution_of({"team": gateway.team}),
+    )
+    request, asked = (
+        HoldRequest(whose, admission.directory.budgets_for(whose), Amount(1), {}),
+        count(),
+    )
+    [counter] = admission.enforcer.counters(request, datetime.now(UTC)).values()
+    await admission.enforcer.queue.position().wait(counter, 1)
+    on_redis.stop()
+    await gateway.until_ready("counters", "failing")
+
+    class Counted(FixedDemand):
+        def request(self):
+            assert next(asked) < 10, "It asks again and again, and never lets the loop run."
+            return self.fixed
+
+    with pytest.raises(CallError) as refusal:
+        await admission.hold(Counted(request), CHAT)
+    assert refusal.value.code == "budgets_unavailable"
 
 
 @pytest.mark.parametrize(
