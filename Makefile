@@ -17,7 +17,7 @@ test: $(VENV)/dev.installed $(VENV)/identity.installed
 # The pipeline, prices, policies and config, with no server but the gateway.
 QUICK := $(addprefix tests/gateway/,catalog config proxy/test_bills.py proxy/test_budgets.py \
 	proxy/test_cascade.py proxy/test_pass_through.py proxy/test_phases.py proxy/test_routing.py \
-	proxy/test_streams.py money/test_rates.py money/test_queue.py) tests/policies
+	proxy/test_streams.py money/test_queue.py) tests/policies
 test-quick: $(VENV)/dev.installed
 	$(PYTEST) --numprocesses 2 --quick $(QUICK) $(ARGS)
 
