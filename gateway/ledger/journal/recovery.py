@@ -146,6 +146,9 @@ def check_stored(place: Path, known: Mapping[str, Gateway]) -> None:
     for folder in (place / _STORED).glob("*"):
         with suppress(OSError):  # Another gateway on this disk was quicker.
             if folder.name in known and not known[folder.name].closed_at:
-                folder.rename(place / folder.name)
+                # If it is locked, its gateway closed after `known` was read, and is just leaving.
+                with if_abandoned(folder) as abandoned:
+                    if abandoned:
+                        folder.rename(place / folder.name)
             elif time.time() - folder.stat().st_mtime > KEPT_S:
                 shutil.rmtree(folder)

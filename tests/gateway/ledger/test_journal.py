@@ -4,13 +4,14 @@ import os
 import random
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
 
 from gateway.errors import OperatorError
 from gateway.ledger.journal.flusher import Flusher
-from gateway.ledger.journal.recovery import recover
+from gateway.ledger.journal.recovery import check_stored, owning, recover
 from gateway.ledger.journal.writer import Journal
 from gateway.ledger.sums import grouped
 from gateway.periods import ALL_TIME
@@ -89,3 +90,12 @@ async def test_batches_of_every_size_do_not_make_memory_grow(database):
     for size in range(100, 200):
         await store(database, [make_row() for _ in range(size)])
     assert resident_mb(os.getpid()) - before < 15
+
+
+def test_a_stored_journal_is_not_put_back_while_its_gateway_is_leaving(tmp_path):
+    still_open = {"gw_1": SimpleNamespace(closed_at=None)}
+    with owning(tmp_path / "stored/gw_1"):
+        check_stored(tmp_path, still_open)
+        assert not (tmp_path / "gw_1").exists()
+    check_stored(tmp_path, still_open)
+    assert (tmp_path / "gw_1").exists()
