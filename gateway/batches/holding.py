@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager
 from datetime import datetime
 
-from gateway.budgets.budget import Amount, BudgetStatus
+from gateway.budgets.budget import Amount
 from gateway.budgets.enforcer import HoldRequest
 from gateway.budgets.hold import Hold
 from gateway.budgets.meter import BudgetCounter
@@ -47,9 +47,10 @@ async def held(
         request = requests.get(counters, request)
         requests[counters] = request._replace(amount=_sum(request.amount, amount))
 
-    def check(hold: Hold, status: BudgetStatus) -> None:
-        if status.left < (needed := totals[hold.counters[status.budget]]):
-            raise refusals.batch_too_expensive(hold, status, needed)
+    def check(refused: Hold) -> None:
+        for status in refused.hard:
+            if status.left < (needed := totals[refused.counters[status.budget]]):
+                raise refusals.batch_too_expensive(refused, status, needed)
 
     with ExitStack() as holds:
         for request in requests.values():

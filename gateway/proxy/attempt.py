@@ -73,6 +73,11 @@ class Attempt:
     def first_byte_s(self) -> float:
         return (self.relay.first_event_at or time.monotonic()) - self._sent_at
 
+    @property
+    def _own_cap(self) -> int | None:
+        """The output cap, if the gateway set it or lowered it."""
+        return self._cap if self._row.max_tokens != self._call.request.cap else None
+
     async def run(self, exchange: Coroutine[Any, Any, None], first_byte_s: float | None) -> None:
         """Runs the exchange, past a hang-up if the provider would bill to the end anyway."""
         outlives = not self._prepared.provider.stops_on_hangup or self._call.request.background
@@ -87,7 +92,7 @@ class Attempt:
         call, prepared, downstream = self._call, self._prepared, self.relay.downstream
         changed = await call.off_loop(lambda: prepared.write(self._quote, self._cap))
         downstream.headers = admitted_headers(call, self._quote.model.target, self._hold)
-        if self._row.max_tokens != call.request.cap:
+        if self._own_cap is not None:
             downstream.headers["x-tallygate-max-tokens"] = str(self._cap)
         if prepared.linted.warning:
             downstream.headers["x-tallygate-lint"] = prepared.linted.warning
@@ -118,9 +123,7 @@ class Attempt:
             if isinstance(error, asyncio.CancelledError):
                 self._end("interrupted" if self._calls.cut_off else "cancelled", None, self._work)
             elif isinstance(error, ProviderError):
-                error.own_cap = (
-                    self._cap if self._row.max_tokens != self._call.request.cap else None
-                )
+                error.own_cap = self._own_cap
                 self._end("error", error.code, error.work)
                 await self._released()
             elif isinstance(error, CallError):

@@ -77,11 +77,8 @@ class Preparer:
         self, call: AuthorizedCall, target: Target, to_count: bool = False
     ) -> Prepared:
         """A request that is only `to_count` gets no overrides, which counting APIs refuse."""
-        config, model, provider = (
-            self.config,
-            self.catalog.model(target),
-            self.providers[target.provider],
-        )
+        config, provider = self.config, self.providers[target.provider]
+        model = self.catalog.model(target)
         edited = Linted(call.request, [])
         if not to_count:
             overriding = call.request, call.decision, model, call.metadata.headers

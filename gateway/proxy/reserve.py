@@ -60,14 +60,13 @@ class FixedDemand:
     """A demand that cannot shrink. `check` raises if a budget has too little left for it."""
 
     fixed: HoldRequest
-    check: Callable[[Hold, BudgetStatus], None] = lambda hold, status: None
+    check: Callable[[Hold], None] = lambda refused: None
 
     def request(self) -> HoldRequest:
         return self.fixed
 
     async def should_wait(self, refused: Hold) -> bool:
-        for status in refused.hard:
-            self.check(refused, status)
+        self.check(refused)
         return True
 
 
@@ -97,9 +96,9 @@ class Admission:
         limits = [] if call.history.rate_counted else self.directory.limits_for(attribution)
         budgets = self.directory.budgets_for(attribution)
 
-        def check(hold: Hold, status: BudgetStatus) -> None:
-            if status.left < step.of(status.budget.unit):
-                raise self.exceeded(hold, status, 1)
+        def check(refused: Hold) -> None:
+            if status := refused.too_small_for(step):
+                raise self.exceeded(refused, status, 1)
 
         request = HoldRequest(attribution, budgets, step, one_request(limits))
         return await self.hold(FixedDemand(request, check), call.request.dialect)

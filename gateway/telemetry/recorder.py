@@ -45,7 +45,9 @@ class Recorder:
 
 def vendor_of(config: Config, provider: str) -> str:
     """Returns OpenTelemetry's name for a provider's vendor."""
-    return system_of(config.vendors.get(provider) or provider or "tallygate")
+    endpoint = config.providers.get(provider)
+    vendor = endpoint.vendor_name if isinstance(endpoint, HostedEndpoint) else None
+    return system_of(vendor or provider or "tallygate")
 
 
 def provider_of(config: Config, row: Row, tracker: UsageTracker | None) -> UpstreamInfo:

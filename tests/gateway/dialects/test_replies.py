@@ -8,6 +8,7 @@ import openai
 import pytest
 from aiohttp import web
 
+from gateway.config.loader import Target
 from gateway.proxy.doubt import TOKENS_PER_S
 from tests.support.fake_provider import FOREVER, chat_reply, chat_usage, chunk, event, named
 from tests.support.harness import CHAT, HELLO, MESSAGES, PROVIDER_KEY, RESPONSES, until
@@ -153,7 +154,8 @@ async def test_a_hang_up_cancels_the_call_and_is_charged(gateway, vendors, inbou
     await until(lambda: vendors.seen[0].hung_up)
     row = await gateway.row()
     assert (row["status"], row["estimated"]) == ("cancelled", True)
-    hidden_reasoning = row["latency_ms"] * TOKENS_PER_S / 1000
+    model = gateway.server.reloader.current.catalog.model(Target(row["provider"], row["model"]))
+    hidden_reasoning = row["latency_ms"] * TOKENS_PER_S / 1000 if model.reasoning else 0
     assert row["input_tokens"] > 0 and 0 < row["output_tokens"] < 50 + hidden_reasoning
 
 
